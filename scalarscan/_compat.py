@@ -1,0 +1,30 @@
+"""The PyTensor internals that move between releases, imported in one place."""
+
+import pytensor.scalar as ps
+from pytensor.compile.builders import OpFromGraph, SymbolicOp
+from pytensor.graph.basic import Apply, Constant, FrozenApply, Variable
+from pytensor.graph.fg import FrozenFunctionGraph as Graph
+from pytensor.graph.fg import FunctionGraph, Output
+from pytensor.graph.op import HasMultipleInnerGraph
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scalar.loop import ScalarLoop as UpstreamLoop
+from pytensor.scan.op import Scan, ScanInfo
+
+__all__ = [
+    "Apply",
+    "Constant",
+    "FrozenApply",
+    "FunctionGraph",
+    "Graph",
+    "HasMultipleInnerGraph",
+    "OpFromGraph",
+    "Output",
+    "Scan",
+    "ScanInfo",
+    "SymbolicOp",
+    "UpstreamLoop",
+    "Variable",
+    "ancestors",
+    "ps",
+    "toposort",
+]

@@ -1,0 +1,127 @@
+"""Turn `Converge` into a loop that runs until the value and its derivatives have all settled."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from scalarscan._compat import Apply, Variable, ps
+from scalarscan.autodiff.control_flow import extend_body, record
+from scalarscan.autodiff.orders import Order, Orders, closure, highest
+from scalarscan.autodiff.tangents import Tangents, differentiate
+from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholder
+from scalarscan.ops.converge import Converge
+from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.primitives import is_float, nan_if
+
+#: A derivative's rounding noise is larger than its value's, and it must be able to settle anyway.
+MIN_DERIVATIVE_RTOL_IN_EPS = 16
+
+FALSE = constant(False, "bool")
+
+
+class _LoopState:
+    """The members of a loop's state, each with its initial value and its update."""
+
+    def __init__(self) -> None:
+        self.init: dict[Variable, Variable] = {}
+        self.update: dict[Variable, Variable] = {}
+
+    def add(self, init: Variable) -> Variable:
+        member = placeholder(init.dtype)
+        self.init[member] = init
+        return member
+
+
+def _all(flags: list[Variable]) -> Variable:
+    return reduce(partial(call, ps.and_), flags)
+
+
+def _larger(a: Variable, b: Variable) -> Variable:
+    return call(ps.switch, call(ps.lt, a, b), b, a)
+
+
+def _within(before: Variable, after: Variable, tolerance: Variable) -> Variable:
+    """Whether the change is at most `tolerance`, or is NaN."""
+    if is_float(after.dtype):
+        change = call(ps.abs, call(ps.sub, after, before))
+    else:
+        change = call(ps.sub, _larger(before, after), call(ps.minimum, before, after))
+    return call(ps.invert, call(ps.gt, change, tolerance))
+
+
+@differentiate.register
+def converge_as_loop(
+    op: Converge, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
+) -> list[Variable]:
+    max_steps, rtol, atol, init, closed_over = op.split_inputs(inputs)
+    body = extend_body(op.step, init, closed_over, d, orders)
+    [before] = d.propagate(op.watch, [*record(body.state, d), *closed_over], orders)
+    [after] = d.propagate(op.watch, [*body.outputs, *closed_over], orders)
+
+    loop = _LoopState()
+    for slot, member in body.state.items():
+        loop.init[member], loop.update[member] = body.init[slot], body.update[slot]
+
+    settled: dict[Order, Variable] = {}
+    was_settled: dict[Order, Variable] = {}
+    carried = closure(order for order, _ in body.state)
+    for order in ((), *carried):
+        # A derivative can rest by accident while those below it still move.
+        flags = [settled[below] for below in ((), *closure([order])) if below != order]
+        if not order:
+            flags.append(_value_steady(before, after, rtol, atol))
+        elif d.any_of([before, after], (order,)):
+            flags.append(_derivative_steady(loop, d, before, after, order, rtol))
+        settled[order] = _all(flags)
+        if closure([order]) != carried:  # Others can keep the loop going after this one.
+            was_settled[order] = loop.add(FALSE)
+            settled[order] = call(ps.or_, was_settled[order], settled[order])
+            loop.update[was_settled[order]] = settled[order]
+
+    results = dict(body.state)
+    for (order, j), update in body.update.items():
+        if order in was_settled:
+            latch = results[order, j] = loop.add(body.init[order, j])
+            loop.update[latch] = call(ps.switch, was_settled[order], latch, update)
+
+    state = list(loop.init)
+    *finals, done = ScalarLoop.build(
+        max_steps,
+        [loop.init[member] for member in state],
+        state,
+        [loop.update[member] for member in state],
+        _all([settled[order] for order in highest((), *carried)]),
+        d.scope(inputs, orders),
+        op.name,
+    )
+    final = dict(zip(state, finals, strict=True))
+    done = call(ps.and_, done, call(ps.gt, max_steps, constant(0, "int64")))
+
+    def has_settled(order: Order) -> Variable:
+        return final[was_settled[order]] if order in was_settled else done
+
+    outputs = {
+        (order, j): call(nan_if, call(ps.invert, has_settled(order)), final[member])
+        if order
+        else final[member]
+        for (order, j), member in results.items()
+    }
+    return [*record(outputs, d), has_settled(())]
+
+
+def _value_steady(before: Variable, after: Variable, rtol: Variable, atol: Variable) -> Variable:
+    tolerance = call(ps.mul, rtol, call(ps.abs, cast(after, rtol.dtype)))
+    if not is_constant(atol, 0):
+        tolerance = call(ps.add, atol, tolerance)
+    return _within(before, after, tolerance)
+
+
+def _derivative_steady(
+    loop: _LoopState, d: Tangents, before: Variable, after: Variable, order: Order, rtol: Variable
+) -> Variable:
+    """Whether a derivative moved little beside the largest size it has had: it may tend to 0."""
+    before, after = d.or_zero(before, order), d.or_zero(after, order)
+    largest = loop.add(constant(0, after.dtype))
+    loop.update[largest] = _larger(largest, call(ps.abs, after))
+    floor = constant(MIN_DERIVATIVE_RTOL_IN_EPS * np.finfo(after.dtype).eps, after.dtype)
+    return _within(before, after, call(ps.mul, _larger(rtol, floor), loop.update[largest]))

@@ -1,0 +1,100 @@
+"""Weak dtypes: Python numbers, the loop counter, and what is computed from those alone.
+
+A weak value takes the dtype of the float that it meets. Until then it is held as int64 or float64.
+PyTensor types a traced body by its own rule, in which ``1 / (i + 1)`` widens a float32 state, so
+the body is typed again here.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pytensor import config
+
+from scalarscan._compat import Apply, Constant, Variable, ps
+from scalarscan.ops.base import BodyOp
+from scalarscan.ops.primitives import Dtypes, is_float
+
+
+class Kind(NamedTuple):
+    dtype: str
+    weak: bool = False
+
+    @classmethod
+    def weak_like(cls, dtype: str) -> "Kind":
+        if dtype == "bool":
+            return cls(dtype)
+        return cls("float64" if is_float(dtype) else "int64", weak=True)
+
+    @property
+    def settled(self) -> str:
+        """The dtype of a value that never meets a float."""
+        return config.floatX if self.weak and is_float(self.dtype) else self.dtype
+
+
+def join(*kinds: Kind) -> Kind:
+    """The narrowest kind that holds all of `kinds`."""
+    if len(set(kinds)) == 1:
+        return kinds[0]
+    return _resolve(ps.add, kinds, [False] * len(kinds))[1][0]
+
+
+def signature(
+    node: Apply, operands: Sequence[Variable], kinds: Sequence[Kind], literal: Sequence[bool]
+) -> tuple[Dtypes, list[Kind]]:
+    """The dtypes that an `Elemwise` node reads its operands as, and the kinds of its outputs.
+
+    `literal` marks the operands that are constants made during the trace.
+    """
+    op = node.op.scalar_op
+    own = tuple(kind.dtype for kind in kinds)
+    if isinstance(op, BodyOp | ps.Cast):
+        return own, [Kind(var.dtype, getattr(var.tag, "weak", False)) for var in node.outputs]
+    if isinstance(op, ps.Second):
+        model, value = node.inputs
+        kind = kinds[0] if literal[1] and value.dtype == model.dtype else kinds[1]  # zeros_like
+        return (own[0], kind.dtype), [kind]
+
+    kinds, python = list(kinds), [False] * len(kinds)
+    for i, var in enumerate(operands):
+        if literal[i] and not hasattr(var.tag, "weak") and not all(literal):
+            python[i] = _typed_as_python_number(node, i)
+            kinds[i] = Kind.weak_like(var.dtype) if python[i] else Kind(var.dtype)
+    if isinstance(op, ps.Switch):
+        arms, [kind] = _resolve(ps.add, kinds[1:], python[1:])
+        return (own[0], *arms), [kind]
+    return _resolve(op, kinds, python)
+
+
+def kind_of_literal(var: Constant) -> Kind:
+    is_default = var.dtype in ("int64", config.floatX)
+    return Kind.weak_like(var.dtype) if is_default else Kind(var.dtype)
+
+
+def _python_type(dtype: str) -> type:
+    return float if is_float(dtype) else int
+
+
+def _typed_as_python_number(node: Apply, i: int) -> bool:
+    """Whether constant input `i` has the dtype that PyTensor gives a Python number there."""
+    dtypes: list[Any] = [var.dtype for var in node.inputs]
+    dtype, dtypes[i] = dtypes[i], _python_type(dtypes[i])
+    return dtype != "bool" and node.op.scalar_op.resolve_dtypes(tuple(dtypes))[0][i] == dtype
+
+
+def _resolve(
+    op: ps.ScalarOp, kinds: Sequence[Kind], python: Sequence[bool]
+) -> tuple[Dtypes, list[Kind]]:
+    strong = [kind.dtype for kind in kinds if not kind.weak and kind.dtype != "bool"]
+    if not strong and any(kind.weak for kind in kinds):
+        operands, results = op.resolve_dtypes(tuple(kind.dtype for kind in kinds))
+        return operands, [Kind.weak_like(dtype) for dtype in results]
+
+    meets_float = any(map(is_float, strong))
+    dtypes = tuple(
+        _python_type(kind.dtype)
+        if kind.weak and (meets_float or is_number or is_float(kind.dtype))
+        else kind.dtype
+        for kind, is_number in zip(kinds, python, strict=True)
+    )
+    operands, results = op.resolve_dtypes(dtypes)
+    return operands, [Kind(dtype) for dtype in results]

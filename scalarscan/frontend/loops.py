@@ -1,0 +1,260 @@
+"""Loops over elements."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from scalarscan._compat import Constant, Variable, ps
+from scalarscan.frontend import errors
+from scalarscan.frontend.dtypes import Kind, join
+from scalarscan.frontend.state import flatten, flatten_like, unflatten
+from scalarscan.frontend.trace import Trace
+from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
+from scalarscan.ops.converge import Converge
+from scalarscan.ops.graph import freeze, known_with, substitute
+from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.primitives import RaiseIf, is_float, nan_if
+
+type OnMaxSteps = Literal["nan", "raise", "last"]
+
+#: ``rtol=None`` in units of the watched value's machine epsilon.
+DEFAULT_RTOL_IN_EPS = 4
+
+
+def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
+    """For each element::
+
+        state = init
+        for i in range(lower, upper):
+            state = body(i, state)
+        return state
+
+    Parameters
+    ----------
+    lower, upper
+        Integers, or integer tensors that give each element its own bounds.
+    body
+        An elementwise function. The counter `i` takes the dtype of any float that it meets.
+    init
+        A tensor or number, or a tuple, named tuple, dataclass or dict of them, nested at will.
+    """
+    with Trace("fori_loop") as trace:
+        first, last = _count(trace, lower, "lower"), _count(trace, upper, "upper")
+        counter = trace.dummy(Kind.weak_like("int64"), "i")
+        step = _trace_step(trace, "body", body, init, counter)
+        [i] = trace.read([counter])
+        _, *final = ScalarLoop.build(
+            last if is_constant(first, 0) else call(ps.sub, last, first),
+            [first, *step.init],
+            [i, *step.state],
+            [call(ps.add, i, constant(1, "int64")), *step.update],
+            None,
+            (),
+            trace.name,
+        )
+        return unflatten(init, trace.finish(final, step.kinds))
+
+
+def while_loop(
+    cond: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    init: Any,
+    *,
+    max_steps: Any = 10_000,
+    on_max_steps: OnMaxSteps = "nan",
+) -> Any:
+    """For each element::
+
+        state = init
+        while cond(state):
+            state = body(state)
+        return state
+
+    Derivatives are those of the steps taken. To differentiate a limit, use `converge` or `root`.
+
+    Parameters
+    ----------
+    cond
+        An elementwise function that returns a boolean tensor.
+    body, init
+        As in `fori_loop`.
+    max_steps
+        An integer or an integer tensor. An element is exhausted if `cond` holds after that many.
+    on_max_steps
+        What an exhausted element gives. With "nan" its floats and their derivatives are NaN and
+        its integers keep their last value; a state with no float raises instead. With "raise" the
+        call raises `RuntimeError`. With "last" it gives the state as it stands.
+    """
+    with Trace("while_loop") as trace:
+        check_on_max_steps(trace.name, on_max_steps)
+        limit = _count(trace, max_steps, "max_steps", signed=False)
+        step = _trace_step(trace, "body", body, init)
+        condition = trace.call("cond", cond, step.argument)
+        errors.check_condition(f"The result of {trace.role('cond')}", condition)
+        [test] = trace.read([trace.tensor(condition, trace.role("cond"))], "cond")
+
+        [starts] = substitute([test], dict(zip(step.state, step.init, strict=True)))
+        [goes_on] = substitute([test], dict(zip(step.state, step.update, strict=True)))
+        zero = constant(0, "int64")
+        *final, done = ScalarLoop.build(
+            call(ps.switch, starts, limit, zero),
+            step.init,
+            step.state,
+            step.update,
+            call(ps.invert, goes_on),
+            known_with(step.init),
+            trace.name,
+        )
+        never_ran = call(ps.and_, starts, call(ps.le, limit, zero))
+        exhausted = call(ps.or_, call(ps.invert, done), never_ran)
+        final = guard(final, exhausted, on_max_steps, exhaustion_message(trace.name, body))
+        return unflatten(init, trace.finish(final, step.kinds))
+
+
+def converge(
+    step: Callable[[Any], Any],
+    init: Any,
+    *,
+    watch: Callable[[Any], Any] | None = None,
+    rtol: Any = None,
+    atol: Any = 0,
+    max_steps: Any = 10_000,
+    on_max_steps: OnMaxSteps = "nan",
+) -> Any:
+    """For each element, ``state = step(state)`` until ``watch(state)`` stops changing.
+
+    Derivatives are those of the limit: the iteration goes on privately until they have settled
+    too, and one that does not within `max_steps` is NaN. They never change the value.
+
+    Parameters
+    ----------
+    step, init
+        As `body` and `init` in `fori_loop`.
+    watch
+        Picks the value to watch from the state. By default it is the first member.
+    rtol, atol
+        The loop ends with the step that changes that value by at most
+        ``atol + rtol * abs(value)``, or makes it NaN. By default `rtol` is four times the machine
+        epsilon of its dtype.
+    max_steps, on_max_steps
+        As in `while_loop`.
+    """
+    with Trace("converge") as trace:
+        check_on_max_steps(trace.name, on_max_steps)
+        limit = _count(trace, max_steps, "max_steps", signed=False)
+        body = _trace_step(trace, "step", step, init)
+        watched = body.state[0]
+        if watch is not None:
+            picked = flatten(trace.call("watch", watch, body.argument), "result")
+            if len(picked) != 1:
+                raise TypeError(
+                    f"{trace.role('watch')} returns {len(picked)} values. Pick one, or combine "
+                    "them into one that changes while any of them does."
+                )
+            [watched] = trace.read(trace.tensors(picked, "watch"), "watch")
+        if watched.dtype == "bool":
+            watched = cast(watched, "int8")
+
+        closed_over = trace.closed_over([*body.update, watched])
+        inputs = [*body.state, *closed_over]
+        op = Converge(freeze(inputs, body.update), freeze(inputs, [watched]), trace.name)
+        rtol, atol = tolerances(trace, rtol, atol, watched.dtype)
+        *final, settled = apply(op, limit, *trace.read([rtol, atol]), *body.init, *closed_over)
+        message = exhaustion_message(trace.name, step)
+        final = guard(final, call(ps.invert, settled), on_max_steps, message)
+        return unflatten(init, trace.finish(final, body.kinds))
+
+
+@dataclass
+class _Step:
+    """A traced step of a loop, as scalar variables."""
+
+    #: The state of dummies that the callable received.
+    argument: Any
+    kinds: list[Kind]
+    init: list[Variable]
+    state: list[Variable]
+    update: list[Variable]
+
+
+def _trace_step(
+    trace: Trace, argument: str, function: Callable[..., Any], init: Any, *leading: Variable
+) -> _Step:
+    """Trace `function` until the state that it returns fits the dtypes that it was given."""
+    members = flatten(init)
+    if not members:
+        raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
+    initial = trace.tensors(members, "init")
+    kinds = [trace.kind(var) for var in initial]
+    while True:
+        dummies = [trace.dummy(kind, path) for kind, path in zip(kinds, members, strict=True)]
+        state = unflatten(init, dummies)
+        result = trace.call(argument, function, *leading, unflatten(init, dummies))
+        returned = flatten_like(init, result, trace.role(argument))
+        errors.check_no_python_bool(trace.role(argument), returned)
+        update = trace.tensors(returned, argument)
+        widened = [join(kind, trace.kind(var)) for kind, var in zip(kinds, update, strict=True)]
+        if widened == kinds:
+            return _Step(
+                state,
+                kinds,
+                trace.read_as(initial, kinds, "init"),
+                trace.read(dummies),
+                trace.read_as(update, kinds, argument),
+            )
+        kinds = widened
+
+
+def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:
+    role = trace.role(argument)
+    var = trace.tensor(value, role)
+    if np.dtype(trace.kind(var).dtype).kind not in "iu":
+        raise TypeError(
+            f"{role} must be an integer, got {var.dtype}. Write 1_000 for 1e3, or cast a tensor "
+            "with .astype('int64')."
+        )
+    if not signed and isinstance(var, Constant) and (var.data < 0).any():
+        raise ValueError(f"{role} cannot be negative, got {value}.")
+    return cast(trace.read([var], argument)[0], "int64")
+
+
+def tolerances(trace: Trace, rtol: Any, atol: Any, dtype: str) -> list[Variable]:
+    """`rtol` and `atol` as tensors that suit a value of `dtype`."""
+    if rtol is None:
+        rtol = DEFAULT_RTOL_IN_EPS * float(np.finfo(dtype).eps) if is_float(dtype) else 0
+    checked = []
+    for argument, value in (("rtol", rtol), ("atol", atol)):
+        var = trace.tensor(value, trace.role(argument))
+        if isinstance(var, Constant) and not (var.data >= 0).all():
+            raise ValueError(f"{trace.role(argument)} must be zero or positive, got {value}.")
+        checked.append(var.astype(dtype if is_float(dtype) else "float64"))
+    return checked
+
+
+def check_on_max_steps(name: str, on_max_steps: str) -> None:
+    choices = get_args(OnMaxSteps.__value__)
+    if on_max_steps not in choices:
+        raise ValueError(
+            f"`on_max_steps` of {name} must be one of {choices}, got {on_max_steps!r}."
+        )
+
+
+def exhaustion_message(name: str, function: Callable[..., Any]) -> str:
+    label = getattr(function, "__qualname__", type(function).__name__)
+    return (
+        f"{name} of {label} did not finish within max_steps for some element. Raise max_steps, "
+        "or pass on_max_steps='last' to accept the state as it stands."
+    )
+
+
+def guard(
+    state: Sequence[Variable], exhausted: Variable, on_max_steps: OnMaxSteps, message: str
+) -> list[Variable]:
+    """The scalar `state` as `on_max_steps` wants it where the loop is `exhausted`."""
+    if on_max_steps == "last":
+        return list(state)
+    if on_max_steps == "nan" and any(is_float(var.dtype) for var in state):
+        return [call(nan_if, exhausted, var) if is_float(var.dtype) else var for var in state]
+    return [call(RaiseIf(message), exhausted, var) for var in state]

@@ -1,0 +1,61 @@
+"""Run PyTensor's stabilising rewrites, which see only tensor graphs, on a scalar body."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import pytensor.tensor as pt
+from pytensor.compile import optdb
+from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.tensor.elemwise import Elemwise
+
+from scalarscan._compat import FunctionGraph, OpFromGraph, Variable, ps, toposort
+from scalarscan.ops.graph import captured, freeze, walk
+from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize, tensor_constant
+
+#: The rewrites that replace a cancelling form by an exact one. Others in the database rearrange
+#: arithmetic, which a body may depend on.
+REWRITES = (
+    "local_log1p", "local_expm1", "local_log1p_plusminus_exp", "local_log_add_exp",
+    "logmexpm1_to_log1mexp", "logdiffexp_to_log1mexpdiff", "local_exp_over_1_plus_exp",
+    "local_reciprocal_1_plus_exp", "local_1msigmoid", "local_sigm_times_exp", "local_odds_sigmoid",
+    "local_inv_odds_sigmoid", "logsigm_to_softplus", "log1msigm_to_softplus", "log1p_neg_sigmoid",
+    "local_one_minus_erf", "local_one_minus_erfc", "local_one_plus_erf", "local_erf_minus_one",
+    "local_erf_neg_minus_one", "local_log_erfc", "local_log_iv", "local_log_kv",
+)  # fmt: skip
+
+#: Each of those patterns holds one of these.
+_TRIGGERS = (ps.Log, ps.Exp, ps.Sigmoid, ps.Erf, ps.Erfc)
+
+
+@cache
+def _rewriter() -> GraphRewriter:
+    return optdb["stabilize"].query(RewriteDatabaseQuery(include=REWRITES))
+
+
+def stabilize(outputs: Sequence[Variable]) -> list[Variable]:
+    """`outputs` with ``log(1 + x)`` turned into ``log1p(x)``, and so on."""
+    if not any(isinstance(node.op, _TRIGGERS) for node in toposort(outputs)):
+        return list(outputs)
+    leaves = captured(outputs, ())
+    inputs = [pt.scalar(dtype=var.dtype) for var in leaves]
+    tensors = walk(
+        freeze(leaves, outputs), inputs, lambda node, xs: elemwise(node.op, *xs), tensor_constant
+    )
+    fgraph = FunctionGraph(inputs, tensors, clone=False)
+    _rewriter().rewrite(fgraph)
+    return _as_scalars(fgraph.outputs, dict(zip(inputs, leaves, strict=True)))
+
+
+def _as_scalars(outputs: Sequence[Variable], scalars: dict[Variable, Variable]) -> list[Variable]:
+    def read(variables: Sequence[Variable]) -> list[Variable]:
+        return [scalars[var] if var in scalars else scalar_constant(var) for var in variables]
+
+    for node in toposort(outputs, blockers=list(scalars)):
+        if isinstance(node.op, OpFromGraph):
+            results = _as_scalars(node.op.fgraph.bind(node.inputs), scalars)
+        else:
+            assert isinstance(node.op, Elemwise), node
+            results = scalarize(node, read(node.inputs))
+        scalars.update(zip(node.outputs, results, strict=True))
+    return read(outputs)

@@ -1,0 +1,194 @@
+"""Turn calls on scalar dummies into one scalar Op over the tensors that they touch."""
+
+from collections.abc import Callable, Sequence
+from contextvars import Context, ContextVar, Token
+from functools import cache, wraps
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor import config
+
+from scalarscan._compat import Constant, Variable, ancestors
+from scalarscan.frontend import errors
+from scalarscan.frontend.dtypes import Kind, join
+from scalarscan.frontend.reader import Reader, is_literal, now, postorder
+from scalarscan.frontend.stabilize import stabilize
+from scalarscan.frontend.state import flatten, unflatten
+from scalarscan.ops.algebra import build, cast, placeholder
+from scalarscan.ops.base import BodyOp
+from scalarscan.ops.block import Block
+from scalarscan.ops.contract import contract
+from scalarscan.ops.graph import captured, freeze
+from scalarscan.ops.primitives import is_float
+from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize, tensor_constant
+
+_reader: ContextVar[Reader | None] = ContextVar("scalarscan_reader", default=None)
+
+
+class Trace:
+    """The tracing of one construct, such as one call of `while_loop`.
+
+    Tensors that existed before it began become inputs of the Op, so that `pt.grad` sees them, and
+    so do results of other than elementwise Ops. The elementwise nodes that it creates stay inside.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._nested = _reader.get() is not None
+        self._reader = _reader.get() or Reader()
+        self._start = now()
+        self._token: Token[Reader | None]
+        self._dummies: set[Variable] = set()
+        self._scalars: dict[Variable, Variable] = {}
+        self._inputs: dict[Variable, Variable] = {}
+        self._ndim = 0
+
+    def __enter__(self) -> Self:
+        self._token = _reader.set(self._reader)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _reader.reset(self._token)
+
+    def role(self, argument: str) -> str:
+        return f"`{argument}` of {self.name}"
+
+    def tensor(self, value: Any, role: str) -> Variable:
+        """`value` as a tensor, which is weak if it is a Python number."""
+        if isinstance(value, list) and any(isinstance(item, Variable) for item in value):
+            raise TypeError(f"{role} is a list of tensors. Use a tuple to hold several values.")
+        weak = type(value) in (int, float)
+        try:
+            var = pt.as_tensor_variable(np.asarray(value) if np.isscalar(value) else value)
+        except (TypeError, NotImplementedError, ValueError) as error:
+            hint = " Is a `return` missing?" if value is None else ""
+            raise TypeError(f"{role} must be a tensor or a number, got {value!r}.{hint}") from error
+        errors.check_dtype(role, var)
+        if not isinstance(value, Variable):
+            var.tag.weak = weak and var.dtype != "uint64"
+        return var
+
+    def tensors(self, values: dict[str, Any], argument: str) -> list[Variable]:
+        return [self.tensor(v, f"{path} from {self.role(argument)}") for path, v in values.items()]
+
+    def kind(self, var: Variable) -> Kind:
+        return self._reader.kind(var)
+
+    def dummy(self, kind: Kind, name: str) -> Variable:
+        """A 0-d tensor that stands for one element of an argument of a callable."""
+        var = pt.scalar(name, dtype=kind.dtype)
+        var.tag.weak = kind.weak
+        self._dummies.add(var)
+        self._scalars[var] = placeholder(kind.dtype)
+        return var
+
+    def call(self, argument: str, function: Callable[..., Any], *args: Any) -> Any:
+        return errors.call_traced(self.role(argument), function, *args)
+
+    def read(self, tensors: Sequence[Variable], argument: str = "") -> list[Variable]:
+        """The scalar expressions for one element of `tensors`."""
+        reader, scalars = self._reader, self._scalars
+        self._ndim = max([self._ndim, *(var.ndim for var in tensors)])
+        roots = [reader.unwrap(var, self._start) for var in tensors]
+        for var in postorder(roots, lambda var: reader.operands(var, self._start), scalars):
+            errors.check_dtype(f"A value in {self.role(argument)}", var)
+            if operands := reader.operands(var, self._start):
+                node = var.owner
+                results = tuple(reader.kind(output).dtype for output in node.outputs)
+                dtypes = reader.operand_dtypes[node]
+                inputs = [cast(scalars[x], t) for x, t in zip(operands, dtypes, strict=True)]
+                scalars.update(zip(node.outputs, scalarize(node, inputs, results), strict=True))
+            else:
+                scalars[var] = self._leaf(var, argument)
+        return contract(stabilize([scalars[var] for var in roots]))
+
+    def read_as(
+        self, tensors: Sequence[Variable], kinds: Sequence[Kind], argument: str = ""
+    ) -> list[Variable]:
+        scalars = self.read(tensors, argument)
+        return [cast(var, kind.dtype) for var, kind in zip(scalars, kinds, strict=True)]
+
+    def _leaf(self, var: Variable, argument: str) -> Variable:
+        if is_literal(var, self._reader.start):
+            return scalar_constant(var)
+        if var.owner and not self._dummies.isdisjoint(ancestors([var])):
+            raise errors.not_elementwise(self.role(argument), var.owner)
+        scalar = placeholder(self.kind(var).dtype)
+        self._inputs[scalar] = var.astype(scalar.dtype)
+        return scalar
+
+    def closed_over(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """The scalars that stand for the tensors from outside that `outputs` use."""
+        return [var for var in captured(outputs, ()) if var in self._inputs]
+
+    def outside(self, scalar: Variable) -> Variable:
+        """The tensor that `scalar`, an input or a constant, stands for."""
+        if not isinstance(scalar, Constant):
+            return self._inputs[scalar]
+        var = tensor_constant(scalar)
+        var.tag.weak = False
+        return var
+
+    def finish(self, outputs: Sequence[Variable], kinds: Sequence[Kind]) -> list[Variable]:
+        """The tensors, all of the full broadcast shape, whose elements are `outputs`."""
+        if not self._nested:
+            outputs = [cast(var, kind.settled) for var, kind in zip(outputs, kinds, strict=True)]
+        node = outputs[0].owner
+        if not (
+            node
+            and isinstance(node.op, BodyOp)
+            and all(var.owner is node for var in outputs)
+            and all(var.owner is None for var in node.inputs)
+            and self._inputs.keys() <= set(node.inputs)
+        ):
+            # `Elemwise` needs an input even if the result is a constant.
+            inputs = list(self._inputs) or self.read([pt.constant([0])[0]])
+            block = Block(freeze(inputs, outputs), self.name)
+            outputs = build(block, inputs, block.output_dtypes)
+            node = outputs[0].owner
+
+        operands = [pt.atleast_Nd(self.outside(var), n=self._ndim) for var in node.inputs]
+        tensors = elemwise(node.op, *operands)
+        results = [tensors[var.index] for var in outputs]
+        if self._nested:
+            for var, kind in zip(results, kinds, strict=True):
+                var.tag.weak = kind.weak
+        return results
+
+
+def float_dtype(*values: Any) -> str:
+    """The dtype that a float function of `values` returns, weak ones taking that of the rest."""
+    with Trace("a special function") as trace:
+        kinds = [trace.kind(trace.tensor(value, trace.role("an argument"))) for value in values]
+    floats = [kind for kind in kinds if is_float(kind.dtype) or kind.weak]
+    wide_integer = any(np.dtype(kind.dtype).itemsize > 2 for kind in kinds if kind not in floats)
+    return join(Kind("float64", weak=True), *floats, *[Kind(config.floatX)] * wide_integer).settled
+
+
+def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of float64 scalars, closing over no tensor, one Op that is built once."""
+
+    @cache
+    def operation(n_args: int) -> tuple[Block, Any]:
+        name = function.__name__.strip("_")
+        with (
+            config.change_flags(floatX="float64", cast_policy="numpy+floatX"),
+            Trace(name) as trace,
+        ):
+            args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
+            result = function(*args)
+            outputs = trace.read(trace.tensors(flatten(result), name), name)
+            return Block(freeze(trace.read(args), outputs), name), result
+
+    @wraps(function)
+    def apply(*args: Any) -> Any:
+        op, template = Context().run(operation, len(args))
+        return unflatten(template, elemwise(op, *(_as_float64(arg) for arg in args)))
+
+    return apply
+
+
+def _as_float64(value: Any) -> Variable:
+    var = pt.as_tensor_variable(value if isinstance(value, Variable) else np.asarray(value))
+    return var.astype("float64")

@@ -1,0 +1,44 @@
+"""Scalar Ops that wrap a function, so that it is differentiated as a whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from scalarscan._compat import Graph
+from scalarscan.ops.base import BodyOp
+from scalarscan.ops.graph import dtypes_of, interpret
+
+
+class Block(BodyOp):
+    """A scalar graph as one Op."""
+
+    __props__: tuple[str, ...] = ("fgraph", "name")
+
+    def __init__(self, fgraph: Graph, name: str) -> None:
+        self.fgraph = fgraph
+        super().__init__(dtypes_of(fgraph.inputs), dtypes_of(fgraph.outputs), name)
+
+    @property
+    def inner_graphs(self) -> dict[str, Graph]:
+        return {"": self.fgraph}
+
+    def evaluate(self, *inputs: Any) -> list[Any]:
+        return interpret(self.fgraph, inputs)
+
+
+class CustomDerivative(Block):
+    """A `Block` with some of its partial derivatives given.
+
+    ``partials[i]`` maps ``(*outputs, *inputs)`` to the derivative of each output in input `i`.
+    None leaves that input to automatic differentiation.
+    """
+
+    __props__ = ("fgraph", "partials", "name")
+
+    def __init__(self, fgraph: Graph, partials: Sequence[Graph | None], name: str) -> None:
+        self.partials = tuple(partials)
+        super().__init__(fgraph, name)
+
+    @property
+    def inner_graphs(self) -> dict[str, Graph]:
+        given = {f"partial {i}": p for i, p in enumerate(self.partials) if p is not None}
+        return {"": self.fgraph, **given}

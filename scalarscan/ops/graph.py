@@ -1,0 +1,104 @@
+"""Walk, inline and freeze scalar graphs."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from scalarscan._compat import Apply, Constant, Graph, Variable, ancestors, toposort
+from scalarscan.ops.algebra import placeholder, rebuild
+
+type Visit[T] = Callable[[Apply, list[T]], Sequence[T]]
+
+
+def walk[T](
+    graph: Graph, inputs: Sequence[T], visit: Visit[T], literal: Callable[[Constant], T]
+) -> list[T]:
+    """Evaluate `graph` in any domain: `visit` gives a node's results, `literal` a constant's."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    return _walk(graph.toposort(), values, graph.outputs, visit, literal)
+
+
+def _walk[T](
+    nodes: Iterable[Apply],
+    values: dict[Variable, T],
+    outputs: Sequence[Variable],
+    visit: Visit[T],
+    literal: Callable[[Variable], T],
+) -> list[T]:
+    def read(variables: Sequence[Variable]) -> list[T]:
+        return [values[var] if var in values else literal(var) for var in variables]
+
+    for node in nodes:
+        for var, value in zip(node.outputs, visit(node, read(node.inputs)), strict=True):
+            values.setdefault(var, value)
+    return read(outputs)
+
+
+def inline(graph: Graph, inputs: Sequence[Variable], visit: Visit = rebuild) -> list[Variable]:
+    """The outputs of `graph` as expressions of `inputs`."""
+    return walk(graph, inputs, visit, lambda var: var)
+
+
+def substitute(
+    outputs: Sequence[Variable], replacements: Mapping[Variable, Variable], visit: Visit = rebuild
+) -> list[Variable]:
+    """`outputs` in normal form, with some of their ancestors replaced."""
+    nodes = toposort(outputs, blockers=replacements)
+    return _walk(nodes, dict(replacements), outputs, visit, lambda var: var)
+
+
+def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Graph:
+    """The graph from `inputs`, which need not be leaves, to `outputs`, in normal form."""
+    fresh = placeholders(inputs)
+    outputs = substitute(outputs, dict(zip(inputs, fresh, strict=True)))
+    return Graph.from_io(fresh, outputs, dedup_nodes=True)
+
+
+def transform(graph: Graph, visit: Visit) -> Graph:
+    """`graph` with each node replaced by what `visit` makes of it."""
+    inputs = placeholders(graph.inputs)
+    return freeze(inputs, inline(graph, inputs, visit))
+
+
+def placeholders(like: Iterable[Variable]) -> list[Variable]:
+    return [placeholder(var.dtype) for var in like]
+
+
+def dtypes_of(variables: Iterable[Variable]) -> tuple[str, ...]:
+    return tuple(var.dtype for var in variables)
+
+
+def known_with(variables: Iterable[Variable]) -> set[Variable]:
+    """Everything that has been computed by the time `variables` are."""
+    return {
+        sibling
+        for var in ancestors(list(variables))
+        for sibling in (var.owner.outputs if var.owner else [var])
+    }
+
+
+def captured(
+    outputs: Sequence[Variable], outside: Collection[Variable], bound: Collection[Variable] = ()
+) -> list[Variable]:
+    """What a body reads from the enclosing scope: leaves other than `bound`, and `outside`."""
+    return [
+        var
+        for var in ancestors(outputs, blockers=outside)
+        if (var.owner is None or var in outside)
+        and not isinstance(var, Constant)
+        and var not in bound
+    ]
+
+
+def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    """Evaluate `graph` on numbers with each Op's Python implementation."""
+
+    def perform(node: Apply, operands: list[Any]) -> list[Any]:
+        cells: list[list[Any]] = [[None] for _ in node.outputs]
+        node.op.perform(node, operands, cells)
+        return [value for [value] in cells]
+
+    typed = [np.dtype(var.dtype).type(x) for var, x in zip(graph.inputs, inputs, strict=True)]
+    with np.errstate(all="ignore"):
+        return walk(graph, typed, perform, lambda var: var.data)

@@ -1,0 +1,80 @@
+"""Say what a compiled function does with its loops."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pytensor.compile import Function
+
+from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.branch import Branch
+from scalarscan.ops.elemwise import is_dummy
+from scalarscan.ops.kernel import Kernel
+from scalarscan.ops.loop import ScalarLoop
+from scalarscan.rewrites.lazy_switch import Guard
+from scalarscan.targets.cuda.linker import CudaLinker, runs_on_host
+from scalarscan.targets.scan import is_lowered_loop
+
+
+def explain(function: Function) -> str:
+    """Text that lists the kernels of a compiled function.
+
+    For each it gives the target and lane count, what was fused into it, its loops, and whatever
+    takes a slow path, with the reason.
+    """
+    if not isinstance(function, Function):
+        raise TypeError(
+            f"explain takes what pytensor.function returns, got {type(function).__name__}. For a "
+            "PyMC model pass `model.compile_logp().f`."
+        )
+    fgraph = function.maker.fgraph
+    lines: list[str] = []
+    kernels = 0
+    for node in _tensor_nodes(fgraph):
+        if isinstance(node.op, Kernel):
+            kernels += 1
+            lines += _describe_kernel(kernels, node)
+        elif is_lowered_loop(node.op):
+            lines.append(f"Scan: {node.op.name}, keeping only its last state")
+            lines.append("  slow: each step passes over whole tensors, as this mode has no kernels")
+        elif is_dummy(node):
+            lines.append(f"Elemwise: {node.op}")
+            lines.append("  slow: it runs in Python, as the scalarscan rewrites were excluded")
+    if lines and isinstance(function.maker.linker, CudaLinker):
+        on_host = [str(node.op) for node in fgraph.toposort() if runs_on_host(node)]
+        if on_host:
+            lines.append(f"On the host, with copies of any device inputs: {_tally(on_host)}")
+    return "\n".join(lines) or "This function has no scalarscan loops."
+
+
+def _tensor_nodes(fgraph: FunctionGraph | Graph) -> Iterator[Apply]:
+    for node in fgraph.toposort():
+        yield node
+        if isinstance(node.op, HasMultipleInnerGraph) and not isinstance(node.op, Kernel):
+            for inner in node.op.inner_graphs.values():
+                yield from _tensor_nodes(inner)
+
+
+def _tally(names: list[str] | tuple[str, ...]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+
+
+def _describe_kernel(number: int, node: Apply) -> list[str]:
+    op = node.op
+    target, slow = op.describe(node)
+    inner = [each.op for each in nested_nodes(op.fgraph)]
+    sums = sum(op.summed)
+    lines = [
+        f"Kernel {number}: {target}",
+        f"  fused: {_tally(op.sources)}",
+        f"  reads {len(node.inputs)} tensors; writes {len(op.summed) - sums} tensors and {sums} sums",
+    ]
+    lines += [
+        f"  loop: {each.name}, carrying {each.n_state} values"
+        for each in inner
+        if isinstance(each, ScalarLoop)
+    ]
+    if branches := [each for each in inner if isinstance(each, Branch)]:
+        guards = sum(isinstance(each, Guard) for each in branches)
+        lines.append(f"  lazy branches: {len(branches)}, of which {guards} from pt.switch")
+    return lines + [f"  slow: {reason}" for reason in slow]

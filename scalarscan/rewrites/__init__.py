@@ -1,0 +1,42 @@
+"""The named rewrites that take dummy Ops to optimised kernels, in the order that they run.
+
+`scalarscan.targets` adds the lowerings of those kernels to the same sequence.
+"""
+
+from pytensor.compile import optdb
+from pytensor.graph.rewriting.basic import dfs_rewriter
+from pytensor.graph.rewriting.db import SequenceDB
+
+from scalarscan.autodiff import expand
+from scalarscan.ops.prune import prune
+from scalarscan.rewrites.broadcast import split_by_shape
+from scalarscan.rewrites.fuse import fuse_into_kernels
+from scalarscan.rewrites.hoist import hoist
+from scalarscan.rewrites.kernels import (
+    local_make_kernel,
+    local_mark_dummy,
+    on_kernels,
+    replace_kernels,
+)
+from scalarscan.rewrites.lazy_switch import lazy_bodies, lazy_switch
+from scalarscan.rewrites.merge import merge_derivatives
+
+OPTIONAL = ("fast_run", "fast_compile")
+REQUIRED = (*OPTIONAL, "minimum_compile")
+
+# Before any constant folding, and after `inline_ofg_expansion` at -0.01.
+optdb.register("scalarscan_mark", dfs_rewriter(local_mark_dummy), *OPTIONAL, position=-0.005)
+
+# After the algebra has settled, and before PyTensor's fusion at 48 and 49 takes the neighbours.
+rewrites = SequenceDB()
+optdb.register("scalarscan", rewrites, *REQUIRED, position=47)
+
+rewrites.register("scalarscan_merge", merge_derivatives, *OPTIONAL, position=1)
+rewrites.register("scalarscan_kernels", dfs_rewriter(local_make_kernel), *REQUIRED, position=2)
+rewrites.register("scalarscan_fuse", fuse_into_kernels, *OPTIONAL, position=3)
+rewrites.register("scalarscan_lazy_switch", on_kernels(lazy_switch), *OPTIONAL, position=4)
+rewrites.register("scalarscan_expand", on_kernels(expand), *REQUIRED, position=5)
+rewrites.register("scalarscan_prune", on_kernels(prune), *OPTIONAL, position=6)
+rewrites.register("scalarscan_lazy_bodies", on_kernels(lazy_bodies), *OPTIONAL, position=7)
+rewrites.register("scalarscan_hoist", on_kernels(hoist), *OPTIONAL, position=8)
+rewrites.register("scalarscan_broadcast", replace_kernels(split_by_shape), *OPTIONAL, position=9)

@@ -1,0 +1,106 @@
+"""Put dummy Ops in kernels, and apply scalar transformations to those."""
+
+from collections.abc import Callable, Sequence
+
+from pytensor.graph.rewriting.basic import (
+    GraphRewriter,
+    copy_stack_trace,
+    graph_rewriter,
+    node_rewriter,
+)
+from pytensor.tensor.elemwise import Elemwise
+
+from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
+from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.base import BodyOp
+from scalarscan.ops.elemwise import LoopElemwise, is_dummy
+from scalarscan.ops.graph import freeze, inline
+from scalarscan.ops.kernel import Kernel
+from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize
+
+
+@node_rewriter([Elemwise])
+def local_mark_dummy(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Keep a plain ``Elemwise(ScalarLoop)`` from constant folding, as the front end's are."""
+    if is_dummy(node) and not isinstance(node.op, LoopElemwise):
+        return elemwise(node.op.scalar_op, *node.inputs)
+    return None
+
+
+@node_rewriter([Elemwise])
+def local_make_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    """``Elemwise(dummy)`` becomes a `Kernel` of the outputs that are used."""
+    if not is_dummy(node):
+        return None
+    return as_kernel([node], [var for var in node.outputs if fgraph.clients[var]])
+
+
+def as_kernel(
+    nodes: Sequence[Apply], outputs: Sequence[Variable], sums: Sequence[Variable] = ()
+) -> dict[Variable, Variable]:
+    """Replacements that compute `outputs`, and the results `sums` of summing, in one kernel.
+
+    `nodes` are `Elemwise` and `Kernel` nodes of one shape, in topological order.
+    """
+    scalars: dict[Variable, Variable] = {}
+    inputs: dict[Variable, Variable] = {}
+    sources: list[str] = []
+    for node in nodes:
+        for var in node.inputs:
+            if var not in scalars:
+                if (scalar := scalar_constant(var)) is None:
+                    scalar = inputs[var] = placeholder(var.dtype)
+                scalars[var] = scalar
+        operands = [scalars[var] for var in node.inputs]
+        if isinstance(node.op, Kernel):
+            results = inline(node.op.fgraph, operands)
+            sources += node.op.sources
+        else:
+            results = scalarize(node, operands)
+            is_named = isinstance(node.op.scalar_op, BodyOp)
+            sources.append(str(node.op.scalar_op if is_named else node.op))
+        scalars.update(zip(node.outputs, results, strict=True))
+
+    elements = [*outputs, *(var.owner.inputs[0] for var in sums)]
+    op = Kernel(
+        freeze(list(inputs.values()), [scalars[var] for var in elements]),
+        [False] * len(outputs) + [True] * len(sums),
+        elements[0].ndim,
+        [*sources, *["Sum"] * len(sums)],
+    )
+    replacements = {}
+    for old, new in zip([*outputs, *sums], op.make_node(*inputs).outputs, strict=True):
+        replacements[old] = new if new.ndim == old.ndim else new.dimshuffle(["x"] * old.ndim)
+        copy_stack_trace(old, replacements[old])
+    return replacements
+
+
+def is_open_kernel(node: Apply) -> bool:
+    """Whether `node` is a kernel that no target has taken yet."""
+    return type(node.op) is Kernel
+
+
+def replace_kernels(
+    replace: Callable[[FunctionGraph, Apply], Sequence[Variable] | None],
+) -> GraphRewriter:
+    """A rewrite that offers each open kernel to `replace`, once."""
+
+    @graph_rewriter
+    def rewrite(fgraph: FunctionGraph) -> None:
+        if not any(map(is_open_kernel, fgraph.apply_nodes)):
+            return
+        for node in filter(is_open_kernel, fgraph.toposort()):
+            if node in fgraph.apply_nodes and (outputs := replace(fgraph, node)) is not None:
+                copy_stack_trace(node.outputs, outputs)
+                fgraph.replace_all(zip(node.outputs, outputs, strict=True), reason="scalarscan")
+
+    return rewrite
+
+
+def on_kernels(transformation: Callable[[Graph], Graph]) -> GraphRewriter:
+    """A rewrite that transforms the scalar graph of each kernel."""
+
+    def replace(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+        return Kernel.like(node.op, transformation(node.op.fgraph)).make_node(*node.inputs).outputs
+
+    return replace_kernels(replace)

@@ -1,0 +1,23 @@
+"""Merge the loops of a value and its derivatives."""
+
+from pytensor.graph.rewriting.basic import copy_stack_trace, graph_rewriter
+
+from scalarscan._compat import FunctionGraph
+from scalarscan.autodiff import group_derivatives
+from scalarscan.ops.elemwise import is_dummy
+from scalarscan.ops.tensors import elemwise
+
+
+@graph_rewriter
+def merge_derivatives(fgraph: FunctionGraph) -> None:
+    """The value, gradient and Hessian of one Op at the same inputs become one node.
+
+    Only the derivatives that the graph uses are in it, so only their tangents are carried.
+    """
+    nodes = [node for node in fgraph.toposort() if is_dummy(node)]
+    for op, members in list(group_derivatives(nodes)):
+        merged = elemwise(op, *next(iter(members)).inputs)
+        for node, positions in members.items():
+            outputs = [merged[i] for i in positions]
+            copy_stack_trace(node.outputs, outputs)
+            fgraph.replace_all(zip(node.outputs, outputs, strict=True), reason="scalarscan_merge")

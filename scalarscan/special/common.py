@@ -1,0 +1,32 @@
+"""What the special functions share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.frontend.trace import float_dtype
+from scalarscan.ops.primitives import Polynomial
+from scalarscan.ops.tensors import elemwise
+from scalarscan.special import coefficients
+
+LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def in_float64(function: Callable[..., Variable], *args: Any) -> Variable:
+    """`function` of float64 arguments, rounded to the dtype that `args` call for."""
+    dtype = float_dtype(*args)
+    return function(*args).astype(dtype)
+
+
+def polynomial(terms: Sequence[float], x: Variable) -> Variable:
+    """``terms[0] + terms[1] * x + ...``"""
+    return elemwise(Polynomial(terms), x)[0]
+
+
+def stirling_error(k: Variable) -> Variable:
+    """``log(gamma(k + 1)) - log(sqrt(2 pi k) (k / e)**k)``, for k from `LARGE_K` on."""
+    inverse = pt.reciprocal(k)
+    return inverse * polynomial(coefficients.STIRLING, inverse * inverse)

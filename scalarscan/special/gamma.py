@@ -1,0 +1,251 @@
+"""The regularised incomplete gamma functions P(k, x) and Q(k, x), and their logarithms.
+
+Each region computes whichever of P and Q is not close to 1, and the other follows from it:
+
+=====================================  ==================================================
+k >= 8 and 0.3 k <= x <= 2.35 k        Temme's uniform expansion (DLMF 8.12)
+k < 1/2 and x < 2                      Gautschi's form of the alternating series (8.7.1)
+otherwise, x < k + 3/2                 The power series of P (8.7.1, 8.11.4)
+otherwise                              Legendre's continued fraction for Q (8.9.2)
+=====================================  ==================================================
+
+No region takes more than about 50 terms. Every derivative in k is by automatic differentiation.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.frontend import cond, converge, custom_derivative
+from scalarscan.frontend.trace import traced_once
+from scalarscan.special import coefficients
+from scalarscan.special.coefficients import LARGE_K
+from scalarscan.special.common import LOG_SQRT_TWO_PI, in_float64, polynomial, stirling_error
+
+#: The range of x / k in which Temme's eta stays within the interval that its table was fitted on.
+TEMME_RATIOS = 0.3, 2.35
+
+
+def gammainc(k: Any, x: Any) -> Variable:
+    """The regularised lower incomplete gamma function P(k, x): the CDF of Gamma(k, 1).
+
+    It is NaN unless ``k >= 0`` and ``x >= 0``, and at (0, 0) and (inf, inf).
+    """
+    return in_float64(_gammainc, k, x)
+
+
+def gammaincc(k: Any, x: Any) -> Variable:
+    """The regularised upper incomplete gamma function ``Q(k, x) = 1 - P(k, x)``."""
+    return in_float64(_gammaincc, k, x)
+
+
+def log_gammainc(k: Any, x: Any) -> Variable:
+    """``log(gammainc(k, x))``, accurate also where P underflows or rounds to 1."""
+    return in_float64(_log_gammainc, k, x)
+
+
+def log_gammaincc(k: Any, x: Any) -> Variable:
+    """``log(gammaincc(k, x))``, accurate also where Q underflows or rounds to 1."""
+    return in_float64(_log_gammaincc, k, x)
+
+
+class _Tail(NamedTuple):
+    """P or Q, as ``exp(exponent) * factor``."""
+
+    exponent: Variable
+    factor: Variable
+    is_upper: Any
+    #: The absolute derivative of its logarithm in log(x): x times the density, over the tail.
+    elasticity: Variable
+
+
+def _in_temme_region(k: Variable, x: Variable) -> Variable:
+    return (k >= LARGE_K) & (x >= TEMME_RATIOS[0] * k) & (x <= TEMME_RATIOS[1] * k)
+
+
+def _eta(k: Variable, x: Variable) -> Variable:
+    """Temme's eta, with ``eta**2 / 2 = x/k - 1 - log(x/k)``, smooth and accurate through x = k.
+
+    The logarithm is ``2 atanh(t)``, whose first term cancels exactly (Loader 2000).
+    """
+    mean = 0.5 * x + 0.5 * k
+    t = 0.5 * (x - k) / mean
+    return 2 * t * pt.sqrt(pt.reciprocal(1 - t) - t * polynomial(coefficients.ATANH_TAIL, t * t))
+
+
+def _temme(k: Variable, x: Variable) -> _Tail:
+    eta, inverse, root = _eta(k, x), pt.reciprocal(k), pt.sqrt(k)
+    series, *lower_rows = (polynomial(row, eta) for row in reversed(coefficients.TEMME))
+    for row in lower_rows:
+        series = series * inverse + row
+    sign = pt.switch(x >= k, 1.0, -1.0)
+    scale = root * inverse * (1 / math.sqrt(2 * math.pi))
+    factor = 0.5 * pt.erfcx(sign * eta * root * math.sqrt(0.5)) + sign * series * scale
+    elasticity = k * scale * pt.exp(-stirling_error(k)) / factor
+    return _Tail(-0.5 * k * eta * eta, factor, x >= k, elasticity)
+
+
+def _gautschi(k: Variable, x: Variable) -> _Tail:
+    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        total, power, n = state
+        power = power * x * (-1 / n)
+        return total + power / (k + n), power, n + 1
+
+    total, _, _ = converge(step, (0.0, 1.0, 1.0))
+    # Every term of log P is of the order of k, so Q keeps its digits as k tends to 0.
+    log_power = k * (pt.log(x) - polynomial(coefficients.GAMMALN_1P, k))
+    log_p = log_power + pt.log1p(k * total)
+    is_upper = log_p > -math.log(2)
+    factor = pt.switch(is_upper, -pt.expm1(log_p), 1)
+    exponent = pt.switch(is_upper, 0, log_p)
+    return _Tail(exponent, factor, is_upper, k * pt.exp(log_power - x - exponent) / factor)
+
+
+def _log_poisson(k: Variable, x: Variable) -> Variable:
+    """``log(x**k exp(-x) / gamma(k + 1))`` outside Temme's region."""
+
+    def by_stirling() -> Variable:
+        ratio = x / k
+        log_k = pt.log(k)
+        log_ratio = pt.switch(ratio > 1e-290, pt.log(ratio), pt.log(x) - log_k)
+        return k * log_ratio + (k - x) - (0.5 * log_k + LOG_SQRT_TWO_PI + stirling_error(k))
+
+    return cond(k < LARGE_K, lambda: k * pt.log(x) - x - pt.gammaln(k + 1), by_stirling)
+
+
+def _series(k: Variable, x: Variable) -> Variable:
+    """The sum of ``x**n / ((k + 1) ... (k + n))``."""
+
+    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        total, term, n = state
+        term = term * (x * pt.reciprocal(k + n))
+        return total + term, term, n + 1
+
+    return converge(step, (1.0, 1.0, 1.0))[0]
+
+
+def _continued_fraction(k: Variable, x: Variable) -> Variable:
+    """``1 / (x + 1 - k + 1 (k - 1) / (x + 3 - k + 2 (k - 2) / ...))``, by Steed's method."""
+    gap = x - k
+
+    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        total, change, ratio, n = state
+        carried = n * (n - k) * ratio
+        ratio = pt.reciprocal(gap + (2 * n + 1) - carried)
+        change = change * carried * ratio
+        return total + change, change, ratio, n + 1
+
+    first = pt.reciprocal(gap + 1)
+    return converge(step, (first, first, first, 1.0))[0]
+
+
+def _away_from_centre(k: Variable, x: Variable) -> _Tail:
+    is_upper = x >= k + 1.5
+    total = cond(is_upper, lambda: _continued_fraction(k, x), lambda: _series(k, x))
+    factor = pt.switch(is_upper, k * total, total)
+    return _Tail(_log_poisson(k, x), factor, is_upper, pt.switch(is_upper, 1, k) / total)
+
+
+@traced_once
+def _tail(k: Variable, x: Variable) -> _Tail:
+    """For finite ``k >= 0`` and finite ``x > 0``."""
+    return cond(
+        _in_temme_region(k, x),
+        lambda: _temme(k, x),
+        lambda: cond((k < 0.5) & (x < 2), lambda: _gautschi(k, x), lambda: _away_from_centre(k, x)),
+    )
+
+
+def _is_interior(k: Variable, x: Variable) -> Variable:
+    return (k >= 0) & (k < np.inf) & (x > 0) & (x < np.inf)
+
+
+def _at_edge(k: Variable, x: Variable, at_zero: Any, at_infinity: Any) -> Variable:
+    """Off the interior: the limit as x / k tends to 0 or to infinity, or NaN where there is none."""
+    undefined = np.nan * (k + x)  # A product, so that the derivatives are NaN too.
+    other = pt.switch(pt.eq(x, np.inf) & (k >= 0) & (k < np.inf), at_infinity, undefined)
+    return pt.switch((k > 0) & (x >= 0) & (x < np.inf), at_zero, other)
+
+
+@traced_once
+def _density(k: Variable, x: Variable) -> Variable:
+    """The derivative of P in x."""
+
+    def by_eta() -> Variable:
+        return -0.5 * k * _eta(k, x) ** 2 - 0.5 * pt.log(k) - LOG_SQRT_TWO_PI - stirling_error(k)
+
+    def inside() -> Variable:
+        poisson = cond(_in_temme_region(k, x), by_eta, lambda: _log_poisson(k, x))
+        return k * pt.exp(poisson - pt.log(x))
+
+    at_zero = pt.switch(k > 1, 0, pt.switch(k < 1, np.inf, 1))
+    return cond(_is_interior(k, x), inside, lambda: _at_edge(k, x, at_zero, 0.0))
+
+
+def _probability(k: Variable, x: Variable, upper: bool) -> Variable:
+    def inside() -> Variable:
+        tail = _tail(k, x)
+        value = pt.exp(tail.exponent) * tail.factor
+        return pt.switch((tail.is_upper if upper else ~tail.is_upper), value, 1 - value)
+
+    return cond(_is_interior(k, x), inside, lambda: _at_edge(k, x, float(upper), float(not upper)))
+
+
+@traced_once
+def _gammainc(k: Variable, x: Variable) -> Variable:
+    return custom_derivative(
+        lambda k, x: _probability(k, x, upper=False), None, lambda p, k, x: _density(k, x)
+    )(k, x)
+
+
+@traced_once
+def _gammaincc(k: Variable, x: Variable) -> Variable:
+    return custom_derivative(
+        lambda k, x: _probability(k, x, upper=True), None, lambda q, k, x: -_density(k, x)
+    )(k, x)
+
+
+def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Variable]:
+    """The logarithm of P or Q and its derivative in x, which far in a tail is 0 / 0 otherwise."""
+    sign = -1.0 if upper else 1.0
+
+    def inside() -> tuple[Variable, Variable]:
+        tail = _tail(k, x)
+        is_own = tail.is_upper if upper else ~tail.is_upper
+        other = pt.exp(tail.exponent) * tail.factor
+        value = pt.switch(is_own, tail.exponent + pt.log(tail.factor), pt.log1p(-other))
+        odds = pt.exp(tail.exponent - pt.log(x)) * tail.factor / (1 - other)
+        return value, sign * tail.elasticity * pt.switch(is_own, pt.reciprocal(x), odds)
+
+    def edge() -> tuple[Variable, Variable]:
+        # The logarithm that tends to -inf has the derivative log(x / k) in k.
+        empty = custom_derivative(
+            lambda k: pt.full_like(k, -np.inf), lambda _, k: pt.log(x) - pt.log(k)
+        )
+        density = _density(k, x)
+        if upper:
+            return _at_edge(k, x, 0.0, empty(k)), _at_edge(k, x, -density, -1.0)
+        return _at_edge(k, x, empty(k), 0.0), _at_edge(k, x, np.inf, 0.0)
+
+    return cond(_is_interior(k, x), inside, edge)
+
+
+def _log_probability(k: Variable, x: Variable, upper: bool) -> Variable:
+    def in_x(result: tuple[Variable, Variable], k: Variable, x: Variable) -> tuple[Variable, ...]:
+        _, slope = result
+        return slope, slope * ((k - 1) / x - 1 - slope)
+
+    return custom_derivative(lambda k, x: _log_and_slope(k, x, upper), None, in_x)(k, x)[0]
+
+
+@traced_once
+def _log_gammainc(k: Variable, x: Variable) -> Variable:
+    return _log_probability(k, x, upper=False)
+
+
+@traced_once
+def _log_gammaincc(k: Variable, x: Variable) -> Variable:
+    return _log_probability(k, x, upper=True)

@@ -1,0 +1,1 @@
+"""SIMD kernels for PyTensor's Numba backend, generated as LLVM IR with explicit vector types."""

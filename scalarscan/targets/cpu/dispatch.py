@@ -1,0 +1,210 @@
+"""`CpuKernel`, and the Numba function that checks shapes, allocates and calls its machine code."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.np import arrayobj
+from pytensor.link.numba.cache import compile_numba_function_src
+from pytensor.link.numba.dispatch.basic import (
+    numba_funcify_and_cache_key,
+    numba_njit,
+    register_funcify_and_cache_key,
+)
+from pytensor.link.numba.dispatch.vectorize_codegen import compute_itershape
+
+from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.kernel import Kernel
+from scalarscan.targets.cache import digest
+from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.group import Foreign, slot
+from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.native import link
+from scalarscan.targets.cpu.program import Program, generate
+from scalarscan.targets.maths import IN_C_LIBRARY, PORTABLE, VECTOR
+
+#: As NumPy does, ask Linux for huge pages from this size on: page faults would dominate otherwise.
+HUGE_PAGES_FROM_BYTES = 4 << 20
+MADV_HUGEPAGE, PAGE = 14, 4096
+
+
+class CpuKernel(Kernel):
+    """A `Kernel` that Numba runs as SIMD code."""
+
+    def describe(self, node: Apply) -> tuple[str, list[str]]:
+        program = generate(node)
+        lanes = " and ".join(map(str, sorted(set(program.widths))))
+        slow = [f"{each.op} runs lane by lane: it has no vector form" for each in program.foreign]
+        in_library = {
+            str(inner.op)
+            for inner in nested_nodes(self.fgraph)
+            if type(inner.op) in IN_C_LIBRARY and VECTOR[type(inner.op)] is PORTABLE[type(inner.op)]
+        }
+        slow += [f"{name} runs lane by lane, in the C library" for name in sorted(in_library)]
+        return f"cpu, {lanes} lanes", slow
+
+
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    return CpuKernel.like(node.op).make_node(*node.inputs).outputs
+
+
+@register_funcify_and_cache_key(CpuKernel)
+def numba_funcify_CpuKernel(
+    op: CpuKernel, node: Apply, **kwargs: Any
+) -> tuple[Callable[..., Any], str | None]:
+    program = generate(node)
+    symbol = link(program.source)
+    foreign = [_numba_function(each) for each in program.foreign]
+    patterns = tuple(var.type.broadcastable for var in node.inputs)
+    results = [
+        types.Array(numba.from_dtype(np.dtype(var.dtype)), var.ndim, "C") for var in node.outputs
+    ]
+    result = results[0] if len(results) == 1 else types.Tuple(results)
+
+    @numba.extending.intrinsic
+    def launch(typing_context: Any, arrays: types.Type) -> Any:
+        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+            call = _Call(context, builder, program)
+            inputs = [
+                context.make_array(kind)(context, builder, value)
+                for kind, value in zip(arrays, cgutils.unpack_tuple(builder, args[0]), strict=True)
+            ]
+            shapes = [cgutils.unpack_tuple(builder, array.shape) for array in inputs]
+            shape = (
+                compute_itershape(context, builder, shapes, patterns, None)
+                if inputs
+                else [int64(1)] * op.ndim
+            )
+            outputs = call.run(
+                symbol, inputs, shape, results, [function for function, _ in foreign]
+            )
+            return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
+
+        return result(arrays), codegen
+
+    names = "".join(f"x{i}, " for i in range(len(node.inputs)))
+    source = f"def cpu_kernel({names}):\n    return launch(({names}))\n"
+    function = numba_njit(compile_numba_function_src(source, "cpu_kernel", {"launch": launch}))
+    keys = [key for _, key in foreign]
+    if None in keys:
+        return function, None
+    return function, digest(symbol, patterns, str(result), program.messages, keys, _own_source())
+
+
+@cache
+def _own_source() -> str:
+    return Path(__file__).read_text()
+
+
+def _numba_function(foreign: Foreign) -> tuple[Any, str | None]:
+    inputs, outputs = (list(map(placeholder, each)) for each in (foreign.inputs, foreign.outputs))
+    return numba_funcify_and_cache_key(foreign.op, node=Apply(foreign.op, inputs, outputs))
+
+
+class _Call:
+    """Emits, in a Numba function, one call of a kernel."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, program: Program) -> None:
+        self.context, self.builder, self.program = context, builder, program
+
+    def run(
+        self,
+        symbol: str,
+        inputs: Sequence[Any],
+        shape: list[Value],
+        results: Sequence[types.Array],
+        functions: Sequence[Any],
+    ) -> list[Value]:
+        context, builder, convention = self.context, self.builder, self.context.call_conv
+        outputs = [self._allocate(kind, shape[: kind.ndim]) for kind in results]
+        scratch_type = types.Array(types.uint8, 1, "C")
+        scratch = self._allocate(scratch_type, [int64(self.program.scratch_bytes)])
+        strides = [s for array in inputs for s in cgutils.unpack_tuple(builder, array.strides)]
+        thunks = [self._thunk(*pair) for pair in zip(self.program.foreign, functions, strict=True)]
+        arguments = [
+            self._table(POINTER, [array.data for array in (*inputs, *outputs)]),
+            self._table(INT64, shape + strides),
+            self._table(POINTER, thunks),
+            scratch.data,
+        ]
+        pointers = [types.voidptr] * len(arguments)
+        kernel = cgutils.get_or_insert_function(
+            builder.module, convention.get_function_type(types.int64, pointers), symbol
+        )
+        status, failure = convention.call_function(
+            builder, kernel, types.int64, pointers, arguments
+        )
+        context.nrt.decref(builder, scratch_type, scratch._getvalue())
+
+        values = [array._getvalue() for array in outputs]
+        failed = builder.or_(status.is_error, builder.icmp_signed("!=", failure, int64(0)))
+        with builder.if_then(failed, likely=False):
+            for kind, value in zip(results, values, strict=True):
+                context.nrt.decref(builder, kind, value)
+            for number, message in enumerate(self.program.messages, start=1):
+                with builder.if_then(builder.icmp_signed("==", failure, int64(number))):
+                    convention.return_user_exc(builder, RuntimeError, (message,))
+            convention.return_status_propagate(builder, status)
+        return values
+
+    def _allocate(self, kind: types.Array, shape: list[Value]) -> Any:
+        builder = self.builder
+        array = arrayobj._empty_nd_impl(self.context, builder, kind, shape)
+        if sys.platform == "linux" and shape:
+            size = builder.mul(array.nitems, array.itemsize)
+            with builder.if_then(builder.icmp_signed(">=", size, int64(HUGE_PAGES_FROM_BYTES))):
+                page = builder.and_(builder.ptrtoint(array.data, INT64), int64(-PAGE))
+                start = builder.inttoptr(page, POINTER)
+                llvm_ir.call(builder, "madvise", INT32, start, size, INT32(MADV_HUGEPAGE))
+        return array
+
+    def _table(self, kind: ir.Type, values: Sequence[Value]) -> Value:
+        builder = self.builder
+        table = cgutils.alloca_once(builder, kind, size=max(len(values), 1))
+        for i, value in enumerate(values):
+            builder.store(builder.bitcast(value, kind), builder.gep(table, [int64(i)]))
+        return builder.bitcast(table, POINTER)
+
+    def _thunk(self, foreign: Foreign, function: Any) -> Value:
+        """A function that applies `function` to values in 8-byte slots, and leaves its results."""
+        context, module = self.context, self.builder.module
+        kind = context.call_conv.get_function_type(types.int64, [types.voidptr])
+        thunk = ir.Function(module, kind, module.get_unique_name("lane"))
+        thunk.linkage = "internal"
+        builder = ir.IRBuilder(thunk.append_basic_block())
+        [slots] = context.call_conv.get_arguments(thunk)
+        inputs, outputs = (
+            [numba.from_dtype(np.dtype(dtype)) for dtype in each]
+            for each in (foreign.inputs, foreign.outputs)
+        )
+
+        def address(i: int, kind: types.Type) -> Value:
+            return slot(builder, slots, i, context.get_data_type(kind))
+
+        dispatcher = types.Dispatcher(function)
+        signature = dispatcher.get_call_type(context.typing_context, inputs, {})
+        args = [context.unpack_value(builder, t, address(i, t)) for i, t in enumerate(inputs)]
+        if signature.args and isinstance(
+            signature.args[-1], types.StarArgTuple | types.StarArgUniTuple
+        ):
+            fixed = len(signature.args) - 1
+            args[fixed:] = [context.make_tuple(builder, signature.args[-1], args[fixed:])]
+        result = context.get_function(dispatcher, signature)(builder, args)
+        found = [(result, signature.return_type)]
+        if isinstance(signature.return_type, types.BaseTuple):
+            found = list(
+                zip(cgutils.unpack_tuple(builder, result), signature.return_type, strict=True)
+            )
+        for i, ((value, source), target) in enumerate(zip(found, outputs, strict=True)):
+            value = context.cast(builder, value, source, target)
+            context.pack_value(builder, target, value, address(i, target))
+        context.call_conv.return_value(builder, int64(0))
+        return thunk

@@ -1,0 +1,144 @@
+"""Types, constants and structured control flow for `llvmlite`, straight in SSA form."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+type Value = Any
+
+BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER = BYTE.as_pointer()
+
+
+def bits(dtype: str) -> int:
+    return 8 * np.dtype(dtype).itemsize
+
+
+@lru_cache
+def stored_type(dtype: str) -> ir.Type:
+    """The type of `dtype` in memory, where a bool is a byte."""
+    return {"float32": ir.FloatType(), "float64": ir.DoubleType()}.get(dtype) or ir.IntType(
+        bits(dtype)
+    )
+
+
+def is_vector(value: Value) -> bool:
+    return isinstance(value.type, ir.VectorType)
+
+
+def shaped_like(value: Value, element: ir.Type) -> ir.Type:
+    return ir.VectorType(element, value.type.count) if is_vector(value) else element
+
+
+class _Splat(ir.Constant):
+    """A vector of one constant, formatted once instead of for every lane."""
+
+    def __init__(self, kind: ir.VectorType, number: Any) -> None:
+        self.type, self.constant = kind, [ir.Constant(kind.element, number)] * kind.count
+
+    def _get_reference(self) -> str:
+        return f"<{', '.join([str(self.constant[0])] * self.type.count)}>"
+
+
+def filled(kind: ir.Type, number: Any) -> Value:
+    """A scalar or vector constant with `number` in every lane."""
+    return _Splat(kind, number) if isinstance(kind, ir.VectorType) else ir.Constant(kind, number)
+
+
+def int64(number: int) -> Value:
+    return ir.Constant(INT64, number)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
+    """Call an external function or an intrinsic, declaring it on first use."""
+    function = builder.module.globals.get(name) or ir.Function(
+        builder.module, ir.FunctionType(result, [arg.type for arg in args]), name
+    )
+    return builder.call(function, args)
+
+
+def suffix(kind: ir.Type) -> str:
+    """The part of an overloaded intrinsic's name that says which type it is for."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{kind.element.intrinsic_name}"
+    return kind.intrinsic_name
+
+
+def element_pointer(builder: ir.IRBuilder, base: Value, element: ir.Type, index: Value) -> Value:
+    return builder.gep(builder.bitcast(base, element.as_pointer()), [index], inbounds=True)
+
+
+def minimum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def _merge(builder: ir.IRBuilder, *incoming: tuple[ir.Block, Sequence[Value]]) -> list[Value]:
+    phis = [builder.phi(value.type) for value in incoming[0][1]]
+    for block, values in incoming:
+        for phi, value in zip(phis, values, strict=True):
+            phi.add_incoming(value, block)
+    return phis
+
+
+def choose(
+    builder: ir.IRBuilder,
+    condition: Value,
+    if_true: Callable[[], Sequence[Value]],
+    if_false: Callable[[], Sequence[Value]] = tuple,
+    *,
+    unlikely: bool = False,
+) -> list[Value]:
+    """``if_true() if condition else if_false()``."""
+    blocks = [builder.append_basic_block(name) for name in ("then", "else", "endif")]
+    branch = builder.cbranch(condition, blocks[0], blocks[1])
+    if unlikely:
+        branch.set_weights([1, 1000])
+    incoming = []
+    for block, arm in zip(blocks, (if_true, if_false), strict=False):
+        builder.position_at_end(block)
+        values = arm()
+        incoming.append((builder.block, values))
+        builder.branch(blocks[2])
+    builder.position_at_end(blocks[2])
+    return _merge(builder, *incoming)
+
+
+def repeat(
+    builder: ir.IRBuilder,
+    enter: Value,
+    init: Sequence[Value],
+    step: Callable[[list[Value]], tuple[Sequence[Value], Value]],
+) -> list[Value]:
+    """If `enter`, ``state, again = step(state)`` for as long as `again`; returns the state."""
+    before = builder.block
+    body, after = builder.append_basic_block("loop"), builder.append_basic_block("endloop")
+    builder.cbranch(enter, body, after)
+    builder.position_at_end(body)
+    state = _merge(builder, (before, init))
+    update, again = step(state)
+    last = builder.block
+    for phi, value in zip(state, update, strict=True):
+        phi.add_incoming(value, last)
+    builder.cbranch(again, body, after)
+    builder.position_at_end(after)
+    return _merge(builder, (before, init), (last, update))
+
+
+def for_range(
+    builder: ir.IRBuilder,
+    stop: Value,
+    body: Callable[..., Sequence[Value] | None],
+    init: Sequence[Value] = (),
+    stride: int = 1,
+) -> list[Value]:
+    """``for i in range(0, stop, stride): state = body(i, *state)``; returns the state."""
+
+    def step(carried: list[Value]) -> tuple[list[Value], Value]:
+        update = body(*carried) or ()
+        following = builder.add(carried[0], int64(stride))
+        return [following, *update], builder.icmp_signed("<", following, stop)
+
+    return repeat(builder, builder.icmp_signed(">", stop, int64(0)), [int64(0), *init], step)[1:]

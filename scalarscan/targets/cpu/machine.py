@@ -1,0 +1,64 @@
+"""The processor that Numba compiles for, and how many lanes suit a piece of code on it."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from numba.core.registry import cpu_target
+
+#: Elements in a tile. It is large so that a rare arm of a branch still fills its groups of lanes.
+TILE = 2048
+#: Every lane count divides this, so buffers padded to it hold whole groups.
+MAX_LANES = 128
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return self.has("avx512vl")
+
+    @property
+    def register_bits(self) -> int:
+        return 512 if self.has("avx512vl") else 256 if self.has("avx") else 128
+
+    @property
+    def n_registers(self) -> int:
+        return 32 if self.has("avx512vl") or not self.triple.startswith("x86") else 16
+
+    def lanes(self, element_bits: int, registers: int) -> int:
+        return min(self.register_bits // element_bits * registers, MAX_LANES)
+
+
+@cache
+def host() -> Machine:
+    """The host, or what `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` describe."""
+    return Machine(*cpu_target.target_context.codegen().magic_tuple())
+
+
+def registers_per_value(size: int, state: int, lockstep: bool) -> int:
+    """How many registers each value of a stage should span.
+
+    Independent registers hide the latency of a dependent chain. More of them cost spills, code
+    size and, unless the lanes run in `lockstep`, waiting for the slowest of more lanes.
+
+    Parameters
+    ----------
+    size
+        The number of instructions in the stage.
+    state
+        The number of varying values that its loop carries, or 0 if it is not a loop.
+    """
+    import os
+
+    if not state:
+        return int(os.environ.get("KS", 4 if size < 400 else 2))
+    if lockstep and size < 200:
+        return int(os.environ.get("KL", 8 if state <= 2 else 4))
+    return int(os.environ.get("KW", 4 if size < 400 else 2))

@@ -1,0 +1,275 @@
+"""Run a scalar graph on a tile of elements, as stages that pass columns through scratch memory.
+
+Each loop is a stage with its own lane count. A costly branch sorts the elements by its predicate
+and runs each arm on a dense tile of its own, so that no group of lanes runs both.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from scalarscan._compat import Apply, Constant, Graph, Variable, toposort
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.branch import Branch
+from scalarscan.ops.cost import op_cost
+from scalarscan.ops.graph import captured
+from scalarscan.ops.liveness import used_variables
+from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.primitives import is_float
+from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.group import Frame, Group, is_cheap, is_gated_limit
+from scalarscan.targets.cpu.llvm_ir import BIT, BYTE, INT32, INT64, Value, int64
+from scalarscan.targets.cpu.machine import TILE, host, registers_per_value
+from scalarscan.targets.maths.instructions import Unlikely
+from scalarscan.targets.uniform import loop_varies, varying_variables
+
+#: A cheaper branch computes both arms in registers, which beats moving its elements.
+MIN_SORTED_COST = 120
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value for each element of a tile."""
+
+    address: Value
+    dtype: str
+
+    def at(self, builder: ir.IRBuilder, index: Value) -> Value:
+        element = llvm_ir.stored_type(self.dtype)
+        return llvm_ir.element_pointer(builder, self.address, element, index)
+
+    def load(self, lanes: Group, index: Value) -> Value:
+        kind = lanes.vector(llvm_ir.stored_type(self.dtype)).as_pointer()
+        address = lanes.builder.bitcast(self.at(lanes.builder, index), kind)
+        return lanes.from_memory(lanes.builder.load(address, align=1), self.dtype)
+
+    def store(self, lanes: Group, index: Value, value: Value) -> None:
+        value = lanes.to_memory(lanes.spread(value), self.dtype)
+        address = lanes.builder.bitcast(self.at(lanes.builder, index), value.type.as_pointer())
+        lanes.builder.store(value, address, align=1)
+
+
+class Scratch:
+    """A stack of columns in one block of memory."""
+
+    def __init__(self, builder: ir.IRBuilder, base: Value) -> None:
+        self.builder, self.base = builder, base
+        self.top = self.size = 0
+
+    def column(self, dtype: str) -> Column:
+        address = self.builder.gep(self.base, [int64(self.top)], inbounds=True)
+        # The extra line keeps columns from sharing the same sets of the cache.
+        self.top += TILE * llvm_ir.bits(dtype) // 8 + CACHE_LINE
+        self.size = max(self.size, self.top)
+        return Column(address, dtype)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        top = self.top
+        yield
+        self.top = top
+
+
+#: A column, or the scalar that all elements share.
+type Operand = Column | Value
+
+EVERY_LANE = ir.Constant(BIT, 1)
+
+
+class Tile:
+    """Emits `graph` for the first `count` elements of its operands. `count` is at least 1."""
+
+    def __init__(
+        self, frame: Frame, scratch: Scratch, graph: Graph, inputs: Sequence[Operand]
+    ) -> None:
+        """Emit, at once, the work that all elements share."""
+        self.frame, self.builder, self.scratch, self.graph = frame, frame.builder, scratch, graph
+        self.used = used_variables(graph)
+        self.varying = varying_variables(graph, tuple(isinstance(x, Column) for x in inputs))
+        self.values: dict[Variable, Operand] = dict(zip(graph.inputs, inputs, strict=True))
+        self.scalars = Group(frame, 1, 64)
+        self.destination: dict[Variable, Column] = {}
+        self.pending = []
+        for node in graph.toposort():
+            if self.varying.isdisjoint(node.inputs):
+                operands = list(map(self._operand, node.inputs))
+                results = self.scalars.visit(node, operands, EVERY_LANE, self.used)
+                self.values.update(zip(node.outputs, results, strict=True))
+            else:
+                self.pending.append(node)
+
+    def run(self, outputs: Sequence[Column], count: Value) -> None:
+        self.destination = dict(zip(self.graph.outputs, outputs, strict=True))
+        for node in [node for node in self.pending if _is_stage(node)]:
+            gate = self._gate(node)
+            members = [node] if gate is None else [gate, node]
+            needs = [var for member in members for var in member.inputs if var.owner not in members]
+            self._stage(self._producers(needs), count)
+            if isinstance(node.op, Branch):
+                self._sorted_branch(node, count)
+            else:
+                self._stage(members, count)
+        copies = [
+            (var, column)
+            for var, column in zip(self.graph.outputs, outputs, strict=True)
+            if self.values.get(var, self.destination[var] if var.owner else None) is not column
+        ]
+        self._stage(self._producers(self.graph.outputs), count, copies)
+
+    def _operand(self, var: Variable) -> Operand:
+        return self.scalars.literal(var) if isinstance(var, Constant) else self.values[var]
+
+    def _producers(self, variables: Sequence[Variable]) -> list[Apply]:
+        return list(toposort(variables, blockers=self.values))
+
+    def _gate(self, node: Apply) -> Apply | None:
+        """The node that gives a while loop its step count, which belongs in the loop's stage."""
+        source = node.inputs[0].owner
+        is_loop = isinstance(node.op, ScalarLoop)
+        return source if is_loop and source in self.pending and is_gated_limit(source) else None
+
+    def _columns_for(self, nodes: Sequence[Apply]) -> dict[Variable, Column]:
+        """Take `nodes` off the list, and find columns for their results that are read later."""
+        done = set(nodes)
+        self.pending = [node for node in self.pending if node not in done]
+        later = {*self.graph.outputs, *(var for node in self.pending for var in node.inputs)}
+        return {
+            var: self.destination.get(var) or self.scratch.column(var.dtype)
+            for node in nodes
+            for var in node.outputs
+            if var in later
+        }
+
+    def _stage(
+        self, nodes: list[Apply], count: Value, copies: Sequence[tuple[Variable, Column]] = ()
+    ) -> None:
+        """One pass over the tile, a group of lanes at a time, that computes `nodes`."""
+        results = self._columns_for(nodes)
+        stores = [*results.items(), *copies]
+        if not stores:
+            return
+        lanes = self._lanes_for(nodes, [var for var, _ in stores])
+
+        def one_group(start: Value) -> None:
+            registers: dict[Variable, Value] = {}
+
+            def read(var: Variable) -> Value:
+                if var not in registers:
+                    operand = self._operand(var)
+                    is_column = isinstance(operand, Column)
+                    registers[var] = operand.load(lanes, start) if is_column else operand
+                return registers[var]
+
+            mask = lanes.first(self.builder.sub(count, start))
+            for node in nodes:
+                values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
+                registers.update(zip(node.outputs, values, strict=True))
+            for var, column in stores:
+                column.store(lanes, start, read(var))
+
+        llvm_ir.for_range(self.builder, count, one_group, stride=lanes.width)
+        self.values.update(results)
+
+    def _lanes_for(self, nodes: list[Apply], results: list[Variable]) -> Group:
+        variables = [*results, *(var for node in nodes for var in node.inputs)]
+        dtypes = {var.dtype for var in variables if var in self.varying}
+        size, state, lockstep = len(nodes), 0, True
+        for node in nodes:
+            for body in getattr(node.op, "inner_graphs", {}).values():
+                size += 0 if isinstance(node.op, Unlikely) else sum(1 for _ in nested_nodes(body))
+            if isinstance(node.op, ScalarLoop):
+                members, length = loop_varies(node.op, [var in self.varying for var in node.inputs])
+                state, lockstep = max(sum(members), 1), not length
+                dtypes |= {t for t, varies in zip(node.op.output_dtypes, members) if varies}
+        # Floats do most of the arithmetic, so masks take their width.
+        element_bits = max(32, *map(llvm_ir.bits, list(filter(is_float, dtypes)) or dtypes), 0)
+        width = host().lanes(element_bits, registers_per_value(size, state, lockstep))
+        self.frame.widths.append(width)
+        return Group(self.frame, width, element_bits)
+
+    def _sorted_branch(self, node: Apply, count: Value) -> None:
+        results = self._columns_for([node])
+        outputs = [results.get(var) or self.scratch.column(var.dtype) for var in node.outputs]
+        pred, *args = map(self._operand, node.inputs)
+        builder, arms = self.builder, node.op.arms
+
+        def dense(arm: Graph) -> tuple[()]:
+            with self.scratch.scope():
+                Tile(self.frame, self.scratch, arm, args).run(outputs, count)
+            return ()
+
+        if not isinstance(pred, Column):
+            llvm_ir.choose(builder, pred, lambda: dense(arms[0]), lambda: dense(arms[1]))
+        else:
+            # A cheap arm runs for every element, and the other one overwrites its own.
+            for taken, arm in sorted(
+                zip((1, 0), arms, strict=True), key=lambda a: not is_cheap(a[1])
+            ):
+                if is_cheap(arm):
+                    dense(arm)
+                    continue
+                with self.scratch.scope():
+                    positions, size = self._positions(pred, taken, count)
+                    with builder.if_then(builder.icmp_signed(">", size, int64(0))):
+                        self._sparse(arm, args, outputs, positions, size, count)
+        self.values.update(results)
+
+    def _positions(self, pred: Column, wanted: int, count: Value) -> tuple[Column, Value]:
+        """The indices of the elements whose `pred` is `wanted`, and their number."""
+        builder, positions = self.builder, self.scratch.column("int32")
+
+        def append(i: Value, size: Value) -> list[Value]:
+            builder.store(builder.trunc(i, INT32), positions.at(builder, size))
+            relation = "!=" if wanted else "=="
+            matches = builder.icmp_unsigned(relation, builder.load(pred.at(builder, i)), BYTE(0))
+            return [builder.add(size, builder.zext(matches, INT64))]
+
+        [size] = llvm_ir.for_range(builder, count, append, [int64(0)])
+        return positions, size
+
+    def _sparse(
+        self,
+        arm: Graph,
+        args: list[Operand],
+        outputs: list[Column],
+        positions: Column,
+        size: Value,
+        count: Value,
+    ) -> None:
+        """Run `arm` on the `size` elements at `positions`: gather, compute, scatter."""
+        builder, reads = self.builder, set(captured(arm.outputs, ()))
+        is_whole = builder.icmp_signed("==", size, count)
+        moved = builder.select(is_whole, int64(0), size)
+
+        def packed(column: Column) -> Column:
+            own = self.scratch.column(column.dtype)
+            return Column(builder.select(is_whole, column.address, own.address), column.dtype)
+
+        def move(pairs: list[tuple[Column, Column]], *, gather: bool) -> None:
+            def one(i: Value) -> None:
+                position = builder.zext(builder.load(positions.at(builder, i)), INT64)
+                for sparse, dense in pairs:
+                    source, target = sparse.at(builder, position), dense.at(builder, i)
+                    source, target = (source, target) if gather else (target, source)
+                    builder.store(builder.load(source), target)
+
+            llvm_ir.for_range(builder, moved, one)
+
+        inputs = [
+            packed(x) if isinstance(x, Column) and var in reads else x
+            for var, x in zip(arm.inputs, args, strict=True)
+        ]
+        results = list(map(packed, outputs))
+        move([(x, y) for x, y in zip(args, inputs, strict=True) if x is not y], gather=True)
+        Tile(self.frame, self.scratch, arm, inputs).run(results, size)
+        move(list(zip(outputs, results, strict=True)), gather=False)
+
+
+def _is_stage(node: Apply) -> bool:
+    op = node.op
+    if isinstance(op, Branch):
+        return not isinstance(op, Unlikely) and op_cost(op) >= MIN_SORTED_COST
+    return isinstance(op, ScalarLoop)

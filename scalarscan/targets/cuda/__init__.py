@@ -1,0 +1,1 @@
+"""CUDA kernels: generated as C++, compiled by NVRTC and launched through CuPy."""

@@ -1,0 +1,149 @@
+"""Lower a kernel to JAX: `lax.while_loop` over whole arrays, which `jax.grad` can differentiate."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.tensor as pt
+from jax.custom_derivatives import SymbolicZero
+from pytensor.link.jax.dispatch import jax_funcify
+
+from scalarscan._compat import Apply, Constant, FunctionGraph, Graph, Variable, ps
+from scalarscan.autodiff import Derivative
+from scalarscan.autodiff.derivative import Undefined
+from scalarscan.autodiff.expand import expansion
+from scalarscan.autodiff.orders import plus
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.block import Block
+from scalarscan.ops.kernel import Kernel
+from scalarscan.ops.primitives import is_float
+from scalarscan.ops.prune import prune
+from scalarscan.ops.tensors import elemwise
+from scalarscan.rewrites.hoist import hoist
+from scalarscan.targets.masked import MaskedArrays, Step
+
+type Array = Any
+
+
+class JaxKernel(Kernel):
+    """A `Kernel` for JAX. Its graph is not yet expanded, so it can still be differentiated."""
+
+    def describe(self, node: Apply) -> tuple[str, list[str]]:
+        return "JAX", []
+
+
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    return JaxKernel.like(node.op).make_node(*node.inputs).outputs
+
+
+@jax_funcify.register(JaxKernel)
+def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    function = _differentiable(Derivative.of(Block(op.fgraph, "kernel")))
+
+    def kernel(*inputs: Array) -> Any:
+        inputs = tuple(
+            jnp.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)
+        )
+        shape = op.runtime_shape(node, inputs)
+        results = [jnp.broadcast_to(y, shape) for y in function(*inputs)]
+        outputs = [y.sum() if summed else y for y, summed in zip(results, op.summed, strict=True)]
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    return kernel
+
+
+@lru_cache(maxsize=64)
+def _optimized(op: Derivative) -> Graph:
+    graph = hoist(prune(expansion(op)))
+    for node in nested_nodes(graph):
+        if isinstance(node.op, Undefined):
+            raise NotImplementedError(f"JAX cannot differentiate this loop: {node.op.reason}.")
+    return graph
+
+
+def _differentiable(op: Derivative) -> Callable[..., list[Array]]:
+    """`op` as a JAX function.
+
+    `jax.grad` cannot transpose a `while_loop`. So the loop computes the partial derivatives, as
+    another such function, and only their products with the tangents are left for JAX to transpose.
+    """
+
+    @jax.custom_jvp
+    def function(*inputs: Array) -> list[Array]:
+        shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
+        return [jnp.broadcast_to(y, shape) for y in _Arrays().evaluate(_optimized(op), inputs)]
+
+    def jvp(inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        active = {
+            i: tangent
+            for i, tangent in enumerate(tangents)
+            if is_float(op.input_dtypes[i]) and not isinstance(tangent, SymbolicZero)
+        }
+        orders = [*op.orders, *(plus(order, i) for order in op.orders for i in active)]
+        higher = Derivative(op.base, orders)
+        found = dict(zip(higher.slots, _differentiable(higher)(*inputs), strict=True))
+
+        def tangent_of(order: tuple[int, ...], j: int) -> Array:
+            y = found[order, j]
+            if not is_float(y.dtype.name):
+                return np.zeros(y.shape, jax.dtypes.float0)
+            terms = [(found[plus(order, i), j] * dx).astype(y.dtype) for i, dx in active.items()]
+            return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+
+        return [found[slot] for slot in op.slots], [tangent_of(*slot) for slot in op.slots]
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function
+
+
+@lru_cache(maxsize=1024)
+def _scalar_function(op: ps.ScalarOp, dtypes: tuple[str, ...]) -> tuple[Any, str]:
+    [output] = elemwise(op, *(pt.vector(dtype=dtype) for dtype in dtypes))
+    return jax_funcify(op, node=output.owner), output.dtype
+
+
+def _check(message: str, failed: np.ndarray) -> np.ndarray:
+    if np.any(failed):
+        raise RuntimeError(message)
+    return failed
+
+
+class _Arrays(MaskedArrays[Array]):
+    def literal(self, var: Constant) -> Array:
+        return np.asarray(var.data, jax.dtypes.canonicalize_dtype(var.dtype))
+
+    def elementwise(self, op: ps.ScalarOp, *operands: Array) -> list[Array]:
+        function, dtype = _scalar_function(op, tuple(x.dtype.name for x in operands))
+        return [jnp.asarray(function(*operands), jax.dtypes.canonicalize_dtype(dtype))]
+
+    def raise_if(self, failed: Array, value: Array, message: str) -> Array:
+        def ask_host(flag: Array) -> Array:
+            result = jax.ShapeDtypeStruct((), bool)
+            return jax.pure_callback(
+                partial(_check, message), result, flag, vmap_method="expand_dims"
+            )
+
+        some = jnp.any(failed)
+        # The value must depend on the callback, or XLA removes it.
+        return jnp.where(jax.lax.cond(some, ask_host, lambda flag: flag, some), 0, value).astype(
+            value.dtype
+        )
+
+    def repeat(
+        self, limits: Array, step: Step[Array], init: list[Array], reads: list[Array], name: str
+    ) -> list[Array]:
+        counter, running, *state = init
+        shape = jnp.broadcast_shapes(*(x.shape for x in (*init, *reads)))
+        start = [jnp.asarray(counter), *(jnp.broadcast_to(x, shape) for x in (running, *state))]
+
+        def body(carried: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            update, goes_on = step(carried[0], reads)
+            return update, jnp.any(goes_on)
+
+        with jax.named_scope(name):
+            return jax.lax.while_loop(lambda carried: carried[1], body, (start, jnp.any(start[1])))[
+                0
+            ]

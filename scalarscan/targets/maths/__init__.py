@@ -1,0 +1,66 @@
+"""Scalar Ops defined in machine instructions, once for all compiled targets.
+
+`PORTABLE` is what neither a processor nor its C library offers. `VECTOR` adds the functions that
+the C library has but cannot run on many lanes at once.
+"""
+
+from collections.abc import Callable
+
+from scalarscan._compat import Variable, ps
+from scalarscan.targets.maths import arithmetic, error_function, exponential, gamma, trigonometric
+from scalarscan.targets.maths.instructions import library
+
+#: An Op written in simpler ones. It returns None for dtypes for which the Op is an instruction.
+type Definition = Callable[..., Variable | None]
+type Definitions = dict[type, Definition]
+
+IN_C_LIBRARY = {
+    ps.Exp: "exp", ps.Exp2: "exp2", ps.Expm1: "expm1", ps.Log: "log", ps.Log2: "log2",
+    ps.Log10: "log10", ps.Log1p: "log1p", ps.Sin: "sin", ps.Cos: "cos", ps.Tan: "tan",
+    ps.ArcSin: "asin", ps.ArcCos: "acos", ps.ArcTan: "atan", ps.ArcTan2: "atan2", ps.Sinh: "sinh",
+    ps.Cosh: "cosh", ps.Tanh: "tanh", ps.ArcSinh: "asinh", ps.ArcCosh: "acosh",
+    ps.ArcTanh: "atanh", ps.Erf: "erf", ps.Erfc: "erfc", ps.Gamma: "tgamma",
+}  # fmt: skip
+
+
+def _library_power(x: Variable, y: Variable) -> Variable:
+    is_float = x.dtype.startswith("float")
+    return library("pow")(x, y) if is_float else arithmetic.integer_power(x, y)
+
+
+PORTABLE: Definitions = {
+    **{op: library(name) for op, name in IN_C_LIBRARY.items()},
+    ps.Pow: _library_power,
+    ps.Maximum: arithmetic.maximum,
+    ps.Minimum: arithmetic.minimum,
+    ps.Clip: arithmetic.clip,
+    ps.Abs: arithmetic.absolute,
+    ps.Sign: arithmetic.sign,
+    ps.IsNan: arithmetic.isnan,
+    ps.IsInf: arithmetic.isinf,
+    ps.RoundHalfAwayFromZero: arithmetic.round_half_away,
+    ps.IntDiv: arithmetic.floor_divide,
+    ps.Mod: arithmetic.modulo,
+    ps.Sigmoid: exponential.sigmoid,
+    ps.Softplus: exponential.softplus,
+    ps.Log1mexp: exponential.log1mexp,
+    ps.Erfcx: error_function.erfcx,
+    ps.GammaLn: gamma.gammaln,
+    ps.Psi: gamma.psi,
+    ps.TriGamma: gamma.trigamma,
+    ps.PolyGamma: gamma.polygamma,
+}
+
+VECTOR: Definitions = {
+    **PORTABLE,
+    ps.Exp: exponential.exp,
+    ps.Expm1: exponential.expm1,
+    ps.Log: exponential.log,
+    ps.Log1p: exponential.log1p,
+    ps.Pow: exponential.power,
+    ps.Tanh: exponential.tanh,
+    ps.Sin: trigonometric.sin,
+    ps.Cos: trigonometric.cos,
+    ps.Erf: error_function.erf,
+    ps.Erfc: error_function.erfc,
+}

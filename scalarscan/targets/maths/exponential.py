@@ -1,0 +1,170 @@
+"""The exponential, the logarithm and what follows from them, without branches."""
+
+import math
+
+import numpy as np
+
+from scalarscan._compat import Variable, ps
+from scalarscan.targets.maths import coefficients
+from scalarscan.targets.maths.arithmetic import integer_power
+from scalarscan.targets.maths.instructions import (
+    at_least,
+    at_most,
+    bits_of,
+    copysign,
+    evaluate_polynomial,
+    fma,
+    from_bits,
+    in_float64,
+    madd,
+    rounder,
+    shift_left,
+    shift_right,
+    unless,
+    where,
+)
+
+INF, NAN = float("inf"), float("nan")
+
+
+def _power_of_two(rounded: Variable) -> Variable:
+    """``2**n``, from ``rounded = n + rounder``."""
+    info = np.finfo(rounded.dtype)
+    return from_bits(shift_left(bits_of(rounded) + (info.maxexp - 1), info.nmant))
+
+
+def _split_exp(x: Variable, low: Variable | None = None) -> tuple[Variable, Variable, Variable]:
+    """``e, s, t`` with ``exp(x + low) = (1 + e) * s * t``, for `low` far smaller than `x`.
+
+    `s` and `t` are powers of two. One would not do for subnormal and the largest results.
+    """
+    info, magic = np.finfo(x.dtype), rounder(x.dtype)
+    lowest, highest = info.minexp - info.nmant - 3, info.maxexp + 1
+    x = at_least(at_most(x, highest * math.log(2)), lowest * math.log(2))
+    n = madd(x, 1 / math.log(2), magic) - magic
+    ln2_high, ln2_low = coefficients.LN2[x.dtype]
+    r = madd(n, -ln2_high, x)
+    r = madd(n, -ln2_low, r) if low is None else r + madd(n, -ln2_low, low)
+    e = madd(r * r, evaluate_polynomial(coefficients.EXP[x.dtype], r), r)
+    half = madd(n, 0.5, magic)
+    return e, _power_of_two(half), _power_of_two(n - (half - magic) + magic)
+
+
+def exp(x: Variable, low: Variable | None = None) -> Variable:
+    e, s, t = _split_exp(x, low)
+    return madd(e, s, s) * t
+
+
+def expm1(x: Variable) -> Variable:
+    e, s, t = _split_exp(x)
+    scale = s * t
+    result = where(x > 50, madd(e, s, s) * t, madd(e, scale, scale - 1))
+    return copysign(result, x)
+
+
+def _split_log(x: Variable) -> tuple[Variable, Variable]:
+    """``f, n`` with ``x = (1 + f) * 2**n`` and ``1 + f`` between sqrt(1/2) and sqrt(2)."""
+    info = np.finfo(x.dtype)
+    as_bits = f"uint{info.bits}"
+    one, lowest, big = (
+        int(np.array(value, x.dtype).view(as_bits))
+        for value in (1, math.sqrt(0.5), 2.0**info.nmant)
+    )
+    subnormal = x < float(info.tiny)
+    shifted = bits_of(where(subnormal, x * 2.0**info.nmant, x)) + (one - lowest)
+    mantissa = from_bits((shifted & (2**info.nmant - 1)) + lowest)
+    bias = 2.0**info.nmant + info.maxexp - 1
+    exponent = from_bits(shift_right(shifted, info.nmant) | big)
+    return mantissa - 1, where(subnormal, exponent - (bias + info.nmant), exponent - bias)
+
+
+def _log(x: Variable, correction: Variable | None = None) -> Variable:
+    # log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2s = f - f**2 / 2 + s f**2 / 2.
+    f, n = _split_log(x)
+    s = f / (2 + f)
+    half_square = 0.5 * f * f
+    rest = madd(s * s, evaluate_polynomial(coefficients.LOG[x.dtype], s * s), half_square)
+    ln2_high, ln2_low = coefficients.LN2[x.dtype]
+    small = n * ln2_low if correction is None else madd(n, ln2_low, correction)
+    return _with_log_limits(x, madd(n, ln2_high, f - (half_square - madd(s, rest, small))))
+
+
+def _with_log_limits(x: Variable, result: Variable) -> Variable:
+    at_edge = where(ps.eq(x, 0), -INF, where(x < 0, NAN, x))
+    return unless(~((x > 0) & (x < INF)), at_edge, result)
+
+
+def log(x: Variable) -> Variable:
+    return _log(x)
+
+
+def log1p(x: Variable) -> Variable:
+    rounded = 1 + x
+    return copysign(_log(rounded, (x - (rounded - 1)) / rounded), x)
+
+
+def tanh(x: Variable) -> Variable:
+    e = ps.expm1(2 * at_most(abs(x), 20))
+    return copysign(e / (e + 2), x)
+
+
+def sigmoid(x: Variable) -> Variable:
+    e = ps.exp(-abs(x))
+    return where(x >= 0, 1, e) / (1 + e)
+
+
+def softplus(x: Variable) -> Variable:
+    return at_least(x, 0) + ps.log1p(ps.exp(-abs(x)))
+
+
+def log1mexp(x: Variable) -> Variable:
+    return where(x < -math.log(2), ps.log1p(-ps.exp(x)), ps.log(-ps.expm1(x)))
+
+
+def _two_sum(big: Variable, small: Variable) -> tuple[Variable, Variable]:
+    """The rounded sum and its error (Dekker 1971), if `big` is zero or the larger."""
+    total = big + small
+    return total, small - (total - big)
+
+
+def _precise_log(x: Variable) -> tuple[Variable, Variable]:
+    """``log(x)`` as a sum of two float64, good to about 2**-64."""
+    f, n = _split_log(x)
+    divisor, divisor_low = _two_sum(ps.constant(2.0), f)
+    inverse = 1 / divisor
+    s = f * inverse
+    s_low = fma(-s, divisor_low, fma(-s, divisor, f)) * inverse
+    # 2 atanh(s) = 2s + (2/3) s**3 + s**5 P(s**2), whose second term needs two floats as well.
+    square = s * s
+    cube = square * s
+    cube_low = madd(fma(s, s, -square), s, fma(square, s, -cube))
+    third_high, third_low = coefficients.TWO_THIRDS
+    term = cube * third_high
+    term_low = madd(cube, third_low, madd(cube_low, third_high, fma(cube, third_high, -term)))
+    tail = madd(cube * square, evaluate_polynomial(coefficients.PRECISE_LOG, square), term_low)
+    tail = madd(2 * s_low, madd(square, square, square) + 1, tail)
+    ln2_high, ln2_low = coefficients.LN2["float64"]
+    high, first_error = _two_sum(2 * s, term)
+    high, second_error = _two_sum(n * ln2_high, high)
+    return _two_sum(high, madd(n, ln2_low, tail + first_error + second_error))
+
+
+@in_float64
+def _float_power(x: Variable, y: Variable) -> Variable:
+    size = abs(x)
+    high, low = _precise_log(size)
+    high = _with_log_limits(size, high)
+    exponent = y * high
+    exponent_low = madd(y, low, fma(y, high, -exponent))
+    result = exp(exponent, where(abs(exponent) < 800, exponent_low, 0))
+
+    is_whole = ps.eq(ps.trunc(y), y)
+    is_odd = is_whole & ps.neq(ps.trunc(y * 0.5), y * 0.5)
+    signed = where(is_odd, copysign(result, x), result)
+    signed = where((x < 0) & (x > -INF) & ~is_whole, NAN, signed)
+    is_one = ps.eq(y, 0) | ps.eq(x, 1) | (ps.eq(x, -1) & ps.isinf(y))
+    return unless(~(x > 0) | ps.isnan(exponent), where(is_one, 1, signed), result)
+
+
+def power(x: Variable, y: Variable) -> Variable:
+    return _float_power(x, y) if x.dtype.startswith("float") else integer_power(x, y)

@@ -1,0 +1,47 @@
+"""Sine and cosine."""
+
+import math
+
+from scalarscan._compat import Variable, ps
+from scalarscan.targets.maths import coefficients
+from scalarscan.targets.maths.instructions import (
+    bits_of,
+    evaluate_polynomial,
+    fma,
+    from_bits,
+    in_float64,
+    library,
+    madd,
+    rounder,
+    shift_left,
+    unless,
+    where,
+)
+
+#: Beyond this, three floats do not hold enough of pi / 2, and the C library takes over.
+MAX_REDUCED = 2.0**30
+
+
+def _sine(x: Variable, quarter_turns: int) -> Variable:
+    """``sin(x + quarter_turns * pi / 2)``, by Cody and Waite's reduction."""
+    magic = rounder(x.dtype)
+    rounded = madd(x, 2 / math.pi, magic)
+    r = x
+    for part in coefficients.HALF_PI:
+        r = fma(rounded - magic, -part, r)
+    z = r * r
+    sine = madd(r * z, evaluate_polynomial(coefficients.SIN, z), r)
+    cosine = madd(z, madd(z, evaluate_polynomial(coefficients.COS, z), -0.5), 1)
+    quadrant = bits_of(rounded) + quarter_turns
+    result = where(ps.eq(quadrant & 1, 0), sine, cosine)
+    return from_bits(bits_of(result) ^ shift_left(quadrant & 2, 62))
+
+
+@in_float64
+def sin(x: Variable) -> Variable:
+    return unless(abs(x) > MAX_REDUCED, library("sin")(x), where(ps.eq(x, 0), x, _sine(x, 0)))
+
+
+@in_float64
+def cos(x: Variable) -> Variable:
+    return unless(abs(x) > MAX_REDUCED, library("cos")(x), _sine(x, 1))

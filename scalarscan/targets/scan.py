@@ -1,0 +1,79 @@
+"""Lower a kernel to PyTensor's own Ops: each loop is a `Scan` that keeps only its last state."""
+
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.graph.rewriting.basic import get_active_mode
+from pytensor.raise_op import CheckAndRaise
+
+from scalarscan._compat import Apply, Constant, FunctionGraph, Scan, ScanInfo, Variable, ps
+from scalarscan.ops.tensors import elemwise, tensor_constant
+from scalarscan.targets.masked import MaskedArrays, Step
+
+_PREFIX = "ss."
+#: Rewrites that would rearrange a body's arithmetic.
+_NOT_IN_BODIES = ("canonicalize", "stabilize", "specialize", "uncanonicalize", "add_mul_fusion")
+
+
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    op = node.op
+    target = _Tensors(op.ndim, get_active_mode(fgraph).excluding(*_NOT_IN_BODIES))
+    # An operand that only a branch or a step reads must have the right shape all the same.
+    model = target.fill(target.number(False, "bool"), node.inputs)
+    results = [pt.second(model, var) for var in target.evaluate(op.fgraph, node.inputs)]
+    return [var.sum() if summed else var for var, summed in zip(results, op.summed, strict=True)]
+
+
+def is_lowered_loop(op: object) -> bool:
+    return isinstance(op, Scan) and str(op.name).startswith(_PREFIX)
+
+
+class _Tensors(MaskedArrays[Variable]):
+    def __init__(self, ndim: int, body_mode: Mode) -> None:
+        self.ndim = ndim
+        self.body_mode = body_mode
+
+    def literal(self, var: Constant) -> Variable:
+        return pt.constant(tensor_constant(var).data.reshape((1,) * self.ndim))
+
+    def elementwise(self, op: ps.ScalarOp, *operands: Variable) -> list[Variable]:
+        return elemwise(op, *operands)
+
+    def raise_if(self, failed: Variable, value: Variable, message: str) -> Variable:
+        return CheckAndRaise(RuntimeError, message)(value, ~failed.any())
+
+    def fill(self, value: Variable, models: list[Variable]) -> Variable:
+        """`value` at the shape that it broadcasts to with `models`."""
+        for model in models:
+            if not all(model.type.broadcastable):
+                value = pt.second(model, value)
+        return value
+
+    def repeat(
+        self,
+        limits: Variable,
+        step: Step[Variable],
+        init: list[Variable],
+        reads: list[Variable],
+        name: str,
+    ) -> list[Variable]:
+        counter, first, *others = init
+        first = self.fill(first, others + reads)
+        init = [counter, first, *(pt.second(first, var) for var in others)]
+        state, inner_reads = ([var.type() for var in part] for part in (init, reads))
+        update, goes_on = step(state, inner_reads)
+        # Built directly, the Op keeps no trace in any mode; `scan(...)[-1]` needs later rewrites.
+        info = ScanInfo(
+            n_seqs=0,
+            mit_mot_in_slices=(),
+            mit_mot_out_slices=(),
+            mit_sot_in_slices=(),
+            sit_sot_in_slices=(),
+            n_nit_sot=0,
+            n_untraced_sit_sot=len(state),
+            n_non_seqs=len(reads),
+            as_while=True,
+        )
+        outputs = [*update, ~goes_on.any()]
+        op = Scan([*state, *inner_reads], outputs, info, mode=self.body_mode, name=_PREFIX + name)
+        n_steps = pt.concatenate([limits.ravel(), [0]]).max()
+        return op.make_node(n_steps, *init, *reads).outputs[:]
