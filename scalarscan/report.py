@@ -67,7 +67,7 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
     lines = [
         f"Kernel {number}: {target}",
         f"  fused: {_tally(op.sources)}",
-        f"  reads {len(node.inputs)} tensors; writes {len(op.summed) - sums} tensors and {sums} sums",
+        f"  inputs: {len(node.inputs)}; full-size outputs: {len(op.summed) - sums}; sums: {sums}",
     ]
     lines += [
         f"  loop: {each.name}, carrying {each.n_state} values"

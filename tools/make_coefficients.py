@@ -101,7 +101,7 @@ def elementary_tables() -> dict[str, object]:
 
     return {
         "LN2": {"float32": split(+mp.ln2, 16, 24), "float64": split(+mp.ln2, 42, 53)},
-        "EXP": by_dtype(lambda r: (mp.expm1(r) - r) / r**2, -reduced, reduced, 0.4),
+        "EXP": by_dtype(lambda r: (mp.expm1(r) - r) / r**2, -reduced, reduced, 0.17),
         "LOG": by_dtype(lambda z: 2 * atanh_tail(z, 1), 0, s_squared, 0.015),
         "TWO_THIRDS": split(mp.mpf(2) / 3, 53, 53),
         "PRECISE_LOG": fit(lambda z: 2 * atanh_tail(z, 2), 0, s_squared, 3e-17),

@@ -208,6 +208,11 @@ def _trace_step(
 
 
 def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:
+    [count] = trace.read([integer(trace, value, argument, signed=signed)], argument)
+    return cast(count, "int64")
+
+
+def integer(trace: Trace, value: Any, argument: str, *, signed: bool) -> Variable:
     role = trace.role(argument)
     var = trace.tensor(value, role)
     if np.dtype(trace.kind(var).dtype).kind not in "iu":
@@ -217,7 +222,7 @@ def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> V
         )
     if not signed and isinstance(var, Constant) and (var.data < 0).any():
         raise ValueError(f"{role} cannot be negative, got {value}.")
-    return cast(trace.read([var], argument)[0], "int64")
+    return var
 
 
 def tolerances(trace: Trace, rtol: Any, atol: Any, dtype: str) -> list[Variable]:

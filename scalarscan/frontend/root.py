@@ -15,6 +15,7 @@ from scalarscan.frontend.loops import (
     check_on_max_steps,
     exhaustion_message,
     guard,
+    integer,
     tolerances,
     while_loop,
 )
@@ -65,7 +66,8 @@ def root(
         points += [trace.tensor(end, trace.role("bracket")) for end in bracket or ()]
         kind, function, parameters = _trace_function(trace, f, points)
         points = [var.astype(kind.dtype) for var in points]
-        controls = [*tolerances(trace, rtol, atol, kind.dtype), max_steps]
+        limit = integer(trace, max_steps, "max_steps", signed=False)
+        controls = [*tolerances(trace, rtol, atol, kind.dtype), limit]
         n = len(parameters)
 
         def at(x: Variable, args: tuple[Variable, ...], *orders: tuple[int, ...]) -> list[Variable]:
@@ -102,6 +104,11 @@ def _trace_function(
         while True:
             x = trace.dummy(kind, "x")
             value = trace.tensor(trace.call("f", f, x), f"The result of {trace.role('f')}")
+            if not is_float(value.dtype):
+                raise TypeError(
+                    f"{trace.role('f')} must return a float, got {value.dtype}. To solve "
+                    "g(x) = y, return g(x) - y."
+                )
             if (widened := join(kind, trace.kind(value))) == kind:
                 break
             kind = widened

@@ -5,7 +5,7 @@ sums and products are binary, every conversion is an explicit `Cast`, and consta
 Nothing here reassociates: a compensated sum stays as it was written.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -190,7 +190,8 @@ def _polynomial(op: Polynomial, x: Variable) -> Variable | None:
     return constant(op.coefficients[0], x.dtype) if len(op.coefficients) == 1 else None
 
 
-_SHORTCUTS: dict[type, Callable[..., Variable | None]] = {
+#: For each Op, ``shortcut(op, *inputs)`` gives a simpler equal expression, or None.
+_SHORTCUTS: dict[type, Any] = {
     ps.Add: _sum,
     ps.Mul: _product,
     ps.TrueDiv: _quotient,

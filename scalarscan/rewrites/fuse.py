@@ -8,7 +8,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
 from scalarscan.ops.kernel import is_uniform
 from scalarscan.ops.primitives import ELEMENTARY, is_float, is_supported
-from scalarscan.rewrites.kernels import as_kernel, is_open_kernel
+from scalarscan.rewrites.kernels import as_kernel, is_open_kernel, replace_all
 
 
 @graph_rewriter
@@ -20,7 +20,7 @@ def fuse_into_kernels(fgraph: FunctionGraph) -> None:
         region = _grow(fgraph, order, min(seeds, key=order.index), finished)
         outputs, sums = _results(fgraph, region)
         replacements = as_kernel([node for node in order if node in region], outputs, sums)
-        fgraph.replace_all(replacements.items(), reason="scalarscan_fuse")
+        replace_all(fgraph, replacements)
         finished.update(n for n in fgraph.apply_nodes - set(order) if is_open_kernel(n))
 
 
@@ -29,7 +29,7 @@ def elemwise_as_kernels(fgraph: FunctionGraph) -> None:
     """Start a kernel at every `Elemwise` on more than one element."""
     for node in fgraph.toposort():
         if is_fusable(node) and not is_uniform(node.outputs[0]):
-            fgraph.replace_all(as_kernel([node], node.outputs).items(), reason="scalarscan")
+            replace_all(fgraph, as_kernel([node], node.outputs))
 
 
 def is_fusable(node: Apply) -> bool:
@@ -88,7 +88,8 @@ def _is_total_sum(node: Apply) -> bool:
 
 def _results(fgraph: FunctionGraph, region: set[Apply]) -> tuple[list[Variable], list[Variable]]:
     """What the rest of the graph reads of `region`: whole tensors, and total sums."""
-    outputs, sums = {}, {}
+    outputs: dict[Variable, None] = {}
+    sums: dict[Variable, None] = {}
     for node in fgraph.toposort():
         for var in node.outputs if node in region else ():
             for client, _ in fgraph.clients[var]:

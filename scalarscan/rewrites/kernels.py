@@ -71,8 +71,13 @@ def as_kernel(
     replacements = {}
     for old, new in zip([*outputs, *sums], op.make_node(*inputs).outputs, strict=True):
         replacements[old] = new if new.ndim == old.ndim else new.dimshuffle(["x"] * old.ndim)
-        copy_stack_trace(old, replacements[old])
     return replacements
+
+
+def replace_all(fgraph: FunctionGraph, replacements: dict[Variable, Variable]) -> None:
+    for old, new in replacements.items():
+        copy_stack_trace(old, new)
+    fgraph.replace_all(replacements.items(), reason="scalarscan")
 
 
 def is_open_kernel(node: Apply) -> bool:
@@ -91,8 +96,7 @@ def replace_kernels(
             return
         for node in filter(is_open_kernel, fgraph.toposort()):
             if node in fgraph.apply_nodes and (outputs := replace(fgraph, node)) is not None:
-                copy_stack_trace(node.outputs, outputs)
-                fgraph.replace_all(zip(node.outputs, outputs, strict=True), reason="scalarscan")
+                replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))
 
     return rewrite
 

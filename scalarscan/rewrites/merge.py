@@ -1,11 +1,12 @@
 """Merge the loops of a value and its derivatives."""
 
-from pytensor.graph.rewriting.basic import copy_stack_trace, graph_rewriter
+from pytensor.graph.rewriting.basic import graph_rewriter
 
 from scalarscan._compat import FunctionGraph
 from scalarscan.autodiff import group_derivatives
 from scalarscan.ops.elemwise import is_dummy
 from scalarscan.ops.tensors import elemwise
+from scalarscan.rewrites.kernels import replace_all
 
 
 @graph_rewriter
@@ -19,5 +20,4 @@ def merge_derivatives(fgraph: FunctionGraph) -> None:
         merged = elemwise(op, *next(iter(members)).inputs)
         for node, positions in members.items():
             outputs = [merged[i] for i in positions]
-            copy_stack_trace(node.outputs, outputs)
-            fgraph.replace_all(zip(node.outputs, outputs, strict=True), reason="scalarscan_merge")
+            replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))

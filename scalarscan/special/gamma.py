@@ -164,7 +164,7 @@ def _is_interior(k: Variable, x: Variable) -> Variable:
 
 
 def _at_edge(k: Variable, x: Variable, at_zero: Any, at_infinity: Any) -> Variable:
-    """Off the interior: the limit as x / k tends to 0 or to infinity, or NaN where there is none."""
+    """Off the interior: the limit as x / k tends to 0 or to infinity, or NaN if there is none."""
     undefined = np.nan * (k + x)  # A product, so that the derivatives are NaN too.
     other = pt.switch(pt.eq(x, np.inf) & (k >= 0) & (k < np.inf), at_infinity, undefined)
     return pt.switch((k > 0) & (x >= 0) & (x < np.inf), at_zero, other)

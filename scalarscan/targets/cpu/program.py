@@ -166,7 +166,8 @@ class _Array:
                 self._copy_rows(column, start, count)
 
     def _copy_rows(self, column: Column, start: Value, count: Value) -> None:
-        builder, index = self.builder, []
+        builder = self.builder
+        index: list[Value] = []
         for length in reversed(self.shape[1:]):
             index.insert(0, builder.urem(start, length))
             start = builder.udiv(start, length)

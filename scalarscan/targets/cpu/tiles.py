@@ -183,7 +183,9 @@ class Tile:
             if isinstance(node.op, ScalarLoop):
                 members, length = loop_varies(node.op, [var in self.varying for var in node.inputs])
                 state, lockstep = max(sum(members), 1), not length
-                dtypes |= {t for t, varies in zip(node.op.output_dtypes, members) if varies}
+                dtypes |= {
+                    t for t, varies in zip(node.op.output_dtypes, members, strict=False) if varies
+                }
         # Floats do most of the arithmetic, so masks take their width.
         element_bits = max(32, *map(llvm_ir.bits, list(filter(is_float, dtypes)) or dtypes), 0)
         width = host().lanes(element_bits, registers_per_value(size, state, lockstep))

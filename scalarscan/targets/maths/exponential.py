@@ -1,4 +1,4 @@
-"""The exponential, the logarithm and what follows from them, without branches."""
+"""The exponential, the logarithm and what follows from them."""
 
 import math
 
@@ -28,38 +28,38 @@ INF, NAN = float("inf"), float("nan")
 
 
 def _power_of_two(rounded: Variable) -> Variable:
-    """``2**n``, from ``rounded = n + rounder``."""
-    info = np.finfo(rounded.dtype)
-    return from_bits(shift_left(bits_of(rounded) + (info.maxexp - 1), info.nmant))
+    """``2**n``, from ``rounded = n + rounder + bias``, whose low bits are its exponent field."""
+    return from_bits(shift_left(bits_of(rounded), np.finfo(rounded.dtype).nmant))
 
 
-def _split_exp(x: Variable, low: Variable | None = None) -> tuple[Variable, Variable, Variable]:
-    """``e, s, t`` with ``exp(x + low) = (1 + e) * s * t``, for `low` far smaller than `x`.
-
-    `s` and `t` are powers of two. One would not do for subnormal and the largest results.
-    """
-    info, magic = np.finfo(x.dtype), rounder(x.dtype)
-    lowest, highest = info.minexp - info.nmant - 3, info.maxexp + 1
-    x = at_least(at_most(x, highest * math.log(2)), lowest * math.log(2))
-    n = madd(x, 1 / math.log(2), magic) - magic
+def _exponential(x: Variable, low: Variable | None, *, minus_one: bool) -> Variable:
+    """``exp(x + low)``, or one less, for `low` far smaller than `x`."""
+    info = np.finfo(x.dtype)
+    magic = rounder(x.dtype) + (info.maxexp - 1)
+    rounded = madd(x, 1 / math.log(2), magic)
+    n = rounded - magic
     ln2_high, ln2_low = coefficients.LN2[x.dtype]
     r = madd(n, -ln2_high, x)
     r = madd(n, -ln2_low, r) if low is None else r + madd(n, -ln2_low, low)
     e = madd(r * r, evaluate_polynomial(coefficients.EXP[x.dtype], r), r)
+    scale = _power_of_two(rounded)
+    usual = madd(e, scale, scale - 1 if minus_one else scale)
+
+    # For subnormal and the largest results 2**n is no float, but its two halves are.
     half = madd(n, 0.5, magic)
-    return e, _power_of_two(half), _power_of_two(n - (half - magic) + magic)
+    extreme = (e + 1) * _power_of_two(half) * _power_of_two(n - (half - magic) + magic)
+    limit = 1.5 * info.maxexp * math.log(2)
+    extreme = where(x > limit, INF, where(x < -limit, 0, extreme))
+    is_extreme = abs(x) > (-info.minexp - 1) * math.log(2)
+    return unless(is_extreme, extreme - 1 if minus_one else extreme, usual)
 
 
 def exp(x: Variable, low: Variable | None = None) -> Variable:
-    e, s, t = _split_exp(x, low)
-    return madd(e, s, s) * t
+    return _exponential(x, low, minus_one=False)
 
 
 def expm1(x: Variable) -> Variable:
-    e, s, t = _split_exp(x)
-    scale = s * t
-    result = where(x > 50, madd(e, s, s) * t, madd(e, scale, scale - 1))
-    return copysign(result, x)
+    return copysign(_exponential(x, None, minus_one=True), x)
 
 
 def _split_log(x: Variable) -> tuple[Variable, Variable]:

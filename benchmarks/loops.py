@@ -1,0 +1,137 @@
+"""Workloads on loops that a user might write."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+import scipy.special
+from pytensor.scalar.loop import ScalarLoop as UpstreamLoop
+from pytensor.tensor.elemwise import Elemwise
+
+import scalarscan as ss
+from benchmarks.harness import Build, Workload, compiled, jitted
+
+RK4_STEPS, RK4_DT = 100, 0.05
+LAMBERT_TOLERANCE = 1e-12
+MANDELBROT_STEPS = 1000
+
+
+def in_both_modes(
+    name: str, inputs: Any, outputs: Callable[[], Any], values: Any
+) -> dict[str, Build]:
+    return {f"{name}, {mode}": compiled(inputs, outputs, values, mode) for mode in ("NUMBA", "CVM")}
+
+
+def by_hand(function: Callable[..., Any], *values: np.ndarray) -> Build:
+    def build() -> Callable[[], Any]:
+        loop = numba.vectorize(function)
+        return lambda: [loop(*values)]
+
+    return build
+
+
+def rk4_step(y: Any, r: Any) -> Any:
+    def slope(y: Any) -> Any:
+        return r * y * (1 - y)
+
+    k1 = slope(y)
+    k2 = slope(y + RK4_DT / 2 * k1)
+    k3 = slope(y + RK4_DT / 2 * k2)
+    k4 = slope(y + RK4_DT * k3)
+    return y + RK4_DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+
+def rk4(*, gradient: bool = False) -> Workload:
+    rng = np.random.default_rng(0)
+    values = rng.uniform(0.01, 0.5, size := 65_536), rng.uniform(0.5, 2, size)
+    inputs = y0, r = pt.dvectors("y0", "r")
+
+    def results(y: Any) -> list[Any]:
+        return [y, pt.grad(y.sum(), r)] if gradient else [y]
+
+    def ours() -> list[Any]:
+        return results(ss.fori_loop(0, RK4_STEPS, lambda i, y: rk4_step(y, r), y0))
+
+    def scan() -> list[Any]:
+        trace = pytensor.scan(
+            rk4_step, outputs_info=y0, non_sequences=r, n_steps=RK4_STEPS, return_updates=False
+        )
+        return results(trace[-1])
+
+    def upstream() -> list[Any]:
+        y, rate = ps.float64("y"), ps.float64("r")
+        return [Elemwise(UpstreamLoop([y], [rk4_step(y, rate)], [rate]))(RK4_STEPS, y0, r)]
+
+    def in_jax(y0: Any, r: Any) -> Any:
+        import jax
+
+        def solve(r: Any) -> Any:
+            return jax.lax.fori_loop(0, RK4_STEPS, lambda i, y: rk4_step(y, r), y0)
+
+        return jax.jvp(solve, (r,), (jax.numpy.ones_like(r),)) if gradient else [solve(r)]
+
+    contenders = {
+        "scalarscan": compiled(inputs, ours, values, ss.mode("cpu")),
+        **({} if gradient else in_both_modes("upstream ScalarLoop", inputs, upstream, values)),
+        **in_both_modes("pytensor.scan", inputs, scan, values),
+        "JAX": jitted(in_jax, *values),
+    }
+    y = values[0] + 0j  # The complex step gives the derivative to rounding.
+    for _ in range(RK4_STEPS):
+        y = rk4_step(y, values[1] + 1e-30j)
+    expected = [y.real, y.imag * 1e30][: 1 + gradient]
+    return Workload("rk4 with d/dr" if gradient else "rk4", size, contenders, expected)
+
+
+def lambert_step(w: Any, z: Any, exp: Callable[[Any], Any]) -> Any:
+    e = exp(w)
+    return (w * e - z) / (e * (w + 1))
+
+
+def lambert() -> Workload:
+    values = [np.exp(np.random.default_rng(0).uniform(-3, 8, size := 65_536))]
+    z = pt.dvector("z")
+
+    def ours() -> list[Any]:
+        def newton(state: tuple[Any, Any]) -> tuple[Any, Any]:
+            step = lambert_step(state[0], z, pt.exp)
+            return state[0] - step, step
+
+        start = pt.log1p(z), np.inf
+        return [ss.while_loop(lambda s: abs(s[1]) >= LAMBERT_TOLERANCE, newton, start)[0]]
+
+    def upstream() -> list[Any]:
+        w, target = ps.float64("w"), ps.float64("z")
+        step = lambert_step(w, target, ps.exp)
+        op = UpstreamLoop([w], [w - step], [target], until=abs(step) < LAMBERT_TOLERANCE)
+        return [Elemwise(op)(10_000, pt.log1p(z), z)[0]]
+
+    def in_jax(z: Any) -> list[Any]:
+        import jax
+        import jax.numpy as jnp
+
+        def newton(state: tuple[Any, Any]) -> tuple[Any, Any]:
+            step = lambert_step(state[0], z, jnp.exp)
+            return state[0] - step, jnp.any(abs(step) >= LAMBERT_TOLERANCE)
+
+        return [jax.lax.while_loop(lambda s: s[1], newton, (jnp.log1p(z), True))[0]]
+
+    def one_element(z: float) -> float:
+        w, step = np.log1p(z), np.inf
+        while abs(step) >= LAMBERT_TOLERANCE:
+            e = np.exp(w)
+            step = (w * e - z) / (e * (w + 1))
+            w -= step
+        return w
+
+    contenders = {
+        "scalarscan": compiled([z], ours, values, ss.mode("cpu")),
+        **in_both_modes("upstream ScalarLoop", [z], upstream, values),
+        "JAX": jitted(in_jax, *values),
+        "hand-written Numba": by_hand(one_element, *values),
+    }
+    return Workload("lambert", size, contenders, [scipy.special.lambertw(values[0]).real])

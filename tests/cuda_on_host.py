@@ -1,0 +1,78 @@
+"""Test the CUDA target without a GPU.
+
+Each kernel's source is compiled to a cubin by NVRTC, then by g++ for the host, where a few blocks
+of one thread each run it.
+"""
+
+import ctypes
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import scalarscan as ss
+from scalarscan.ops.kernel import Kernel
+from scalarscan.rewrites.kernels import replace_kernels
+from scalarscan.targets.cuda.nvrtc import compile_cubin
+from scalarscan.targets.cuda.program import ENTRY, arguments, generate
+
+BLOCKS = 3
+SHIM = f"""
+#include <math.h>
+#include <string.h>
+#define __device__
+#define __global__
+#define __shared__
+struct Index {{ unsigned x; }};
+static const Index threadIdx{{0}}, blockDim{{1}}, gridDim{{{BLOCKS}}};
+static Index blockIdx;
+extern "C" void set_block(unsigned x) {{ blockIdx.x = x; }}
+static void __syncthreads() {{}}
+static void atomicMax(int* at, int value) {{ if (value > *at) *at = value; }}
+"""
+
+
+@cache
+def load(source):
+    assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "kernel.so"
+        command = ["g++", "-xc++", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-"]
+        subprocess.run([*command, "-o", library], input=SHIM + source, text=True, check=True)
+        return ctypes.CDLL(str(library))
+
+
+class HostKernel(Kernel):
+    def prepare_node(self, node, storage_map, compute_map, impl):
+        node.tag.program = generate(node)
+
+    def perform(self, node, inputs, storage):
+        program, inputs = node.tag.program, [np.asarray(x) for x in inputs]
+        shape = self.runtime_shape(node, inputs)
+        outputs = [
+            np.zeros(BLOCKS) if summed else np.empty(shape, var.dtype)
+            for var, summed in zip(node.outputs, self.summed, strict=True)
+        ]
+        failure = np.zeros((), "int32")
+        located = [(array.ctypes.data, array) for array in inputs]
+        targets = [array.ctypes.data for array in outputs]
+        numbers = arguments(node, failure.ctypes.data, shape, located, targets)
+        library = load(program.source)
+        for block in range(BLOCKS if np.prod(shape) else 0):
+            library.set_block(block)
+            library[ENTRY](*map(ctypes.c_int64, numbers))
+        if failure:
+            raise RuntimeError(program.messages[failure - 1])
+        for cell, array, var, summed in zip(
+            storage, outputs, node.outputs, self.summed, strict=True
+        ):
+            cell[0] = np.asarray(array.sum(), var.dtype) if summed else array
+
+
+def lower(fgraph, node):
+    return HostKernel.like(node.op).make_node(*node.inputs).outputs
+
+
+MODE = ss.mode("scan").excluding("scalarscan_scan").register((replace_kernels(lower), 47.5))

@@ -1,0 +1,88 @@
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+
+import scalarscan as ss
+from tests.helpers import close, derivatives, each, run
+
+
+def test_square_root_and_its_derivatives(mode):
+    k = pt.dvector("k")
+    ks = np.array([7, 1, 1e6, 1e-4])
+    results = run(derivatives(ss.converge(lambda s: (s + k / s) / 2, 1.0), k, 3), {k: ks}, mode)
+    close(results, [ks**0.5, ks**-0.5 / 2, -(ks**-1.5) / 4, 3 * ks**-2.5 / 8], rtol=1e-12)
+    assert results[1][0] == pytest.approx(0.188982236504614, rel=1e-10)
+
+
+def binomial_series(a, x):
+    def step(state):
+        total, term, n = state
+        term = term * (a - n) * x / (n + 1)
+        return total + term, term, n + 1
+
+    return ss.converge(step, (1.0, 1.0, 0))
+
+
+def test_derivatives_go_on_after_a_series_has_ended(mode):
+    a, exponents = pt.dvector("a"), np.array([1, 0, 2.5])
+    total, _, n = binomial_series(a, 0.5)
+    *results, steps = run([*derivatives(total, a, 2), n], {a: exponents}, mode)
+    close(results, [1.5**exponents * np.log(1.5) ** order for order in range(3)], rtol=1e-12)
+    assert results[1][0] == pytest.approx(0.608197662162247, rel=1e-10)
+    assert steps[:2].tolist() == [2, 1]
+
+
+def test_a_derivative_may_tend_to_zero(mode):
+    start = pt.dscalar("start")
+    value, slope = run(derivatives(ss.converge(pt.cos, start), start), {start: 1.0}, mode)
+    close(value, 0.739085133215161, rtol=1e-10)
+    close(slope, 0, atol=1e-12)
+
+
+def test_watch_and_tolerances_for_each_element(mode):
+    def reference(rtol, atol):
+        steps, s = 0, 0.0
+        while True:
+            steps, old, s = steps + 1, s, s / 2 + 4
+            if abs(s - old) <= atol + rtol * abs(s):
+                return steps
+
+    rtol, atol = pt.dvectors("rtol", "atol")
+    step = lambda s: {"steps": s["steps"] + 1, "s": s["s"] / 2 + 4}  # noqa: E731
+    final = ss.converge(step, {"steps": 0, "s": 0.0}, watch=lambda s: s["s"], rtol=rtol, atol=atol)
+    values = np.array([0, 1e-3, 0, 0.1]), np.array([0, 0, 1e-6, 0.5])
+    got = run(final["steps"], {rtol: values[0], atol: values[1]}, mode)
+    assert got.tolist() == each(reference, *values).tolist()
+
+
+def test_nan_ends_the_loop_at_once(mode):
+    x = pt.dvector("x")
+    value, steps = ss.converge(lambda s: (pt.sqrt(s[0]), s[1] + 1), (x, 0), on_max_steps="raise")
+    value, steps = run([value, steps], {x: [-1.0, 1.0]}, mode)
+    close(value, [np.nan, 1])
+    assert steps.tolist() == [1, 1]
+
+
+def test_a_derivative_that_never_settles_is_nan_and_spares_the_others(mode):
+    a, b = pt.dvectors("a", "b")
+    y = ss.converge(lambda s: s + a, b, max_steps=50)
+    results = run([y, *pt.grad(y.sum(), [a, b])], {a: [0.0, 1.0], b: [3.0, 3.0]}, mode)
+    close(results, [[3, np.nan], [np.nan, np.nan], [1, np.nan]])
+
+
+def test_integer_state_settles_when_it_repeats(mode):
+    n = pt.lvector("n")
+    y = ss.converge(lambda s: pt.minimum(s, (s + n // s) // 2), n)
+    assert run(y, {n: [1, 15, 16, 10**12]}, mode).tolist() == [1, 3, 4, 10**6]
+
+
+def test_zero_steps_cannot_settle(mode):
+    x = pt.dvector("x")
+    close(run(ss.converge(lambda s: s, x, max_steps=0), {x: [1.0]}, mode), [np.nan])
+
+
+def test_float32_settles_at_its_own_precision(mode):
+    k = pt.fvector("k")
+    results = run(derivatives(ss.converge(lambda s: (s + k / s) / 2, 1.0), k), {k: [2, 9]}, mode)
+    assert results[0].dtype == "float32"
+    close(results, [[2**0.5, 3], [2**-1.5, 1 / 6]], rtol=1e-6)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+import scipy.special
+
+import scalarscan as ss
+from tests.helpers import close, derivatives, run
+
+
+def test_derivatives_are_implicit_even_if_no_step_is_taken(mode):
+    k, x0 = pt.dvectors("k", "x0")
+    y = ss.root(lambda x: x**2 - k, x0)
+    outputs = [*derivatives(y, k, 2), pt.grad(y.sum(), x0)]
+    results = run(outputs, {k: [4.0, 9.0], x0: [2.0, -1.0]}, mode)
+    close(results, [[2, -3], [0.25, -1 / 6], [-1 / 32, 1 / 108], [0, 0]])
+
+
+def test_lambert_w_with_two_parameters(mode):
+    z, c = pt.dvector("z"), pt.dscalar("c")
+    y = ss.root(lambda w: w * pt.exp(w) - c * z, pt.log1p(z))
+    zs = np.geomspace(1e-3, 1e6, 40)
+    value, in_z, in_c = run([y, *pt.grad(y.sum(), [z, c])], {z: zs, c: 2.0}, mode)
+    w = scipy.special.lambertw(2 * zs).real
+    close([value, in_z], [w, w / (zs * (1 + w))])
+    close(in_c, np.sum(w / (2 * (1 + w))))
+
+
+def test_bracket_rescues_newton_where_it_diverges(mode):
+    a, x0 = pt.dvectors("a", "x0")
+    f = lambda x: pt.arctan(x - a)  # noqa: E731
+    values = {a: [0.5, -3.0, 20.0, 1.0], x0: [15.0, 9.0, 0.0, 1e9]}
+    outputs = [ss.root(f, x0), *derivatives(ss.root(f, x0, bracket=(20, -50)), a)]
+    plain, bracketed, slope = run(outputs, values, mode)
+    assert np.isnan(plain).all()
+    close([bracketed, slope], [values[a], [1] * 4])
+
+
+def test_infinite_end_of_a_bracket(mode):
+    p = pt.dvector("p")
+    y = ss.root(lambda x: pt.tanh(x / 100) - p, 1e4, bracket=(0, np.inf))
+    close(run(y, {p: [0.1, 0.9]}, mode), 100 * np.arctanh([0.1, 0.9]))
+
+
+def test_bracket_without_a_root_follows_on_max_steps(mode):
+    k = pt.dvector("k")
+    values = {k: [4.0, 100.0, -1.0]}
+
+    def solve(**options):
+        return ss.root(lambda x: x * x - k, 1.0, bracket=(0, 5), **options)
+
+    results = run([*derivatives(solve(), k), solve(on_max_steps="last")], values, mode)
+    close(results, [[2, np.nan, np.nan], [0.25, np.nan, np.nan], [2, 1, 1]])
+    with pytest.raises(RuntimeError, match="same sign at both ends"):
+        run(solve(on_max_steps="raise"), values, mode)
+
+
+def test_a_pole_is_not_a_root():
+    a = pt.dvector("a")
+    assert np.isnan(run(ss.root(lambda x: 1 / (x - a), 0.0, bracket=(-1, 2)), {a: [0.3]}))
+
+
+def test_rounding_noise_in_the_function_does_not_exhaust_it():
+    a, shifts = pt.dvector("a"), np.random.default_rng(0).uniform(0.1, 1, 500)
+    y = ss.root(lambda x: (x + 1e4) ** 2 - 1e8 - 2e4 * a - a * a, 1.0)
+    close(run(y, {a: shifts}), shifts, rtol=1e-9)
+
+
+def test_function_with_a_loop_inside(mode):
+    p = pt.dvector("p")
+    cube = lambda x: ss.fori_loop(0, 3, lambda i, s: s * x, 1.0)  # noqa: E731
+    results = run(derivatives(ss.root(lambda x: cube(x) - p, 1.0), p), {p: [8.0, 27.0]}, mode)
+    close(results, [[2, 3], [1 / 12, 1 / 27]])
+
+
+def test_float32_stays_float32(mode):
+    k = pt.fvector("k")
+    y = ss.root(lambda x: x * x - k, 1, bracket=(0, 100))
+    assert y.dtype == "float32"
+    close(run(y, {k: [2, 9]}, mode), [2**0.5, 3], rtol=1e-6)

@@ -1,0 +1,72 @@
+"""Compile on a target, and look at what was compiled."""
+
+import shutil
+
+import numpy as np
+import pytensor
+import pytest
+from pytensor.compile.mode import get_mode
+
+import scalarscan as ss
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.kernel import Kernel
+
+TARGETS = ["cpu", "scan", "jax", "cuda-on-host", "cuda"]
+
+
+def mode_for(target):
+    if target == "jax":
+        pytest.importorskip("jax")
+        return get_mode("JAX")
+    if target == "cuda-on-host":
+        pytest.importorskip("cuda.core")
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        from tests.cuda_on_host import MODE
+
+        return MODE
+    try:
+        return ss.mode(target)
+    except (ImportError, RuntimeError) as missing:
+        pytest.skip(str(missing))
+
+
+def run(outputs, values, mode=None):
+    """`outputs`, one tensor or a sequence, at `values`, a dict from inputs to arrays."""
+    single = not isinstance(outputs, list | tuple)
+    outputs = [outputs] if single else list(outputs)
+    function = pytensor.function(list(values), outputs, mode=mode, on_unused_input="ignore")
+    results = [np.asarray(result) for result in function(*values.values())]
+    assert [result.dtype for result in results] == [var.dtype for var in outputs]
+    return results[0] if single else results
+
+
+def each(function, *arrays):
+    """A plain Python function of numbers, applied to every element."""
+    return np.vectorize(function)(*arrays)
+
+
+def close(got, expected, rtol=1e-13, atol=0):
+    assert np.shape(got) == np.shape(expected)
+    np.testing.assert_allclose(got, expected, rtol=rtol, atol=atol)
+
+
+def kernels(function):
+    return [node for node in function.maker.fgraph.toposort() if isinstance(node.op, Kernel)]
+
+
+def inner_ops(graph, kind):
+    """The Ops of one class in a scalar graph, at any depth."""
+    return [node.op for node in nested_nodes(graph) if isinstance(node.op, kind)]
+
+
+def loops(function):
+    return [op for node in kernels(function) for op in inner_ops(node.op.fgraph, ss.ScalarLoop)]
+
+
+def derivatives(y, x, order=1):
+    """`y` and its first elementwise derivatives in `x`."""
+    results = [y]
+    for _ in range(order):
+        results.append(pytensor.grad(results[-1].sum(), x))
+    return results

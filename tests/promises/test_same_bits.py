@@ -1,0 +1,60 @@
+"""An element's result does not depend on its neighbours, its position or what else is asked."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+import scalarscan as ss
+from tests.helpers import derivatives, run
+
+rng = np.random.default_rng(0)
+k, x = pt.dvectors("k", "x")
+K = np.exp(rng.uniform(-4, 6, 5000))
+X = rng.gamma(K) * np.exp(rng.normal(0, 0.3, K.size))
+
+
+def wandering():
+    def step(s):
+        return ss.cond(
+            s > 2, lambda: pt.log(s) * 0.7 + pt.sin(k * 1e8), lambda: s * s * 0.3 + x / k
+        )
+
+    final, _ = ss.while_loop(lambda s: s[1] < k % 9, lambda s: (step(s[0]), s[1] + 1), (x, 0))
+    return ss.converge(lambda s: (s + (1 + final**2) / s) * 0.5, 1.0)
+
+
+PROGRAMS = {"gammaincc": lambda: ss.special.gammaincc(k, x), "loops": wandering}
+
+
+def bits(arrays):
+    return np.array(arrays).view("uint64")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_whatever_the_neighbours_position_and_length(kernel_mode, name):
+    function = pytensor.function([k, x], derivatives(PROGRAMS[name](), k), kernel_mode)
+    whole = bits(function(K, X))
+    subsets = [rng.permutation(K.size)[:n] for n in (1, 2, 15, 16, 17, 127, 2047, 2048, 2049, 5000)]
+    for chosen in [*subsets, np.argsort(K), np.full(300, 7)]:
+        np.testing.assert_array_equal(bits(function(K[chosen], X[chosen])), whole[:, chosen])
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_asking_for_a_gradient_does_not_change_the_value(kernel_mode, name):
+    y = PROGRAMS[name]()
+    alone = run(y, {k: K, x: X}, kernel_mode)
+    with_gradient, *_ = run([y, *pt.grad(y.sum(), [k, x])], {k: K, x: X}, kernel_mode)
+    np.testing.assert_array_equal(bits(with_gradient), bits(alone))
+
+
+@pytest.mark.parametrize("target", ["cpu", "scan"])
+def test_a_compensated_sum_is_not_reassociated(target):
+    def add(i, state):
+        total, lost = state
+        term = x - lost
+        following = total + term
+        return following, (following - total) - term
+
+    total, _ = ss.fori_loop(0, 1000, add, (1.0, 0.0))
+    assert run(total, {x: [1e-17]}, ss.mode(target)) == 1 + 1e-14

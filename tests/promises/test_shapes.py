@@ -1,0 +1,96 @@
+"""Any broadcast pattern and memory layout works, and mismatched shapes raise."""
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+
+import scalarscan as ss
+from tests.helpers import close, each, run
+
+rng = np.random.default_rng(0)
+
+
+def halvings(x, y):
+    return ss.while_loop(lambda s: s > y, lambda s: s / 2, x)
+
+
+def halvings_in_python(x, y):
+    while x > y:
+        x /= 2
+    return x
+
+
+def draw(*shape):
+    return rng.uniform(0.1, 50, shape)
+
+
+def test_memory_layouts(mode):
+    x, y = pt.dtensor3s("x", "y")
+    function = pytensor.function([x, y], halvings(x, y), mode)
+    big = draw(14, 40, 33)
+    layouts = [
+        draw(7, 20, 33),
+        np.asfortranarray(draw(7, 20, 33)),
+        big[::2, ::-2],
+        big[3:10, 5:25],
+        draw(20, 33, 7).transpose(2, 0, 1),
+        np.broadcast_to(draw(1, 20, 1), (7, 20, 33)),
+    ]
+    for a, b in zip(layouts, layouts[1:] + layouts[:1], strict=True):
+        close(function(a, b), each(halvings_in_python, a, b))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((), ()),
+        ((), (5,)),
+        ((1,), (1, 1)),
+        ((70, 1), (1, 61)),
+        ((3, 1, 900), (2, 1)),
+        ((2500, 1), ()),
+    ],
+    ids=str,
+)
+def test_broadcast_patterns(mode, shapes):
+    x, y = (pt.tensor(shape=[1 if n == 1 else None for n in shape]) for shape in shapes)
+    a, b = (draw(*shape) for shape in shapes)
+    result = halvings(x, y)
+    values, total = run([result, result.sum()], {x: a, y: b}, mode)
+    close(values, each(halvings_in_python, a, b))
+    close(total, values.sum())
+
+
+def test_empty_arrays(mode):
+    x, y = pt.dmatrix("x"), pt.dscalar("y")
+    result = halvings(x, y)
+    function = pytensor.function([x, y], [result, result.sum(), pt.grad(result.sum(), x)], mode)
+    for shape in [(0, 3), (3, 0), (0, 0)]:
+        values, total, slope = function(np.empty(shape), 1.0)
+        assert (values.shape, total, slope.shape) == (shape, 0, shape)
+
+
+def test_an_input_that_no_result_reads_still_gives_its_shape(mode):
+    x, y = pt.dcol("x"), pt.drow("y")
+    first, _ = ss.fori_loop(0, 2, lambda i, s: (s[0] * 2, s[1] + 1), (x, y))
+    close(run(first, {x: [[1.0], [2.0]], y: np.zeros((1, 3))}, mode), [[4.0] * 3, [8.0] * 3])
+
+
+@pytest.mark.parametrize("lengths", [(3, 4), (4, 3), (1, 5000), (5000, 1), (0, 2)], ids=str)
+def test_mismatched_shapes_raise_as_in_pytensor(mode, lengths):
+    x, y = pt.dvectors("x", "y")
+    function = pytensor.function([x, y], halvings(x, y), mode)
+    with pytest.raises(ValueError, match=r"(?i)shape|broadcast"):
+        function(*map(draw, lengths))
+    close(function([8.0], [1.0]), [1])
+
+
+def test_inputs_are_not_overwritten_or_aliased(mode):
+    x, values = pt.dvector("x"), draw(9)
+    original = values.copy()
+    untouched, doubled = run(
+        ss.fori_loop(0, 3, lambda i, s: (s[0], 2 * s[1]), (x, x)), {x: values}, mode
+    )
+    close([values, untouched, doubled], [original, original, 8 * original])
+    assert not np.shares_memory(untouched, values)

@@ -1,0 +1,50 @@
+"""CPU kernels are kept on disk, and a stale or damaged one is never used."""
+
+import os
+import subprocess
+import sys
+
+import pytensor.tensor as pt
+import pytest
+
+import scalarscan as ss
+from tests.helpers import run
+
+SCRIPT = """
+import sys, pytensor, pytensor.tensor as pt, scalarscan as ss
+x = pt.dvector()
+factor = float(sys.argv[1])
+f = pytensor.function([x], ss.fori_loop(0, 3, lambda i, s: s * factor + pt.j0(s - s), x))
+print(f([1.0])[0], sum(f.vm.jit_fn.stats.cache_hits.values()))
+"""
+
+
+def test_disk_cache(tmp_path):
+    def process(factor):
+        environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
+        command = [sys.executable, "-c", SCRIPT, str(factor)]
+        value, hits = subprocess.check_output(command, env=environment).split()
+        return float(value), int(hits)
+
+    assert process(2) == (15, 0)
+    [kernel] = (tmp_path / "scalarscan").iterdir()
+    written = kernel.stat().st_mtime_ns
+    assert process(2) == (15, 1)
+    assert kernel.stat().st_mtime_ns == written
+    assert process(3) == (40, 0)
+    kernel.write_bytes(kernel.read_bytes()[:-100])
+    assert process(2) == (15, 1)
+
+
+def test_loops_that_differ_only_in_their_error_message_do_not_share_it():
+    def first(s):
+        return s
+
+    def second(s):
+        return s
+
+    x = pt.dvector("x")
+    for body in (first, second):
+        y = ss.while_loop(lambda s: s > 0, body, x, max_steps=2, on_max_steps="raise")
+        with pytest.raises(RuntimeError, match=body.__name__):
+            run(y, {x: [1.0]})

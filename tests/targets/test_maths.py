@@ -1,0 +1,30 @@
+import mpmath
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+
+import scalarscan as ss
+from benchmarks.maths import worst_errors
+from tests.helpers import close, each, run
+
+#: In units in the last place, against mpmath. CUDA's own library is allowed up to 5.
+BOUNDS = dict.fromkeys(["exp", "log", "log1p", "pow", "sin", "cos", "expm1"], 2.5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_error_against_mpmath(kernel_mode, dtype):
+    strict = kernel_mode is ss.mode("cpu")
+    errors = worst_errors(dtype, kernel_mode, 600)
+    over = {
+        name: e for name, e in errors.items() if not e <= (BOUNDS.get(name, 6) if strict else 6)
+    }
+    assert not over
+
+
+def test_gamma_functions_of_negative_arguments(kernel_mode):
+    x, xs = pt.dvector("x"), -np.random.default_rng(0).uniform(0, 40, 200)
+    results = run(
+        ss.custom_derivative(lambda x: (pt.gammaln(x), pt.psi(x)))(x), {x: xs}, kernel_mode
+    )
+    exact = [lambda x: float(mpmath.loggamma(x).real), lambda x: float(mpmath.digamma(x))]
+    close(results, [each(f, xs) for f in exact], rtol=1e-14, atol=1e-14)

@@ -1,0 +1,30 @@
+import re
+
+import pytensor
+import pytensor.tensor as pt
+
+import scalarscan as ss
+
+x = pt.dvector("x")
+y = pt.switch(x > 0, ss.fori_loop(0, 3, lambda i, s: pt.tan(s), pt.exp(x)), 0).sum()
+
+
+def test_cpu_kernel():
+    text = ss.explain(pytensor.function([x], [y, pt.grad(y, x)]))
+    assert re.match(r"Kernel 1: cpu, \d+( and \d+)* lanes\n", text)
+    assert re.search(r"fused: .*Exp.*fori_loop\{value, d1\}.*Sum", text)
+    assert "full-size outputs: 1; sums: 1" in text
+    assert "loop: fori_loop, carrying 2 values" in text
+    assert "1 from pt.switch" in text
+    assert "slow: tan runs lane by lane" in text
+    assert "Kernel 2" not in text
+
+
+def test_scan_is_a_slow_path():
+    assert re.match(
+        r"Scan: .*fori_loop.*\n  slow", ss.explain(pytensor.function([x], y, "FAST_COMPILE"))
+    )
+
+
+def test_function_without_loops():
+    assert "no scalarscan loops" in ss.explain(pytensor.function([x], x + 1, "FAST_COMPILE"))
