@@ -90,9 +90,11 @@ def _temme(k: Variable, x: Variable) -> _Tail:
 
 def _gautschi(k: Variable, x: Variable) -> _Tail:
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, power, n = state
-        power = power * x * (-1 / n)
-        return total + power / (k + n), power, n + 1
+        total, power, n = state  # Two terms, so that they share a division and a test.
+        odd = power * x * (-1 / n)
+        even = odd * x * (-1 / (n + 1))
+        a, b = k + n, k + (n + 1)
+        return total + (odd * b + even * a) * pt.reciprocal(a * b), even, n + 2
 
     total, _, _ = converge(step, (0.0, 1.0, 1.0))
     # Every term of log P is of the order of k, so Q keeps its digits as k tends to 0.
@@ -118,11 +120,14 @@ def _log_poisson(k: Variable, x: Variable) -> Variable:
 
 def _series(k: Variable, x: Variable) -> Variable:
     """The sum of ``x**n / ((k + 1) ... (k + n))``."""
+    scale = pt.switch(k < 1e100, 1, 2.0**-600)  # Or the product of two denominators overflows.
+    z = x * scale
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, term, n = state
-        term = term * (x * pt.reciprocal(k + n))
-        return total + term, term, n + 1
+        total, term, n = state  # Two terms, so that they share a division and a test.
+        a, b = (k + n) * scale, (k + (n + 1)) * scale
+        shared = term * (z * pt.reciprocal(a * b))
+        return total + shared * (b + z), shared * z, n + 2
 
     return converge(step, (1.0, 1.0, 1.0))[0]
 

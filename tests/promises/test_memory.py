@@ -28,7 +28,11 @@ def cosines(mode):
     return pytensor.function([n, k], [y, pt.grad(y.sum(), k)], mode)
 
 
-@pytest.mark.parametrize("mode", [ss.mode("cpu"), ss.mode("scan"), "FAST_COMPILE", "CVM"], ids=str)
+@pytest.mark.parametrize(
+    "mode",
+    [ss.mode("cpu"), ss.mode("scan"), "FAST_COMPILE", "CVM"],
+    ids=["cpu", "scan", "fast_compile", "C"],
+)
 def test_value_and_gradient_take_the_same_memory_for_any_number_of_steps(mode):
     function, k = cosines(mode), np.linspace(0.1, 1, 20_000)
     few, _ = peak_bytes(function, 10, k)

@@ -1,0 +1,3 @@
+from scalarscan.demo import main
+
+main()
