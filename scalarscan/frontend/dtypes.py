@@ -6,7 +6,7 @@ the body is typed again here.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytensor import config
 
@@ -57,7 +57,7 @@ def signature(
     kinds, python = list(kinds), [False] * len(kinds)
     for i, var in enumerate(operands):
         if literal[i] and not hasattr(var.tag, "weak") and not all(literal):
-            python[i] = _typed_as_python_number(node, i)
+            python[i] = _typed_as_python_number(node, i, literal)
             kinds[i] = Kind.weak_like(var.dtype) if python[i] else Kind(var.dtype)
     if isinstance(op, ps.Switch):
         arms, [kind] = _resolve(ps.add, kinds[1:], python[1:])
@@ -74,11 +74,14 @@ def _python_type(dtype: str) -> type:
     return float if is_float(dtype) else int
 
 
-def _typed_as_python_number(node: Apply, i: int) -> bool:
+def _typed_as_python_number(node: Apply, i: int, literal: Sequence[bool]) -> bool:
     """Whether constant input `i` has the dtype that PyTensor gives a Python number there."""
-    dtypes: list[Any] = [var.dtype for var in node.inputs]
-    dtype, dtypes[i] = dtypes[i], _python_type(dtypes[i])
-    return dtype != "bool" and node.op.scalar_op.resolve_dtypes(tuple(dtypes))[0][i] == dtype
+    dtypes = tuple(
+        _python_type(var.dtype) if is_literal and var.dtype != "bool" else var.dtype
+        for var, is_literal in zip(node.inputs, literal, strict=True)
+    )
+    dtype = node.inputs[i].dtype
+    return dtype != "bool" and node.op.scalar_op.resolve_dtypes(dtypes)[0][i] == dtype
 
 
 def _resolve(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar, Token
-from functools import cache, wraps
 from typing import Any, Self
 
 import numpy as np
@@ -166,27 +165,37 @@ def float_dtype(*values: Any) -> str:
     return join(Kind("float64", weak=True), *floats, *[Kind(config.floatX)] * wide_integer).settled
 
 
-def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function of float64 scalars, closing over no tensor, one Op that is built once."""
+class TracedFunction:
+    """A function of float64 scalars, closing over no tensor, as one Op that is built once."""
 
-    @cache
-    def operation(n_args: int) -> tuple[Block, Any]:
-        name = function.__name__.strip("_")
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._op: Block | None = None
+        self._template: Any = None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._op is None:
+            Context().run(self._trace, len(args))  # Apart from any trace that is under way.
+        return unflatten(self._template, elemwise(self._op, *map(_as_float64, args)))
+
+    def computes(self, var: Variable) -> bool:
+        """Whether `var` is a result of this function."""
+        op = getattr(var.owner and var.owner.op, "scalar_op", None)
+        return op is not None and op == self._op
+
+    def _trace(self, n_args: int) -> None:
+        name = self._function.__name__.strip("_")
         with (
             config.change_flags(floatX="float64", cast_policy="numpy+floatX"),
             Trace(name) as trace,
         ):
             args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
-            result = function(*args)
-            outputs = trace.read(trace.tensors(flatten(result), name), name)
-            return Block(freeze(trace.read(args), outputs), name), result
+            self._template = self._function(*args)
+            outputs = trace.read(trace.tensors(flatten(self._template), name), name)
+            self._op = Block(freeze(trace.read(args), outputs), name)
 
-    @wraps(function)
-    def apply(*args: Any) -> Any:
-        op, template = Context().run(operation, len(args))
-        return unflatten(template, elemwise(op, *(_as_float64(arg) for arg in args)))
 
-    return apply
+traced_once = TracedFunction
 
 
 def _as_float64(value: Any) -> Variable:

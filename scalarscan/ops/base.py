@@ -27,6 +27,9 @@ class BodyOp(ps.ScalarOp, HasMultipleInnerGraph):
                 )
         super().__init__()
 
+    def __init_subclass__(cls) -> None:
+        cls.__str__ = ps.ScalarOp.__str__  # `__props__` would have it print whole graphs.
+
     @abstractmethod
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         """The Op's meaning, in plain Python on one element."""

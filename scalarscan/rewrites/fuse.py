@@ -1,7 +1,5 @@
 """Fuse the elementwise work around a kernel, and the sums that follow, into it."""
 
-from collections.abc import Iterator
-
 from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 
@@ -41,9 +39,12 @@ def is_fusable(node: Apply) -> bool:
     )
 
 
-def _neighbours(fgraph: FunctionGraph, node: Apply) -> Iterator[Apply]:
-    yield from (var.owner for var in node.inputs if var.owner)
-    yield from (client for var in node.outputs for client, _ in fgraph.clients[var])
+def _consumers(fgraph: FunctionGraph, node: Apply) -> list[Apply]:
+    return [client for var in node.outputs for client, _ in fgraph.clients[var]]
+
+
+def _neighbours(fgraph: FunctionGraph, node: Apply) -> list[Apply]:
+    return _consumers(fgraph, node) + [var.owner for var in node.inputs if var.owner]
 
 
 def _grow(fgraph: FunctionGraph, order: list[Apply], seed: Apply, taken: set[Apply]) -> set[Apply]:
@@ -59,23 +60,26 @@ def _grow(fgraph: FunctionGraph, order: list[Apply], seed: Apply, taken: set[App
     pattern = seed.outputs[0].type.broadcastable
     region = [seed]
     inside, above, below = bit[seed], before[seed], after[seed]
-    size = 0
-    while size < len(region):  # A node that is refused may fit once others have joined.
-        size = len(region)
-        for member in region:
-            for node in _neighbours(fgraph, member):
-                if (
-                    (is_fusable(node) or (is_open_kernel(node) and node not in taken))
-                    and not inside & bit[node]
-                    and node.outputs[0].type.broadcastable == pattern
-                    and (above | before[node]) & (below | after[node]) == inside | bit[node]
-                ):
+
+    def can_join(node: Apply) -> bool:
+        return (
+            (is_fusable(node) or (is_open_kernel(node) and node not in taken))
+            and not inside & bit[node]
+            and node.outputs[0].type.broadcastable == pattern
+            and (above | before[node]) & (below | after[node]) == inside | bit[node]
+        )
+
+    # Consumers go first: a producer could shut out the `Switch` that makes the loop lazy.
+    for candidates in (_consumers, _neighbours):
+        size = 0
+        while size < len(region):  # A node that is refused may fit once others have joined.
+            size = len(region)
+            for member in region:
+                for node in filter(can_join, candidates(fgraph, member)):
                     region.append(node)
-                    inside, above, below = (
-                        inside | bit[node],
-                        above | before[node],
-                        below | after[node],
-                    )
+                    inside |= bit[node]
+                    above |= before[node]
+                    below |= after[node]
     return set(region)
 
 

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from scalarscan._compat import Apply, Constant, Graph, Variable, ancestors, ps
 from scalarscan.ops.algebra import call, constant, op_of
 from scalarscan.ops.branch import Branch
-from scalarscan.ops.cost import op_cost
+from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import freeze, substitute, transform
 from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain
@@ -46,11 +46,10 @@ def lazy_bodies(graph: Graph) -> Graph:
 
 
 def _guard_one(graph: Graph) -> Graph | None:
-    costly = [node for node in graph.toposort() if op_cost(node.op) >= MIN_COST]
+    costly = [n for n in graph.toposort() if op_cost(n.op) >= MIN_COST or not is_speculable(n.op)]
     if not costly:
         return None
     demand = _demand(graph)
-    position = {var: i for i, var in enumerate(ancestors(graph.outputs))}
     for node in costly:
         condition = _either(demand.get(var, NEVER) for var in node.outputs)
         # What is computed from the node cannot decide whether it runs.
@@ -59,7 +58,7 @@ def _guard_one(graph: Graph) -> Graph | None:
             for term in condition
         )
         if condition != ALWAYS and not isinstance(node.op, Guard):
-            guarded = Guard.only_if(_as_variable(condition, position), node, node.inputs)
+            guarded = Guard.only_if(_as_variable(condition, graph), node, node.inputs)
             replacements = dict(zip(node.outputs, guarded, strict=True))
             return freeze(graph.inputs, substitute(graph.outputs, replacements))
     return None
@@ -102,7 +101,9 @@ def _demand(graph: Graph) -> dict[Variable, Condition]:
         if isinstance(node.op, ps.Switch):
             limits[1:] = _holds(node.inputs[0], True), _holds(node.inputs[0], False)
         elif isinstance(node.op, Chain):
-            limits[1] = nonzero.get(node.inputs[0], ALWAYS)
+            seed = node.inputs[0]
+            is_nonzero = call(ps.neq, seed, constant(0, seed.dtype))
+            limits[1] = _both(nonzero.get(seed, ALWAYS), _holds(is_nonzero, True))
         for var, limit in zip(node.inputs, limits, strict=True):
             demand[var] = _either([demand.get(var, NEVER), _both(needed, limit)])
     return demand
@@ -136,12 +137,18 @@ def _nonzero(graph: Graph) -> dict[Variable, Condition]:
     return found
 
 
-def _as_variable(condition: Condition, position: dict[Variable, int]) -> Variable:
+def _as_variable(condition: Condition, graph: Graph) -> Variable:
     """`condition` as a boolean, the same in every process so that caches find the kernel."""
-    terms = sorted(sorted((position[var], value) for var, value in term) for term in condition)
-    variables = list(position)
+    position = {var: i for i, var in enumerate(ancestors(graph.outputs))}
+
+    def rank(literal: Literal) -> tuple[int, bool, bool]:
+        var, value = literal
+        is_new = var not in position  # The test of a seed.
+        return position[var.owner.inputs[0] if is_new else var], is_new, value
+
+    terms = sorted((sorted(term, key=rank) for term in condition), key=lambda t: [*map(rank, t)])
     result = constant(False, "bool")
     for term in terms:
-        literals = [variables[i] if value else call(ps.invert, variables[i]) for i, value in term]
+        literals = [var if value else call(ps.invert, var) for var, value in term]
         result = call(ps.or_, result, reduce(partial(call, ps.and_), literals))
     return result

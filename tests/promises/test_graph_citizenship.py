@@ -16,7 +16,7 @@ from tests.helpers import close, derivatives, kernels, run
 
 
 def sqrt(k):
-    return ss.while_loop(lambda s: abs(s * s - k) > 1e-15 * k, lambda s: (s + k / s) / 2, 1.0)
+    return ss.while_loop(lambda s: abs(s * s - k) > 1e-15 * k, lambda s: (s + k / s) / 2, 2.0)
 
 
 def everything(k):
