@@ -1,0 +1,233 @@
+"""One tail of the beta distribution, the one that is not close to 1, at an interior point.
+
+Since ``I(a, b, x) = 1 - I(b, a, y)`` with ``y = 1 - x``, the arguments are first swapped so that
+``x <= (a + 3/2) / (a + b + 3)``. Then, with ``size = a b / (a + b)``:
+
+==============================================  ================================================
+a < 1/2                                         The power series in x (DLMF 8.17.7)
+size >= 250, x within 3 standard deviations     Temme's uniform expansion (of the kind of 8.18.9)
+otherwise                                       The even part of the continued fraction 8.17.22
+==============================================  ================================================
+
+No region takes more than about 70 terms, however large or unequal the shapes are.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.frontend import cond, converge, custom_derivative, fori_loop
+from scalarscan.frontend.trace import traced_once
+from scalarscan.special import coefficients
+from scalarscan.special.beta_coefficients import UNIFORM, UNIFORM_MAX_DEVIATIONS, UNIFORM_MIN_SIZE
+from scalarscan.special.common import polynomial, stirling_error
+
+#: How far 5.5.1 moves a small argument of the gamma function, to where Stirling's series holds.
+SHIFT = 8
+
+#: The range of 1 + e in which `_log1p_deficit` stays within the interval of its table.
+DEFICIT_RATIOS = 0.3, 3.3
+
+
+class Tail(NamedTuple):
+    """I or 1 - I, as ``exp(exponent) * factor``."""
+
+    exponent: Variable
+    factor: Variable
+    is_upper: Any
+    #: ``x**a y**b / B(a, b)``, the density of log(x / y), is ``exp(exponent) * front``.
+    front: Variable
+    #: ``front / factor``: the absolute derivative of the tail's logarithm in log(x / y).
+    elasticity: Variable
+
+
+def swap_if(condition: Variable, first: Variable, second: Variable) -> tuple[Variable, Variable]:
+    return pt.switch(condition, second, first), pt.switch(condition, first, second)
+
+
+def _leading_bits(value: Variable) -> Variable:
+    return pt.minimum(value, 1e38).astype("float32").astype("float64")
+
+
+def _compensated_gap(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
+    """``a y - b x``, which is a + b times the distance from x up to the mean.
+
+    Plain products would lose half the digits of the shapes near the mean. This is
+    ``a - (a + b) x`` in the smaller of x and y, with the leading product exact (Dekker 1971).
+    """
+    shape, point = pt.switch(x <= y, a, b), pt.minimum(x, y)
+    total_high, point_high = _leading_bits(a + b), _leading_bits(point)
+    total_low = (pt.maximum(a, b) - total_high) + pt.minimum(a, b)
+    rest = total_high * (point - point_high) + total_low * point
+    gap = (shape - total_high * point_high) - rest
+    return pt.switch(x <= y, gap, -gap)
+
+
+_gap = custom_derivative(
+    _compensated_gap,
+    lambda _, a, b, x, y: y,
+    lambda _, a, b, x, y: -x,
+    lambda _, a, b, x, y: -b,
+    lambda _, a, b, x, y: a,
+)
+
+
+def _log_product(x: Variable, factor: Variable) -> Variable:
+    """``log(x * factor)``, without rounding a product that would be subnormal."""
+    is_tiny = (x < 1e-300) & (factor < 1e100)
+    return pt.log(pt.switch(is_tiny, x * 2.0**64, x) * factor) - is_tiny * (64 * math.log(2))
+
+
+def _log1p_deficit(e: Variable) -> Variable:
+    """``(e - log1p(e)) / e**2``, through ``log1p(e) = 2 atanh(e / (2 + e))`` (DLMF 4.6.4)."""
+    inverse = pt.reciprocal(2 + e)
+    t = e * inverse
+    return inverse * (1 - 2 * t * inverse * polynomial(coefficients.ATANH_TAIL, t * t))
+
+
+class _Gamma(NamedTuple):
+    """``gamma(z) = sqrt(2 pi) moved**(z - 1/2) exp(stirling_error(moved) - moved) / rising``."""
+
+    shift: Variable
+    moved: Variable
+    rising: Variable
+
+    @classmethod
+    def of(cls, z: Variable) -> "_Gamma":
+        shift = pt.switch(z < SHIFT, float(SHIFT), 0.0)
+        pair = z * (z + 7)  # The factors of z (z + 1) ... (z + 7), paired from both ends.
+        product = pair * (pair + 6) * ((pair + 10) * (pair + 12))
+        scale = pt.sqr(pt.sqr(pt.sqr(pt.reciprocal(z + shift))))
+        return cls(shift, z + shift, pt.switch(z < SHIFT, product * scale, 1.0))
+
+
+def _front(
+    a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable
+) -> tuple[Variable, Variable]:
+    """``x**a y**b / B(a, b)`` as an exponent and a factor.
+
+    Stirling's formula turns it into powers of x and y over their means. The linear terms of
+    their logarithms cancel, so they are left out and nothing large is subtracted.
+    """
+    first, second, total = _Gamma.of(a), _Gamma.of(b), _Gamma.of(a + b)
+
+    def log_power(shape: Variable, gamma: _Gamma, point: Variable, excess: Variable) -> Variable:
+        inverse = pt.reciprocal(gamma.moved)
+        e = (excess + total.shift * point - gamma.shift) * inverse
+        is_near = (e > DEFICIT_RATIOS[0] - 1) & (e < DEFICIT_RATIOS[1] - 1)
+        far = e - _log_product(point, total.moved * inverse)
+        deficit = pt.switch(is_near, e * e * _log1p_deficit(e), far)
+        return -(shape * deficit + (gamma.shift * e + stirling_error(gamma.moved)))
+
+    exponent = log_power(a, first, x, -gap) + log_power(b, second, y, gap)
+    root = pt.sqrt(first.moved * pt.reciprocal(total.moved) * second.moved * (0.5 / math.pi))
+    factor = root * first.rising * (second.rising / total.rising)
+    return exponent + stirling_error(total.moved), factor
+
+
+def _continued_fraction(
+    a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable
+) -> Variable:
+    """The elasticity of I, summed by Steed's method.
+
+    With the denominators written in `gap` (DiDonato and Morris 1992), they do not cancel when a
+    is large and x is close to 1.
+    """
+
+    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        total, weight, ratio, inverse, n = state
+        even = (b - n) * (n * x) * inverse
+        numerator = even * ((a + (n - 1)) * inverse) * ((a + b + (n - 1)) * x)
+        inverse = pt.reciprocal(a + (2 * n + 1))
+        denominator = n + even + (a + n) * inverse * (gap + (n * (1 + y) + 1))
+        ratio = pt.reciprocal(denominator + numerator * ratio)
+        change = numerator * ratio * weight
+        return total + change, -change * ratio, ratio, inverse, n + 1
+
+    inverse = pt.reciprocal(a + 1)
+    return converge(step, (a * inverse * (gap + 1), 1.0, 0.0, inverse, 1.0))[0]
+
+
+def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) -> Variable:
+    """The elasticity of I near the mean of a narrow distribution.
+
+    I is the integral from eta on of ``exp(-size eta**2 / 2) f(eta)``, up to a constant. Parts
+    reduce the Taylor series of f to an error function and a polynomial (Temme 1996, 11.3.3).
+    """
+    share, inverse = a / (a + b), pt.reciprocal(size)
+    skew = 2 * share - 1
+    spread = (1 - share) * _log1p_deficit(-gap / a) + share * _log1p_deficit(gap / b)
+    eta = gap * inverse * pt.sqrt(2 * spread)
+
+    reduced: dict[int, Variable] = {}
+    for n, row in reversed(list(enumerate(UNIFORM))):
+        term = polynomial(row, skew * skew)
+        term = skew * term if n % 2 else term
+        reduced[n] = term + (n + 1) * inverse * reduced[n + 2] if n + 2 in reduced else term
+    series, *lower_terms, leading = reduced.values()
+    for term in lower_terms:
+        series = series * eta + term
+
+    root = pt.sqrt(0.5 * size)
+    return size / (leading * math.sqrt(math.pi) * root * pt.erfcx(eta * root) + series)
+
+
+def _by_elasticity(a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable) -> Tail:
+    size = a * (b / (a + b))
+    elasticity = cond(
+        (size >= UNIFORM_MIN_SIZE) & (gap * gap <= UNIFORM_MAX_DEVIATIONS**2 * size),
+        lambda: _uniform_expansion(a, b, size, gap),
+        lambda: _continued_fraction(a, b, x, y, gap),
+    )
+    exponent, front = _front(a, b, x, y, gap)
+    return Tail(exponent, front / elasticity, False, front, elasticity)
+
+
+def _stirling_difference(z: Variable, step: Variable) -> Variable:
+    """``stirling_error(z + step) - stirling_error(z)``, with all its digits for a tiny step."""
+    u, v = pt.reciprocal(z), pt.reciprocal(z + step)
+    value, slope = coefficients.STIRLING[-1], 0.0
+    for term in reversed(coefficients.STIRLING[:-1]):  # Horner's rule for a divided difference.
+        value, slope = value * (v * v) + term, slope * (u * u) + value
+    return -step * u * v * (value + u * (u + v) * slope)
+
+
+def _log_leading_power(a: Variable, b: Variable, x: Variable) -> Variable:
+    """``log(x**a gamma(1 + a + b) / (gamma(1 + a) gamma(1 + b)))`` in terms of the order of a."""
+    moved = b + SHIFT
+    rising = fori_loop(1, SHIFT, lambda n, excess: excess + (1 + excess) * (a / (b + n)), 0.0)
+    power = a * (_log_product(x, moved) - 1 - polynomial(coefficients.GAMMALN_1P, a))
+    rest = (moved + (a - 0.5)) * pt.log1p(a / moved) + _stirling_difference(moved, a)
+    return power + rest - pt.log1p(rising)
+
+
+def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
+    """``I = b / (a + b) * exp(log_rest)``, in which 1 - I keeps its digits as a tends to 0."""
+
+    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        total, power, n = state
+        power = power * ((n - b) * (x * (1 / n)))
+        return total + power / (a + n), power, n + 1
+
+    total, _, _ = converge(step, (0.0, 1.0, 1.0))
+    log_power = _log_leading_power(a, b, x)
+    log_rest = log_power + pt.log1p(a * total)
+    share = b / (a + b)
+    complement = a / (a + b) - share * pt.expm1(log_rest)
+    is_upper = complement < 0.5
+    exponent, factor = pt.switch(is_upper, 0, log_rest), pt.switch(is_upper, complement, share)
+    front = a * share * pt.exp(log_power - exponent + b * pt.log1p(-x))
+    return Tail(exponent, factor, is_upper, front, front / factor)
+
+
+@traced_once
+def beta_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> Tail:
+    """For finite shapes that are not negative or both 0, and positive x and y that sum to 1."""
+    gap = _gap(a, b, x, y)
+    swapped = gap < 1.5 * (x - y)
+    (a, b), (x, y) = swap_if(swapped, a, b), swap_if(swapped, x, y)
+    gap = pt.switch(swapped, -gap, gap)
+    tail = cond(a < 0.5, lambda: _power_series(a, b, x), lambda: _by_elasticity(a, b, x, y, gap))
+    return tail._replace(is_upper=tail.is_upper ^ swapped)
