@@ -114,15 +114,16 @@ def _front(
     first, second, total = _Gamma.of(a), _Gamma.of(b), _Gamma.of(a + b)
 
     def log_power(shape: Variable, gamma: _Gamma, point: Variable, excess: Variable) -> Variable:
-        inverse = pt.reciprocal(gamma.moved)
-        e = (excess + total.shift * point - gamma.shift) * inverse
+        linear = excess + total.shift * point - gamma.shift
+        e = linear / gamma.moved
         is_near = (e > DEFICIT_RATIOS[0] - 1) & (e < DEFICIT_RATIOS[1] - 1)
-        far = e - _log_product(point, total.moved * inverse)
-        deficit = pt.switch(is_near, e * e * _log1p_deficit(e), far)
-        return -(shape * deficit + (gamma.shift * e + stirling_error(gamma.moved)))
+        near = -e * (shape * e * _log1p_deficit(e) + gamma.shift)
+        far = shape * _log_product(point, total.moved / gamma.moved) - linear
+        return pt.switch(is_near, near, far) - stirling_error(gamma.moved)
 
     exponent = log_power(a, first, x, -gap) + log_power(b, second, y, gap)
-    root = pt.sqrt(first.moved * pt.reciprocal(total.moved) * second.moved * (0.5 / math.pi))
+    smaller, larger = swap_if(first.moved > second.moved, first.moved, second.moved)
+    root = pt.sqrt(smaller * (larger / total.moved) * (0.5 / math.pi))
     factor = root * first.rising * (second.rising / total.rising)
     return exponent + stirling_error(total.moved), factor
 
@@ -137,17 +138,18 @@ def _continued_fraction(
     """
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, weight, ratio, inverse, n = state
-        even = (b - n) * (n * x) * inverse
-        numerator = even * ((a + (n - 1)) * inverse) * ((a + b + (n - 1)) * x)
-        inverse = pt.reciprocal(a + (2 * n + 1))
-        denominator = n + even + (a + n) * inverse * (gap + (n * (1 + y) + 1))
+        total, weight, ratio, share, n = state  # share = n / (a + 2 n - 1)
+        rest = (b - n) * x
+        even = rest * share
+        numerator = rest * (1 - share) * (even + n * x)
+        share = (n + 1) * pt.reciprocal(a + (2 * n + 1))
+        denominator = (1 - share) * (gap + (n * (1 + y) + 1)) + (even + n)
         ratio = pt.reciprocal(denominator + numerator * ratio)
         change = numerator * ratio * weight
-        return total + change, -change * ratio, ratio, inverse, n + 1
+        return total + change, -change * ratio, ratio, share, n + 1
 
-    inverse = pt.reciprocal(a + 1)
-    return converge(step, (a * inverse * (gap + 1), 1.0, 0.0, inverse, 1.0))[0]
+    share = pt.reciprocal(a + 1)
+    return converge(step, ((1 - share) * (gap + 1), 1.0, 0.0, share, 1.0))[0]
 
 
 def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) -> Variable:
@@ -175,7 +177,7 @@ def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) 
 
 
 def _by_elasticity(a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable) -> Tail:
-    size = a * (b / (a + b))
+    size = pt.minimum(a, b) * (pt.maximum(a, b) / (a + b))
     elasticity = cond(
         (size >= UNIFORM_MIN_SIZE) & (gap * gap <= UNIFORM_MAX_DEVIATIONS**2 * size),
         lambda: _uniform_expansion(a, b, size, gap),
@@ -198,9 +200,11 @@ def _log_leading_power(a: Variable, b: Variable, x: Variable) -> Variable:
     """``log(x**a gamma(1 + a + b) / (gamma(1 + a) gamma(1 + b)))`` in terms of the order of a."""
     moved = b + SHIFT
     rising = fori_loop(1, SHIFT, lambda n, excess: excess + (1 + excess) * (a / (b + n)), 0.0)
-    power = a * (_log_product(x, moved) - 1 - polynomial(coefficients.GAMMALN_1P, a))
-    rest = (moved + (a - 0.5)) * pt.log1p(a / moved) + _stirling_difference(moved, a)
-    return power + rest - pt.log1p(rising)
+    power = a * (_log_product(x, moved) - polynomial(coefficients.GAMMALN_1P, a))
+    e = a / moved
+    deficit = e * _log1p_deficit(e)
+    rest = (a - 0.5) * e * (1 - deficit) - a * deficit  # (moved + a - 1/2) log1p(e) - a
+    return power + rest + _stirling_difference(moved, a) - pt.log1p(rising)
 
 
 def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:

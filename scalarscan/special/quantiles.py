@@ -21,8 +21,11 @@ from scalarscan.special.gamma import _tail as gamma_tail
 
 EPSILON = float(np.finfo("float64").eps)
 
-#: The search is of third order, so the step from a residual this small ends within rounding.
-LAST_RESIDUAL = 1e-6
+#: The search is of third order, so a step this small, from a residual this small, is its last.
+LAST_STEP = 1e-6
+
+#: The relative size below which a residual or a step may be nothing but rounding.
+NOISE = 16 * EPSILON
 
 MAX_STEPS = 50
 
@@ -88,12 +91,16 @@ def _search(
         # overshoot far into a tail that falls like exp(-x), and then creep back.
         bend = pt.maximum(newton * (tail.drift - tail.slope), -0.5)
         change = newton * pt.switch(abs(bend) < EPSILON, 1, pt.log1p(bend) / bend)
-        new = old * pt.exp(pt.clip(change, -700, 700))
+        is_last = (abs(residual) <= LAST_STEP) & (abs(change) <= LAST_STEP)
+        # With tiny shapes the tail is so flat that rounding alone would ask for long steps.
+        is_flat = ~is_last & (abs(residual) <= NOISE * (1 + abs(tail.value)))
+        new = pt.switch(is_flat, old, old * pt.exp(pt.clip(change, -700, 700)))
         inside = pt.clip(new, TINY, 1 / TINY)
-        goes_on = (abs(residual) > LAST_RESIDUAL) & (abs(inside - old) > 2 * EPSILON * old)
+        goes_on = ~is_last & (abs(inside - old) > NOISE * old)
         return pt.switch(goes_on, inside, new), goes_on
 
-    found, _ = while_loop(lambda state: state[1], step, (start, np.True_), max_steps=MAX_STEPS)
+    init = pt.clip(start, TINY, 1 / TINY), np.True_
+    found, _ = while_loop(lambda state: state[1], step, init, max_steps=MAX_STEPS)
     return pt.switch(found < TINY, 0, pt.switch(found > 1 / TINY, np.inf, found))
 
 
