@@ -131,14 +131,16 @@ def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped
     """The logarithm of I and its derivative in x, which far in a tail is 0 / 0 otherwise."""
 
     def inside() -> Sloped:
-        # At x = 0 only the term a log(x) is infinite. The rest has the limits of the derivatives.
+        # At x = 0 or b = 0 only a log(x) or log(b) is infinite. The rest, taken close by, gives
+        # the other derivatives their limits.
         point = pt.switch(x > 0, x, TINY)
-        tail = beta_tail(a, b, point, y)
+        tail = beta_tail(a, pt.switch(b > 0, b, 1e-100), point, y)
+        infinite = pt.switch(x > 0, 0, -np.inf * a) + pt.switch(b > 0, 0, pt.log(b))
         other = pt.exp(tail.exponent) * tail.factor
         value = pt.switch(tail.is_upper, pt.log1p(-other), tail.exponent + pt.log(tail.factor))
         density = pt.exp(tail.exponent - pt.log(point * y)) * tail.front
         slope = pt.switch(tail.is_upper, density / (1 - other), tail.elasticity / (point * y))
-        return value - pt.switch(x > 0, 0, np.inf * a), pt.switch(x > 0, slope, np.inf * a)
+        return value + infinite, pt.switch(x > 0, slope, np.inf * a)
 
     def edge() -> Sloped:
         nothing = custom_derivative(

@@ -47,6 +47,12 @@ def swap_if(condition: Variable, first: Variable, second: Variable) -> tuple[Var
     return pt.switch(condition, second, first), pt.switch(condition, first, second)
 
 
+def _product_over(a: Variable, b: Variable, total: Variable) -> Variable:
+    """``a b / total``, in an order that neither overflows nor lets a derivative underflow."""
+    smaller, larger = swap_if(a > b, a, b)
+    return smaller * (larger / total)
+
+
 def _leading_bits(value: Variable) -> Variable:
     return pt.minimum(value, 1e38).astype("float32").astype("float64")
 
@@ -122,8 +128,7 @@ def _front(
         return pt.switch(is_near, near, far) - stirling_error(gamma.moved)
 
     exponent = log_power(a, first, x, -gap) + log_power(b, second, y, gap)
-    smaller, larger = swap_if(first.moved > second.moved, first.moved, second.moved)
-    root = pt.sqrt(smaller * (larger / total.moved) * (0.5 / math.pi))
+    root = pt.sqrt(_product_over(first.moved, second.moved, total.moved) * (0.5 / math.pi))
     factor = root * first.rising * (second.rising / total.rising)
     return exponent + stirling_error(total.moved), factor
 
@@ -177,7 +182,7 @@ def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) 
 
 
 def _by_elasticity(a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable) -> Tail:
-    size = pt.minimum(a, b) * (pt.maximum(a, b) / (a + b))
+    size = _product_over(a, b, a + b)
     elasticity = cond(
         (size >= UNIFORM_MIN_SIZE) & (gap * gap <= UNIFORM_MAX_DEVIATIONS**2 * size),
         lambda: _uniform_expansion(a, b, size, gap),

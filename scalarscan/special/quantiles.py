@@ -57,7 +57,7 @@ class _LogTail(NamedTuple):
     """The logarithm of the tail that is not close to 1, as a function of log(unknown)."""
 
     value: Variable
-    is_upper: Variable
+    is_upper: Any
     slope: Variable
     #: The slope of the density's logarithm.
     drift: Variable
@@ -66,6 +66,14 @@ class _LogTail(NamedTuple):
     def of(cls, tail: Any, drift: Variable) -> "_LogTail":
         slope = pt.switch(tail.is_upper, -tail.elasticity, tail.elasticity)
         return cls(tail.exponent + pt.log(tail.factor), tail.is_upper, slope, drift)
+
+    def derivative(self, scale: Variable, of_drift: Any) -> "_LogTail":
+        """The derivative in x, where `scale` is that of x in log(unknown).
+
+        Giving it spares the loops a direction, in the second derivatives of a quantile.
+        """
+        of_value = self.slope / scale
+        return _LogTail(of_value, False, of_value * (self.drift - self.slope), of_drift)
 
     def shift_in(self, shape: Variable) -> Variable:
         """The derivative of log(unknown) in `shape`, at a constant probability."""
@@ -105,17 +113,17 @@ def _search(
 
 
 def _gamma_log_tail(k: Variable, x: Variable) -> _LogTail:
-    return _LogTail.of(gamma_tail(k, x), k - x)
-
-
-def _gamma_in_domain(k: Variable, p: Variable, q: Variable) -> Variable:
-    return (k >= 0) & (p >= 0) & (q >= 0)
+    return custom_derivative(
+        lambda k, x: _LogTail.of(gamma_tail(k, x), k - x),
+        None,
+        lambda tail, k, x: tail.derivative(x, -1),
+    )(k, x)
 
 
 def _solve_gamma(k: Variable, p: Variable, q: Variable) -> Variable:
     def edge() -> Variable:
         limit = pt.switch(pt.eq(q, 0) | (pt.eq(k, np.inf) & (p > 0)), np.inf, 0)
-        return pt.switch(_gamma_in_domain(k, p, q), limit, np.nan)
+        return pt.switch((k >= 0) & (p >= 0) & (q >= 0), limit, np.nan)
 
     return cond(
         (k > 0) & (k < np.inf) & (p > 0) & (q > 0),
@@ -125,6 +133,7 @@ def _solve_gamma(k: Variable, p: Variable, q: Variable) -> Variable:
 
 
 @traced_once
+@custom_derivative  # Kept whole, so that all its derivatives come from one copy of the loops.
 def _gamma_slopes(x: Variable, k: Variable, p: Variable, q: Variable) -> tuple[Variable, Variable]:
     """The derivatives of the quantile x in k and in p."""
 
@@ -135,7 +144,7 @@ def _gamma_slopes(x: Variable, k: Variable, p: Variable, q: Variable) -> tuple[V
     def edge() -> tuple[Variable, ...]:
         in_k = pt.switch(x > 0, pt.switch(q > 0, 1, np.inf), 0)
         in_p = pt.switch((x > 0) | (k > 1), np.inf, pt.eq(k, 1))
-        return tuple(pt.switch(x >= 0, slope, undefined(k, p, q)) for slope in (in_k, in_p))
+        return tuple(pt.switch(x >= 0, slope, undefined(k, p)) for slope in (in_k, in_p))
 
     return cond((x > 0) & (x < np.inf), inside, edge)
 
@@ -162,7 +171,13 @@ def _gammainccinv(k: Variable, q: Variable) -> Variable:
 
 
 def _beta_log_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> _LogTail:
-    return _LogTail.of(beta_tail(a, b, x, y), a * y - b * x)
+    return custom_derivative(
+        lambda a, b, x, y: _LogTail.of(beta_tail(a, b, x, y), a * y - b * x),
+        None,
+        None,
+        lambda tail, a, b, x, y: tail.derivative(x * y, -(a + b)),
+        lambda *_: _LogTail(0, False, 0, 0),  # y follows x, and is counted there.
+    )(a, b, x, y)
 
 
 def _from_odds(odds: Variable) -> tuple[Variable, Variable]:
@@ -187,6 +202,7 @@ def _solve_beta(a: Variable, b: Variable, p: Variable) -> tuple[Variable, Variab
 
 
 @traced_once
+@custom_derivative  # As for the gamma.
 def _beta_slopes(
     x: Variable, y: Variable, a: Variable, b: Variable, p: Variable
 ) -> tuple[Variable, ...]:
