@@ -1,0 +1,248 @@
+"""Try routes to F(a, b; c; z) in turn, until the error estimate of one is small.
+
+The first route serves unless the other solution of the equation outgrows F on the way. That takes
+c < 0, or an F that is nearly a polynomial times a power of 1 - z. All routes run through one loop
+and differ only in its arguments, so the kernel holds the code once.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.frontend import cond, custom_derivative, fori_loop, while_loop
+from scalarscan.special.hypergeometric_near_one import matching_point, toward_one
+from scalarscan.special.hypergeometric_solution import (
+    MAX_TERMS,
+    TINY,
+    ZERO,
+    Equation,
+    Point,
+    fixed,
+    reach,
+    without_derivatives,
+)
+from scalarscan.special.hypergeometric_steps import advance, descend, from_zero
+
+#: The search ends at this estimate of the relative error.
+GOOD_ERROR = 1e-11
+#: With a larger estimate on every route, the result is NaN.
+MAX_ERROR = 1e-9
+
+# Each route is tried in the form with the better series, and then in the other.
+ROUTES = (
+    CONTINUED,  # The power series while it is well conditioned, then along the equation.
+    FROM_DEGREE_ZERO,  # The same with a raised to about 0, then down to a.
+    WITHOUT_PFAFF,  # The power series in z itself, for z < 0.
+    LONG_SERIES,  # The power series as far as it converges at a fair rate.
+    FROM_POSITIVE_C,  # With a and c raised until c > 0, then down again.
+    FROM_POSITIVE_C_BY_B,  # The same with b for a.
+) = range(6)
+
+#: The largest ``|x|`` to which a series that shrinks like ``x**n`` is summed.
+LONG_REACH = 0.97
+
+
+class _Parameter(NamedTuple):
+    value: Variable
+    #: What rounding took from it. That matters when it is within rounding of an integer.
+    low: Any = 0.0
+
+
+class _Form(NamedTuple):
+    """``y**power * F(a, b; c; x)``"""
+
+    a: _Parameter
+    b: _Parameter
+    c: Variable
+    s: Variable
+    power: Any
+    at: Point
+    log_y: Variable
+
+    @property
+    def equation(self) -> Equation:
+        return Equation(self.a.value, self.b.value, self.c, self.s)
+
+    def shifted(self, by: Variable) -> "_Form":
+        """With a, and nothing else, larger `by` that much."""
+        return self._replace(a=self.a._replace(value=self.a.value + by), s=self.s - by)
+
+
+class _Estimate(NamedTuple):
+    value: Variable
+    error: Any
+
+
+def distance_to_pole(x: Variable) -> Variable:
+    """The distance to the nearest of 0, -1, -2, ..."""
+    return fixed(abs(x - pt.minimum(pt.round(x), 0)))
+
+
+def _pick(test: Variable, first: Any, second: Any) -> Any:
+    """`pt.switch` for named tuples."""
+    if isinstance(first, tuple):
+        return type(first)(*(_pick(test, *pair) for pair in zip(first, second, strict=True)))
+    return first if first is second else pt.switch(test, first, second)
+
+
+def _difference(x: Variable, y: Variable) -> _Parameter:
+    """``x - y`` exactly, by Knuth's two-sum."""
+    value = x - y
+    rounded_y = x - value
+    return _Parameter(value, fixed((x - (value + rounded_y)) + (rounded_y - y)))
+
+
+def _benign_reach(equation: Equation) -> Variable:
+    """How far the power series goes before it cancels or, with terms of one sign, grows huge."""
+    a, b, c, _ = equation
+    return reach(a, b, c, pt.switch((a * b >= 0) & (c > 0), 100, 2.5))
+
+
+def _is_quick(equation: Equation) -> Variable:
+    """Whether the power series converges in a few hundred terms even at x = 1."""
+    a, b, c, s = equation
+    return (s > 20) & (c > 0) & (abs(a * b) < 10 * s) & (_benign_reach(equation) > 1)
+
+
+def _form(
+    a: Variable, b: Variable, c: Variable, z: Variable, by_pfaff: Variable, is_other: Variable
+) -> _Form:
+    """One of the two forms of DLMF 15.8.1 in z, or `by_pfaff` in z / (z - 1)."""
+    c_less_a, c_less_b = _difference(c, a), _difference(c, b)
+    s = (c_less_a.value - b) + c_less_a.low
+    y, log_y = pt.reciprocal(1 - z), pt.log1p(-z)
+    mapped = Point(pt.switch(z < -1, 1 - y, -z * y), y)
+    first = _pick(
+        by_pfaff,
+        _Form(_Parameter(a), c_less_b, c, b - a, a, mapped, -log_y),
+        _Form(_Parameter(a), _Parameter(b), c, s, 0.0, Point(z, 1 - z), log_y),
+    )
+    second = first._replace(
+        a=c_less_a,
+        b=_pick(by_pfaff, _Parameter(b), c_less_b),
+        s=-first.s,
+        power=pt.switch(by_pfaff, b, s),
+    )
+    is_smaller = abs(second.a.value * second.b.value) < abs(first.a.value * first.b.value)
+    is_better = ~_is_quick(first.equation) & (is_smaller | _is_quick(second.equation))
+    # At a pole in c the polynomial is that of a, which only the first form keeps.
+    return _pick((is_better ^ is_other) & (distance_to_pole(c) > 0), second, first)
+
+
+def _waypoints(
+    equation: Equation, at: Point, is_long: Variable
+) -> tuple[Point, Point, Variable]:
+    """Where the power series ends, where the Taylor steps end, and whether that is short of `at`."""
+    a, b, c, _ = equation
+    x, y = at
+    y0 = pt.minimum(matching_point(equation), 0.4)
+    # The series takes about 40 / y terms, and the Taylor steps from there about 3 c y.
+    thrifty = pt.maximum(pt.minimum(1 - y0, 0.7), 1 - 2.5 / pt.sqrt(abs(c) + 1))
+    usual = pt.minimum(pt.switch(x < 0.8, 0.8, thrifty), _benign_reach(equation))
+    long = pt.minimum(pt.switch(x < LONG_REACH, LONG_REACH, 0.8), reach(a, b, c, 100))
+    x0 = fixed(pt.switch(_is_quick(equation), 1, pt.switch(is_long, long, usual)))
+    y0 = pt.minimum(y0, 1 - x0)
+    is_close = y < 0.7 * y0
+    return _pick(x <= x0, at, Point(x0, 1 - x0)), _pick(is_close, Point(1 - y0, y0), at), is_close
+
+
+def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> _Estimate:
+    """By way of F(a + n, b; c + n; x), which may be known to be the constant 1."""
+    (a, a_low), (b, b_low), c, s, power, at, log_y = form
+    raised = Equation(a + n + pt.switch(n > 0, a_low, 0), b, c + n, s)
+    start, end, is_close = _waypoints(raised, _pick(is_one, Point(0.0, 1.0), at), is_long)
+
+    solution = from_zero(raised, start, pt.switch(n > 0, 0, a_low), b_low)
+    solution = advance(raised, solution, start, end)
+    solution, exponent = cond(
+        is_close, lambda: toward_one(raised, solution, end.y, at.y, log_y), lambda: (solution, 0.0)
+    )
+    jet, error, drift, log_scale = descend(form.equation, solution, at, n)
+
+    x, y = at
+    power = power + exponent
+    root = pt.exp(0.5 * (log_scale + pt.switch(y > 0, power * log_y, 0)))
+    value = jet.value * root * root * pt.switch(y > 0, 1, _zero_to_the(power))
+    # The error may be at a zero of its own, and F at one where only an absolute error has meaning.
+    rate = 1 + abs(s) + pt.sqrt(abs(a * b * y) / (abs(x) + TINY))
+    size = abs(jet.value) + 1e-3 * abs(jet.slope) * pt.minimum(abs(x) / (y + TINY), 1)
+    return _Estimate(value, fixed(drift + (abs(error.value) + abs(error.slope) / rate) / size))
+
+
+def _zero_to_the(power: Variable) -> Variable:
+    return custom_derivative(
+        lambda p: pt.switch(p > 0, 0.0, pt.switch(p < 0, np.inf, 1.0)),
+        lambda _, p: pt.switch(p > 0, 0.0, -np.inf),
+    )(power)
+
+
+def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
+    """What `route` makes of `form`, or `nothing` if it does not apply.
+
+    Descending from degree 0 is stable for a polynomial, but not for its derivative in the degree,
+    and continuation is the other way round. So the descent runs with a held still, and the motion
+    in a comes from the difference of two continuations, one of them with a held still too.
+    """
+    a, b, c, _ = form.equation
+    by_degree, by_c = pt.eq(route, FROM_DEGREE_ZERO), route >= FROM_POSITIVE_C
+    from_a, from_b = distance_to_pole(a), distance_to_pole(b)
+    b_ends_first = (from_b < from_a) | (pt.eq(from_b, from_a) & (b > a))
+    swap = pt.switch(by_degree, b_ends_first, pt.eq(route, FROM_POSITIVE_C_BY_B))
+    form = _pick(swap, form._replace(a=form.b, b=form.a), form)
+    a = form.a.value
+
+    n = pt.switch(by_degree, -pt.round(a), pt.switch(by_c, pt.ceil(-c), 0))
+    n = fixed(pt.maximum(n, 0))
+    is_polynomial = by_degree & (distance_to_pole(a) < 1e-3)
+    is_long = pt.eq(route, WITHOUT_PFAFF) | pt.eq(route, LONG_SERIES)
+    applies = (
+        (~pt.eq(route, WITHOUT_PFAFF) | ((form.at.x < 0) & (form.at.x > -LONG_REACH)))
+        & (~by_degree | is_polynomial | (n > 0))
+        & (~by_c | ((c < 0) & (distance_to_pole(c) > 0)))
+        & (n < MAX_TERMS)
+    )
+    motion = a - fixed(a)
+    probing, moving, held, descending, done = range(5)
+
+    def run(stage: Variable, results: tuple[_Estimate, ...]) -> tuple[_Estimate, ...]:
+        shift = pt.switch(is_polynomial & (stage >= held), -motion, 0)
+        shift = pt.switch(pt.eq(stage, probing), 0.5, shift)
+        is_last = pt.eq(stage, descending)
+        is_one = is_polynomial & is_last & pt.eq(a + n + form.a.low, 0)
+        result = _evaluate(form.shifted(shift), pt.switch(is_last, n, 0), is_long, is_one)
+        return *results[1:], result
+
+    # For c < 0 continuation can fail the derivative too. It then fails F between the integers.
+    first = pt.switch(is_polynomial, pt.switch(c < 0, probing, moving), descending)
+    probe, free, still, found = fori_loop(
+        pt.switch(applies, first, done), done, run, (nothing,) * done
+    )
+    is_sound = (c >= 0) | (probe.error < MAX_ERROR)
+    change = free.value - still.value
+    change = pt.switch(is_sound & pt.eq(change, 0), change, without_derivatives(motion))
+    # Without that derivative, a later route may do better.
+    error = found.error + pt.switch(is_sound, 0, GOOD_ERROR)
+    return _pick(is_polynomial, _Estimate(found.value + change, error), found)
+
+
+def search(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+    """F for finite parameters and z <= 1. At a pole in c, a must end the series before it."""
+    nothing = _Estimate(without_derivatives(np.nan * (a + b + c + z)), ZERO + MAX_ERROR)
+
+    def attempt(state: tuple[_Estimate, Variable]) -> tuple[_Estimate, Variable]:
+        best, count = state
+        route = count // 2
+        form = _form(a, b, c, z, (z < 0) & pt.neq(route, WITHOUT_PFAFF), pt.eq(count % 2, 1))
+        found = _follow(form, route, nothing)
+        return _pick(found.error < best.error, found, best), count + 1
+
+    best, _ = while_loop(
+        lambda state: state[0].error > GOOD_ERROR,
+        attempt,
+        (nothing, 0),
+        max_steps=2 * len(ROUTES),
+        on_max_steps="last",
+    )
+    return best.value
