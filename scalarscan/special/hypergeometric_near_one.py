@@ -44,7 +44,7 @@ class _Sums(NamedTuple):
     here_moment: Any = ZERO
     there: Any = ZERO
     there_moment: Any = ZERO
-    #: The sum of ``(k + 1) |t[k]|``.
+    #: The sum of ``(k + 1) |t[k]|``, less the leading 1 of v, which is exact.
     size: Any = ZERO
 
     def plus(self, k: Variable, term: Variable, power: Variable) -> "_Sums":
@@ -96,7 +96,7 @@ def _tails(
         bound = bound * fixed((abs(p) + 0.5) * (abs(q) + 0.5) * inverse)
         return v_sums.plus(k, v, power), w_sums.plus(k, w, power), v, w, k, power, bound
 
-    init = _Sums(ONE, ZERO, ONE, ZERO, ONE), _Sums(), ONE, ZERO, ZERO, ONE, ONE
+    init = _Sums(here=ONE, there=ONE), _Sums(), ONE, ZERO, ZERO, ONE, ONE
     return while_loop(lambda s: s[-1] > NEGLIGIBLE, add_terms, init, max_steps=MAX_TERMS)[:2]
 
 
@@ -150,8 +150,8 @@ def toward_one(
     # The sizes of what went into the two weights, their common divisor included.
     f = solution.jet
     of_u = abs(_wronskian(f, v0) * inverse)
-    u_size = head.size + abs(link) * (w.size + v.size)
-    in_u = (abs(f.value) * (high + 1) + abs(f.slope)) * v.size
+    u_size = head.size + abs(link) * (w.size + v.size + 1)
+    in_u = abs(f.value) * v.size + (abs(f.value) * high + abs(f.slope)) * (v.size + 1)
     in_u = (in_u + of_u * u_size * (abs(v0.slope) + (gap + 1) * abs(v0.value))) * abs(inverse)
     in_v = (abs(f.slope) + abs(f.value) * (gap + 1)) * u_size * abs(inverse)
     size = Jet(*(in_u * abs(p) + in_v * abs(q) for p, q in zip(u1, v1, strict=True)))

@@ -69,6 +69,9 @@ class _Form(NamedTuple):
         """With a, and nothing else, larger `by` that much."""
         return self._replace(a=self.a._replace(value=self.a.value + by), s=self.s - by)
 
+    def swapped(self, where: Variable) -> "_Form":
+        return _pick(where, self._replace(a=self.b, b=self.a), self)
+
 
 class _Estimate(NamedTuple):
     value: Variable
@@ -97,13 +100,14 @@ def _difference(x: Variable, y: Variable) -> _Parameter:
 def _benign_reach(equation: Equation) -> Variable:
     """How far the power series goes before it cancels or, with terms of one sign, grows huge."""
     a, b, c, _ = equation
-    return reach(a, b, c, pt.switch((a * b >= 0) & (c > 0), 100, 2.5))
+    of_one_sign = pt.switch((a >= 0) & (b >= 0), np.inf, -pt.maximum(a, b))
+    return reach(a, b, c, pt.clip(pt.switch(c > 0, of_one_sign, 0), 2.5, 100))
 
 
 def _is_quick(equation: Equation) -> Variable:
     """Whether the power series converges in a few hundred terms even at x = 1."""
     a, b, c, s = equation
-    return (s > 20) & (c > 0) & (abs(a * b) < 10 * s) & (_benign_reach(equation) > 1)
+    return (s > 20) & (c > 0) & (2 * abs(a * b) < s * s) & (_benign_reach(equation) > 1)
 
 
 def _form(
@@ -131,9 +135,7 @@ def _form(
     return _pick((is_better ^ is_other) & (distance_to_pole(c) > 0), second, first)
 
 
-def _waypoints(
-    equation: Equation, at: Point, is_long: Variable
-) -> tuple[Point, Point, Variable]:
+def _waypoints(equation: Equation, at: Point, is_long: Variable) -> tuple[Point, Point, Variable]:
     """Where the power series ends, where the Taylor steps end, and whether that is short of `at`."""
     a, b, c, _ = equation
     x, y = at
@@ -181,50 +183,53 @@ def _zero_to_the(power: Variable) -> Variable:
 def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
     """What `route` makes of `form`, or `nothing` if it does not apply.
 
-    Descending from degree 0 is stable for a polynomial, but not for its derivative in the degree,
-    and continuation is the other way round. So the descent runs with a held still, and the motion
-    in a comes from the difference of two continuations, one of them with a held still too.
+    Near a polynomial, F and its derivative in the degree, -a, are unlike solutions, and the error
+    of one says little about the other. That takes up to three more evaluations:
+
+    - F at an a between the integers is like the derivative, and so tests the route for it.
+    - Descent from degree 0 suits only F, and continuation only the derivative. So the descent has
+      a held still, and two continuations, one with a held still, differ by the motion in a.
     """
     a, b, c, _ = form.equation
-    by_degree, by_c = pt.eq(route, FROM_DEGREE_ZERO), route >= FROM_POSITIVE_C
     from_a, from_b = distance_to_pole(a), distance_to_pole(b)
-    b_ends_first = (from_b < from_a) | (pt.eq(from_b, from_a) & (b > a))
-    swap = pt.switch(by_degree, b_ends_first, pt.eq(route, FROM_POSITIVE_C_BY_B))
-    form = _pick(swap, form._replace(a=form.b, b=form.a), form)
-    a = form.a.value
+    form = form.swapped((from_b < from_a) | (pt.eq(from_b, from_a) & (b > a)))
+    a, a_low = form.a
 
+    by_degree, by_c = pt.eq(route, FROM_DEGREE_ZERO), route >= FROM_POSITIVE_C
+    is_long = pt.eq(route, WITHOUT_PFAFF) | pt.eq(route, LONG_SERIES)
     n = pt.switch(by_degree, -pt.round(a), pt.switch(by_c, pt.ceil(-c), 0))
     n = fixed(pt.maximum(n, 0))
-    is_polynomial = by_degree & (distance_to_pole(a) < 1e-3)
-    is_long = pt.eq(route, WITHOUT_PFAFF) | pt.eq(route, LONG_SERIES)
+    is_polynomial = distance_to_pole(a) < 1e-3
+    is_split = is_polynomial & by_degree
+    is_tested = is_polynomial & (by_degree | is_long | (c < 0))
     applies = (
-        (~pt.eq(route, WITHOUT_PFAFF) | ((form.at.x < 0) & (form.at.x > -LONG_REACH)))
+        (pt.neq(route, WITHOUT_PFAFF) | ((form.at.x < 0) & (form.at.x > -LONG_REACH)))
         & (~by_degree | is_polynomial | (n > 0))
         & (~by_c | ((c < 0) & (distance_to_pole(c) > 0)))
         & (n < MAX_TERMS)
     )
     motion = a - fixed(a)
-    probing, moving, held, descending, done = range(5)
+    moving, held, testing, final, done = range(5)
 
     def run(stage: Variable, results: tuple[_Estimate, ...]) -> tuple[_Estimate, ...]:
-        shift = pt.switch(is_polynomial & (stage >= held), -motion, 0)
-        shift = pt.switch(pt.eq(stage, probing), 0.5, shift)
-        is_last = pt.eq(stage, descending)
-        is_one = is_polynomial & is_last & pt.eq(a + n + form.a.low, 0)
-        result = _evaluate(form.shifted(shift), pt.switch(is_last, n, 0), is_long, is_one)
-        return *results[1:], result
+        shift = pt.switch(pt.eq(stage, testing), 0.4, 0)
+        shift = pt.switch(is_split & (pt.eq(stage, held) | pt.eq(stage, final)), -motion, shift)
+        descends = ~is_split | pt.eq(stage, final)
+        is_one = is_split & descends & pt.eq(a + n + a_low, 0)
+        posed = form.shifted(shift).swapped(pt.eq(route, FROM_POSITIVE_C_BY_B))
+        return *results[1:], _evaluate(posed, pt.switch(descends, n, 0), is_long, is_one)
 
-    # For c < 0 continuation can fail the derivative too. It then fails F between the integers.
-    first = pt.switch(is_polynomial, pt.switch(c < 0, probing, moving), descending)
-    probe, free, still, found = fori_loop(
+    first = pt.switch(is_split, moving, pt.switch(is_tested, testing, final))
+    free, still, test, found = fori_loop(
         pt.switch(applies, first, done), done, run, (nothing,) * done
     )
-    is_sound = (c >= 0) | (probe.error < MAX_ERROR)
-    change = free.value - still.value
-    change = pt.switch(is_sound & pt.eq(change, 0), change, without_derivatives(motion))
-    # Without that derivative, a later route may do better.
-    error = found.error + pt.switch(is_sound, 0, GOOD_ERROR)
-    return _pick(is_polynomial, _Estimate(found.value + change, error), found)
+    change = pt.switch(is_split, free.value - still.value, 0)
+    is_sound = (~is_tested | (test.error < MAX_ERROR)) & pt.eq(change, 0)
+    # A route that has the value but not that derivative is kept only for want of a better.
+    return _Estimate(
+        found.value + pt.switch(is_sound, change, without_derivatives(motion)),
+        found.error + pt.switch(is_sound, 0, MAX_ERROR / 10),
+    )
 
 
 def search(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:

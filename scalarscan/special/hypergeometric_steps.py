@@ -20,7 +20,7 @@ from scalarscan.special.hypergeometric_solution import (
     Point,
     Solution,
     fixed,
-    )
+)
 
 MAX_STEPS = 1_000
 
@@ -72,7 +72,7 @@ def from_zero(equation: Equation, at: Point, a_low: Variable, b_low: Variable) -
             bounds + bound,
             faded * ratio + 1e-280,
             missed + faded,
-            (bound * n >= NEGLIGIBLE * bounds + TINY) | (ratio > 1) | (n < min_terms),
+            (bound * (n + 1) > NEGLIGIBLE * bounds) | (ratio > 1) | (n < min_terms),
         )
 
     one = Jet(ONE, ZERO)
