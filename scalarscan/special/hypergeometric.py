@@ -23,7 +23,7 @@ from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative
 from scalarscan.frontend.trace import traced_once
 from scalarscan.special.common import in_float64
-from scalarscan.special.hypergeometric_routes import distance_to_pole, search
+from scalarscan.special.hypergeometric_routes import Arguments, distance_to_pole, search
 from scalarscan.special.hypergeometric_solution import without_derivatives
 
 #: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
@@ -44,43 +44,54 @@ def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
 
 
 @traced_once
-def _value(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
-    def ends_series(p: Variable) -> Variable:
-        return pt.eq(distance_to_pole(p), 0) & (p >= c)
+def _shifted(a: Variable, b: Variable, c: Variable, z: Variable, k: Variable) -> Variable:
+    """F(a + k, b + k; c + k; z)"""
 
-    is_pole = pt.eq(distance_to_pole(c), 0)
+    def ends_series(p: Variable) -> Variable:
+        return pt.eq(distance_to_pole(p + k), 0) & (p >= c)
+
+    is_pole = pt.eq(distance_to_pole(c + k), 0)
     swap = is_pole & ends_series(b) & ~(ends_series(a) & (a > b))
     a, b = pt.switch(swap, b, a), pt.switch(swap, a, b)
     in_domain = (abs(a) < np.inf) & (abs(b) < np.inf) & (z <= 1)
     is_regular = in_domain & (abs(c) < np.inf) & (~is_pole | ends_series(a) | pt.eq(z, 0))
 
     def regular() -> Variable:
-        # With any other a, the pole is back.
-        return search(pt.switch(is_pole, without_derivatives(a), a), b, c, z)
+        # F can be finite only because a or b is an integer, and then has no derivative in it.
+        diverges = pt.eq(z, -np.inf) | (pt.eq(z, 1) & (c - a - b <= k))
+        p = _isolated(a, is_pole | (diverges & pt.eq(a + k, 0)))
+        q = _isolated(b, diverges & pt.eq(b + k, 0))
+        return search(Arguments(p, q, c, z, k))
 
     def edge() -> Variable:
-        undefined = without_derivatives(a + b + c + z + pt.switch(in_domain & is_pole, 0, np.nan))
-        at_pole = undefined + np.inf
-        return pt.switch(in_domain & pt.eq(c, np.inf) & (z > -np.inf), 1.0, at_pole)
+        other = without_derivatives(a + b + c) + pt.switch(in_domain & is_pole, np.inf, np.nan)
+        return pt.switch(in_domain & pt.eq(c, np.inf) & (z > -np.inf), 1.0, other)
 
     return cond(is_regular, regular, edge)
 
 
-def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, orders: int) -> Variable:
-    """F, with that many derivatives in z in closed form and the rest by autodiff."""
+def _isolated(x: Variable, where: Variable) -> Variable:
+    return pt.switch(where, without_derivatives(x), x)
 
-    def slope(value: Variable, a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
-        product = a * b / c * _with_slopes(a + 1, b + 1, c + 1, z, orders - 1)
-        # A constant has no slope, though the formula gives 0 * inf.
-        is_constant = pt.eq(a * b, 0) & pt.isnan(product) & ~pt.isnan(value)
-        return pt.switch(is_constant, without_derivatives(a * b), product)
 
-    if orders:
-        return custom_derivative(_value, None, None, None, slope)(a, b, c, z)
-    is_end = pt.eq(z, 0) | pt.eq(z, 1) | pt.isinf(z)
-    return _value(a, b, c, pt.switch(is_end, without_derivatives(z), z))
+def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, k: int) -> Variable:
+    """F(a + k, b + k; c + k; z), with derivatives in z that raise k."""
+
+    def value(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+        return _shifted(a, b, c, z, k)
+
+    def slope(result: Variable, a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+        upper = (a + k) * (b + k)
+        product = upper / (c + k) * _with_slopes(a, b, c, z, k + 1)
+        # A constant has no slope, though the formula may give 0 * inf.
+        is_constant = pt.eq(upper, 0) & pt.isnan(product) & ~pt.isnan(result)
+        return pt.switch(is_constant, without_derivatives(upper), product)
+
+    if k < CLOSED_FORM_ORDERS:
+        return custom_derivative(value, None, None, None, slope)(a, b, c, z)
+    return value(a, b, c, _isolated(z, pt.eq(z, 0) | pt.eq(z, 1) | pt.isinf(z)))
 
 
 @traced_once
 def _hyp2f1(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
-    return _with_slopes(a, b, c, z, CLOSED_FORM_ORDERS)
+    return _with_slopes(a, b, c, z, 0)

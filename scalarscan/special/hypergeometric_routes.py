@@ -11,7 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import cond, custom_derivative, fori_loop, while_loop
+from scalarscan.frontend import cond, fori_loop, while_loop
 from scalarscan.special.hypergeometric_near_one import matching_point, toward_one
 from scalarscan.special.hypergeometric_solution import (
     MAX_TERMS,
@@ -42,6 +42,16 @@ ROUTES = (
 
 #: The largest ``|x|`` to which a series that shrinks like ``x**n`` is summed.
 LONG_REACH = 0.97
+
+
+class Arguments(NamedTuple):
+    """Those of F(a + k, b + k; c + k; z). With k apart, the differences are not rounded again."""
+
+    a: Variable
+    b: Variable
+    c: Variable
+    z: Variable
+    k: Variable
 
 
 class _Parameter(NamedTuple):
@@ -110,17 +120,17 @@ def _is_quick(equation: Equation) -> Variable:
     return (s > 20) & (c > 0) & (2 * abs(a * b) < s * s) & (_benign_reach(equation) > 1)
 
 
-def _form(
-    a: Variable, b: Variable, c: Variable, z: Variable, by_pfaff: Variable, is_other: Variable
-) -> _Form:
+def _form(arguments: Arguments, by_pfaff: Variable, is_other: Variable) -> _Form:
     """One of the two forms of DLMF 15.8.1 in z, or `by_pfaff` in z / (z - 1)."""
-    c_less_a, c_less_b = _difference(c, a), _difference(c, b)
-    s = (c_less_a.value - b) + c_less_a.low
+    a, b, c, z, k = arguments
+    c_less_a, c_less_b, b_less_a = _difference(c, a), _difference(c, b), b - a
+    s = (c_less_a.value - b - k) + c_less_a.low
+    a, b, c = a + k, b + k, c + k
     y, log_y = pt.reciprocal(1 - z), pt.log1p(-z)
     mapped = Point(pt.switch(z < -1, 1 - y, -z * y), y)
     first = _pick(
         by_pfaff,
-        _Form(_Parameter(a), c_less_b, c, b - a, a, mapped, -log_y),
+        _Form(_Parameter(a), c_less_b, c, b_less_a, a, mapped, -log_y),
         _Form(_Parameter(a), _Parameter(b), c, s, 0.0, Point(z, 1 - z), log_y),
     )
     second = first._replace(
@@ -136,7 +146,7 @@ def _form(
 
 
 def _waypoints(equation: Equation, at: Point, is_long: Variable) -> tuple[Point, Point, Variable]:
-    """Where the power series ends, where the Taylor steps end, and whether that is short of `at`."""
+    """Where the power series ends, where the Taylor steps end, and if that is short of `at`."""
     a, b, c, _ = equation
     x, y = at
     y0 = pt.minimum(matching_point(equation), 0.4)
@@ -166,18 +176,12 @@ def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> 
     x, y = at
     power = power + exponent
     root = pt.exp(0.5 * (log_scale + pt.switch(y > 0, power * log_y, 0)))
-    value = jet.value * root * root * pt.switch(y > 0, 1, _zero_to_the(power))
+    limit = pt.switch((y > 0) | pt.eq(power, 0), 1.0, pt.switch(power > 0, 0.0, np.inf))
+    value = jet.value * root * root * limit
     # The error may be at a zero of its own, and F at one where only an absolute error has meaning.
     rate = 1 + abs(s) + pt.sqrt(abs(a * b * y) / (abs(x) + TINY))
     size = abs(jet.value) + 1e-3 * abs(jet.slope) * pt.minimum(abs(x) / (y + TINY), 1)
     return _Estimate(value, fixed(drift + (abs(error.value) + abs(error.slope) / rate) / size))
-
-
-def _zero_to_the(power: Variable) -> Variable:
-    return custom_derivative(
-        lambda p: pt.switch(p > 0, 0.0, pt.switch(p < 0, np.inf, 1.0)),
-        lambda _, p: pt.switch(p > 0, 0.0, -np.inf),
-    )(power)
 
 
 def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
@@ -232,15 +236,15 @@ def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
     )
 
 
-def search(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+def search(arguments: Arguments) -> Variable:
     """F for finite parameters and z <= 1. At a pole in c, a must end the series before it."""
-    nothing = _Estimate(without_derivatives(np.nan * (a + b + c + z)), ZERO + MAX_ERROR)
+    nothing = _Estimate(without_derivatives(np.nan * pt.add(*arguments)), ZERO + MAX_ERROR)
 
     def attempt(state: tuple[_Estimate, Variable]) -> tuple[_Estimate, Variable]:
         best, count = state
         route = count // 2
-        form = _form(a, b, c, z, (z < 0) & pt.neq(route, WITHOUT_PFAFF), pt.eq(count % 2, 1))
-        found = _follow(form, route, nothing)
+        by_pfaff = (arguments.z < 0) & pt.neq(route, WITHOUT_PFAFF)
+        found = _follow(_form(arguments, by_pfaff, pt.eq(count % 2, 1)), route, nothing)
         return _pick(found.error < best.error, found, best), count + 1
 
     best, _ = while_loop(
