@@ -241,4 +241,10 @@ def test_float32_is_computed_in_float64_and_broadcasts():
     values = np.float32([[-12.5], [1.25]]), np.float32([[-300, 0.4, 0.9999]])
     got = pytensor.function([a, z], hyp2f1(a, 9.5, 4, z))(*values)
     assert got.dtype == "float32"
-    close(got, np.vectorize(lambda a, z: exact((a, 9.5, 4, z)))(*np.array(np.broadcast_arrays(*values), float)), rtol=1e-6)
+    close(
+        got,
+        np.vectorize(lambda a, z: exact((a, 9.5, 4, z)))(
+            *np.array(np.broadcast_arrays(*values), float)
+        ),
+        rtol=1e-6,
+    )
