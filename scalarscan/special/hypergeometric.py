@@ -1,0 +1,97 @@
+"""Gauss's hypergeometric function F(a, b; c; z), for real z <= 1.
+
+Pfaff's transformation (DLMF 15.8.1) maps z < 0 to an x in (0, 1], and Euler's gives a second form
+to choose from. F is then followed along its differential equation, from 0 to x:
+
+=====================================  ==================================================
+Up to x = 0.8, less if it cancels      The power series (15.2.1)
+Then, for large parameters             Taylor steps (15.10.1)
+From x = 0.6 or later, to any x <= 1   The two solutions about x = 1, matched there
+Near a polynomial, or for c < 0        A recurrence from raised a and c (15.5.8), if need be
+=====================================  ==================================================
+
+Integer c - a - b and a - b are no special cases, and the work does not grow as z tends to 1 or to
+-inf. Every derivative in a, b and c is by automatic differentiation.
+"""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.frontend import cond, custom_derivative
+from scalarscan.frontend.trace import traced_once
+from scalarscan.special.common import in_float64
+from scalarscan.special.hypergeometric_routes import Arguments, distance_to_pole, search
+from scalarscan.special.hypergeometric_solution import without_derivatives
+
+#: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
+CLOSED_FORM_ORDERS = 6
+
+
+def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
+    """Gauss's hypergeometric function F(a, b; c; z).
+
+    At z = 1 and z = -inf it is the limit, which may be infinite. At c = 0, -1, -2, ... it is inf,
+    unless a or b is an integer in [c, 0] and so ends the series first.
+
+    It is NaN for z > 1, and where its running estimate of the relative error exceeds 1e-9. That
+    takes parameters in the thousands, a large negative c, or an F within about 1e-7 of a
+    polynomial of high degree.
+    """
+    return in_float64(_hyp2f1, a, b, c, z)
+
+
+@traced_once
+def _shifted(a: Variable, b: Variable, c: Variable, z: Variable, k: Variable) -> Variable:
+    """F(a + k, b + k; c + k; z)"""
+
+    def ends_series(p: Variable) -> Variable:
+        return pt.eq(distance_to_pole(p + k), 0) & (p >= c)
+
+    is_pole = pt.eq(distance_to_pole(c + k), 0)
+    swap = is_pole & ends_series(b) & ~(ends_series(a) & (a > b))
+    a, b = pt.switch(swap, b, a), pt.switch(swap, a, b)
+    in_domain = (abs(a) < np.inf) & (abs(b) < np.inf) & (z <= 1)
+    is_regular = in_domain & (abs(c) < np.inf) & (~is_pole | ends_series(a) | pt.eq(z, 0))
+
+    def regular() -> Variable:
+        # F can be finite only because a or b is an integer, and then has no derivative in it.
+        diverges = pt.eq(z, -np.inf) | (pt.eq(z, 1) & (c - a - b <= k))
+        p = _isolated(a, is_pole | (diverges & pt.eq(a + k, 0)))
+        q = _isolated(b, diverges & pt.eq(b + k, 0))
+        return search(Arguments(p, q, c, z, k))
+
+    def edge() -> Variable:
+        other = without_derivatives(a + b + c) + pt.switch(in_domain & is_pole, np.inf, np.nan)
+        return pt.switch(in_domain & pt.eq(c, np.inf) & (z > -np.inf), 1.0, other)
+
+    return cond(is_regular, regular, edge)
+
+
+def _isolated(x: Variable, where: Variable) -> Variable:
+    return pt.switch(where, without_derivatives(x), x)
+
+
+def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, k: int) -> Variable:
+    """F(a + k, b + k; c + k; z), with derivatives in z that raise k."""
+
+    def value(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+        return _shifted(a, b, c, z, k)
+
+    def slope(result: Variable, a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+        upper = (a + k) * (b + k)
+        product = upper / (c + k) * _with_slopes(a, b, c, z, k + 1)
+        # A constant has no slope, though the formula may give 0 * inf.
+        is_constant = pt.eq(upper, 0) & pt.isnan(product) & ~pt.isnan(result)
+        return pt.switch(is_constant, without_derivatives(upper), product)
+
+    if k < CLOSED_FORM_ORDERS:
+        return custom_derivative(value, None, None, None, slope)(a, b, c, z)
+    return value(a, b, c, _isolated(z, pt.eq(z, 0) | pt.eq(z, 1) | pt.isinf(z)))
+
+
+@traced_once
+def _hyp2f1(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+    return _with_slopes(a, b, c, z, 0)
