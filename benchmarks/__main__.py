@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def workloads() -> dict:
-    from benchmarks import loops, special
+    from benchmarks import loops, models, special
 
     return {
         "gamma": special.gamma,
@@ -21,6 +21,12 @@ def workloads() -> dict:
         "rk4": loops.rk4,
         "rk4-gradient": partial(loops.rk4, gradient=True),
         "lambert": loops.lambert,
+        "beta": special.beta,
+        "hyp2f1": special.hyp2f1,
+        "censored-gamma": partial(models.model, models.censored_gamma),
+        "censored-t": partial(models.model, models.censored_student_t),
+        "censored-beta": partial(models.model, models.censored_beta),
+        "truncated-counts": partial(models.model, models.truncated_negative_binomial),
         "gamma-gpu": special.gamma_on_gpu,
     }
 

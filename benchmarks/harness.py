@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ type Build = Callable[[], Callable[[], Sequence[Any]]]
 class Workload:
     name: str
     size: int
-    #: The first contender is ours. Each returns the last ``len(results)`` of `expected`.
+    #: The first is ours.
     contenders: dict[str, Build]
-    expected: Sequence[np.ndarray] = field(default_factory=list)
+    #: The first elements of each result, of which a contender may return only the last ones.
+    #: With None the contenders need only agree with each other.
+    expected: Sequence[Any] | None
     rtol: float = 1e-9
 
 
@@ -61,13 +63,14 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def measure(workload: Workload, rounds: int = 7) -> list[Timing]:
     """Check each contender's answers, then time them in turn and take the medians."""
-    calls, compile_seconds = {}, {}
+    calls, compile_seconds, expected = {}, {}, workload.expected
     for name, build in workload.contenders.items():
         start = time.perf_counter()
         calls[name] = build()
         results = calls[name]()
         compile_seconds[name] = time.perf_counter() - start
-        for got, want in zip(results[::-1], workload.expected[::-1], strict=False):
+        expected = [np.array(result) for result in results] if expected is None else expected
+        for got, want in zip(results[::-1], expected[::-1], strict=False):
             sample = to_numpy(got).ravel()[: np.size(want)]
             np.testing.assert_allclose(sample, want, rtol=workload.rtol, err_msg=name)
 

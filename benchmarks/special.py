@@ -101,4 +101,49 @@ def lazy_switch() -> Workload:
 
         return checked
 
-    return Workload("switch", size, {"5% true": masked(0.05), "all true": masked(1)})
+    return Workload("switch", size, {"5% true": masked(0.05), "all true": masked(1)}, [])
+
+
+def _against_pytensor(
+    name: str, values: list[Any], wrt: int, expected: list[np.ndarray]
+) -> Workload:
+    """A function with its gradients in its first `wrt` arguments."""
+    inputs = [pt.tensor(shape=(None,) * np.ndim(value)) for value in values]
+
+    def contender(namespace: Any, mode: Any) -> Build:
+        def outputs() -> list[Any]:
+            y = getattr(namespace, name)(*inputs)
+            return [y, *pt.grad(y.sum(), inputs[:wrt])]
+
+        return compiled(inputs, outputs, values, mode)
+
+    contenders = {
+        "scalarscan": contender(ss.special, ss.mode("cpu")),
+        "PyTensor NUMBA": contender(pt, "NUMBA"),
+        "PyTensor CVM": contender(pt, "CVM"),
+    }
+    return Workload(name, values[-1].size, contenders, expected, rtol=1e-6)
+
+
+def _exact(function: Callable[..., Any], values: list[Any], wrt: int) -> list[np.ndarray]:
+    points = list(np.broadcast(*values))
+    orders = [[int(i == j) for j in range(len(values))] for i in range(-1, wrt)]
+    return [np.array([float(mpmath.diff(function, p, order)) for p in points]) for order in orders]
+
+
+def beta() -> Workload:
+    rng = np.random.default_rng(0)
+    a, b = np.exp(rng.uniform(np.log(0.5), np.log(50), (2, 200_000)))
+    values = [a, b, rng.beta(a, b)]
+
+    def betainc(a: Any, b: Any, x: Any) -> Any:
+        return mpmath.betainc(a, b, 0, x, regularized=True)
+
+    expected = _exact(betainc, [value[:CHECKED] for value in values], 2)
+    return _against_pytensor("betainc", values, 2, expected)
+
+
+def hyp2f1() -> Workload:
+    values = [1.25, 2.5, 4.0, np.random.default_rng(0).uniform(0.9, 0.99, 2000)]
+    value, *gradients = _exact(mpmath.hyp2f1, values, 3)
+    return _against_pytensor("hyp2f1", values, 3, [value, *(g.sum() for g in gradients)])

@@ -3,6 +3,7 @@
 from scalarscan import special
 from scalarscan import targets as _targets  # noqa: F401  Registers the rewrites.
 from scalarscan.frontend import cond, converge, custom_derivative, fori_loop, root, while_loop
+from scalarscan.integration import disable, enable
 from scalarscan.modes import mode
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.report import explain
@@ -14,6 +15,8 @@ __all__ = [
     "cond",
     "converge",
     "custom_derivative",
+    "disable",
+    "enable",
     "explain",
     "fori_loop",
     "mode",

@@ -1,5 +1,21 @@
 """Special functions written with scalarscan's loops, differentiable in every argument."""
 
+from scalarscan.special.beta import betainc, betaincc, log_betainc, log_betaincc
 from scalarscan.special.gamma import gammainc, gammaincc, log_gammainc, log_gammaincc
+from scalarscan.special.hypergeometric import hyp2f1
+from scalarscan.special.quantiles import betaincinv, gammainccinv, gammaincinv
 
-__all__ = ["gammainc", "gammaincc", "log_gammainc", "log_gammaincc"]
+__all__ = [
+    "betainc",
+    "betaincc",
+    "betaincinv",
+    "gammainc",
+    "gammaincc",
+    "gammainccinv",
+    "gammaincinv",
+    "hyp2f1",
+    "log_betainc",
+    "log_betaincc",
+    "log_gammainc",
+    "log_gammaincc",
+]

@@ -1,0 +1,49 @@
+"""`enable` and `disable`. This is the only layer that changes anything of PyTensor's or PyMC's."""
+
+from importlib import import_module
+from typing import Self
+
+from scalarscan.integration import state, takeover
+from scalarscan.integration.imports import when_imported
+
+
+class _Enabled:
+    """What `enable` returns: leaving it as a context restores the state from before the call."""
+
+    def __init__(self, was_enabled: bool) -> None:
+        self._was_enabled = was_enabled
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._was_enabled:
+            disable()
+
+    def __repr__(self) -> str:
+        return "<scalarscan is enabled>"
+
+
+def enable() -> _Enabled:
+    """Make unchanged PyTensor and PyMC code use scalarscan, in graphs built from now on.
+
+    PyTensor's incomplete gamma and beta functions, their logarithms and inverses, `hyp2f1` and its
+    own `ScalarLoop` then run in our kernels and have all their derivatives, and PyMC's log-CDFs
+    are accurate in both tails. PyMC may be imported before or after.
+
+    It can be repeated, and used as ``with ss.enable():``, which nests. It holds for the process.
+    """
+    was_enabled, state.enabled = state.enabled, True
+    takeover.install()
+    when_imported("pymc", _extend_pymc)
+    return _Enabled(was_enabled)
+
+
+def disable() -> None:
+    """Restore PyTensor's and PyMC's own behaviour. Graphs and functions made so far still work."""
+    state.enabled = False
+    takeover.uninstall()
+
+
+def _extend_pymc() -> None:
+    import_module(f"{__name__}.pymc")  # Importing registers its methods, once.

@@ -1,0 +1,58 @@
+"""Put our counterparts in place of PyTensor's Ops, as graphs are built and as they are compiled.
+
+`pt.grad` runs before any rewrite, so only a replacement at the moment of building gives
+``log(gammaincc(k, x))`` a gradient that is right in the tail. The rewrites catch the rest.
+"""
+
+from typing import Any
+
+from pytensor.compile import optdb
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.tensor.elemwise import Elemwise
+
+from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan.integration import state
+from scalarscan.integration.counterparts import counterpart
+from scalarscan.rewrites import OPTIONAL, rewrites
+from scalarscan.rewrites.fuse import is_fusable
+from scalarscan.rewrites.kernels import as_kernel
+
+
+def _call(self: Elemwise, *inputs: Any, return_list: bool = False, **kwargs: Any) -> Any:
+    outputs = super(Elemwise, self).__call__(*inputs, return_list=True, **kwargs)
+    # Subclasses, such as PyMC's measurable Ops, mean something more than their value.
+    if state.is_active() and type(self) is Elemwise and not self.inplace_pattern:
+        replacements = counterpart(outputs[0].owner) or outputs
+        for old, new in zip(outputs, replacements, strict=True):
+            new.name = old.name
+        outputs = replacements
+    return outputs if return_list or len(outputs) > 1 else outputs[0]
+
+
+def install() -> None:
+    Elemwise.__call__ = _call
+
+
+def uninstall() -> None:
+    if "__call__" in vars(Elemwise):
+        del Elemwise.__call__
+
+
+@node_rewriter([Elemwise])
+def local_take_over(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Replace nodes that were built before `enable`, or without calling their Op."""
+    return counterpart(node) if state.is_active() and type(node.op) is Elemwise else None
+
+
+@node_rewriter([Elemwise])
+def local_polygamma_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    """Numba runs these in object mode, and every Hessian of a gamma function has them."""
+    if state.is_active() and isinstance(node.op.scalar_op, ps.TriGamma | ps.PolyGamma):
+        return as_kernel([node], node.outputs) if is_fusable(node) else None
+    return None
+
+
+optdb.register("scalarscan_take_over", dfs_rewriter(local_take_over), *OPTIONAL, position=-0.006)
+rewrites.register(
+    "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=2.1
+)
