@@ -12,7 +12,7 @@ y = pt.switch(x > 0, ss.fori_loop(0, 3, lambda i, s: pt.tan(s), pt.exp(x)), 0).s
 def test_cpu_kernel():
     text = ss.explain(pytensor.function([x], [y, pt.grad(y, x)]))
     assert re.match(r"Kernel 1: cpu, \d+( and \d+)* lanes\n", text)
-    assert re.search(r"fused: .*Exp.*fori_loop\{value, d1\}.*Sum", text)
+    assert re.search(r"fused: .*Exp.*fori_loop\{value, d2\}.*Sum", text)
     assert "full-size outputs: 1; sums: 1" in text
     assert "loop: fori_loop, carrying 2 values" in text
     assert "1 from pt.switch" in text

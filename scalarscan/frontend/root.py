@@ -121,6 +121,7 @@ def _trace_function(
 class _Search(NamedTuple):
     x: Variable
     step: Variable
+    value: Variable
     found: Variable
 
 
@@ -133,16 +134,15 @@ def _newton(
         value, slope = linearize(old.x)
         step = pt.switch(pt.eq(value, 0), 0, value / slope)
         x = old.x - step
-        # Rounding in f can keep tiny steps from shrinking: they then go to and fro over the root.
-        at_noise = (
-            (step * old.step < 0) & (abs(step) >= abs(old.step)) & (abs(step) < noise * abs(x))
-        )
-        return _Search(x, step, pt.isfinite(x) & ((abs(step) <= atol + rtol * abs(x)) | at_noise))
+        # Rounding in f can keep tiny steps from shrinking: f is then flat, or they go to and fro.
+        stalls = pt.eq(value, old.value) | ((step * old.step < 0) & (abs(step) >= abs(old.step)))
+        found = (abs(step) <= atol + rtol * abs(x)) | (stalls & (abs(step) < noise * abs(x)))
+        return _Search(x, step, value, found & pt.isfinite(x))
 
     last = while_loop(
         lambda search: ~search.found & pt.isfinite(search.x),
         advance,
-        _Search(x0, pt.zeros_like(x0), np.False_),
+        _Search(x0, pt.zeros_like(x0), pt.zeros_like(x0), np.False_),
         max_steps=max_steps,
         on_max_steps="last",
     )

@@ -1,5 +1,6 @@
 """Turn calls on scalar dummies into one scalar Op over the tensors that they touch."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar, Token
 from typing import Any, Self
@@ -139,7 +140,7 @@ class Trace:
             and isinstance(node.op, BodyOp)
             and all(var.owner is node for var in outputs)
             and all(var.owner is None for var in node.inputs)
-            and self._inputs.keys() <= set(node.inputs)
+            and Counter(x for x in node.inputs if x in self._inputs) == Counter(list(self._inputs))
         ):
             # `Elemwise` needs an input even if the result is a constant.
             inputs = list(self._inputs) or self.read([pt.constant([0])[0]])

@@ -7,7 +7,7 @@
 from typing import Any
 
 from pytensor.compile import optdb
-from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.graph.rewriting.basic import dfs_rewriter, in2out, node_rewriter
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
@@ -52,7 +52,7 @@ def local_polygamma_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable,
     return None
 
 
-optdb.register("scalarscan_take_over", dfs_rewriter(local_take_over), *OPTIONAL, position=-0.006)
+optdb.register("scalarscan_take_over", in2out(local_take_over), *OPTIONAL, position=-0.006)
 rewrites.register(
     "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=2.1
 )

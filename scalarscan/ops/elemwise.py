@@ -12,10 +12,10 @@ from scalarscan.ops.primitives import Primitive, is_float
 
 
 class LoopElemwise(Elemwise):
-    """An `Elemwise` of one of our Ops, kept from constant folding, which would run it in Python."""
+    """An `Elemwise` of one of our Ops. Constant folding would run a body in Python, so it may not."""
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
-        return False
+        return not isinstance(self.scalar_op, BodyOp)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True] * len(node.outputs) for _ in node.inputs]

@@ -10,8 +10,17 @@ from scalarscan.ops.loop import ScalarLoop
 type Flags = tuple[bool, ...]
 
 
+def per_element(graph: Graph, inputs_vary: Sequence[bool]) -> set[Variable]:
+    """The varying inputs and all that is computed from them, which cannot be done beforehand."""
+    found = {var for var, varies in zip(graph.inputs, inputs_vary, strict=True) if varies}
+    for node in graph.toposort():
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
 @lru_cache(maxsize=1024)
-def varying_variables(graph: Graph, inputs_vary: Flags) -> frozenset[Variable]:
+def _varying_variables(graph: Graph, inputs_vary: Flags) -> frozenset[Variable]:
     varying = {var for var, varies in zip(graph.inputs, inputs_vary, strict=True) if varies}
     for node in graph.toposort():
         flags = _outputs_vary(node, tuple(var in varying for var in node.inputs))
@@ -20,7 +29,7 @@ def varying_variables(graph: Graph, inputs_vary: Flags) -> frozenset[Variable]:
 
 
 def results_vary(graph: Graph, inputs_vary: Sequence[bool]) -> list[bool]:
-    varying = varying_variables(graph, tuple(inputs_vary))
+    varying = _varying_variables(graph, tuple(inputs_vary))
     return [var in varying for var in graph.outputs]
 
 

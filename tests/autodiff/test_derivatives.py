@@ -1,5 +1,3 @@
-import math
-
 import mpmath
 import numpy as np
 import pytensor
@@ -96,7 +94,7 @@ def test_graph_grows_polynomially_with_the_order():
     for order in (3, 6):
         function = pytensor.function([k], derivatives(y, k, order))
         [loop], [kernel] = loops(function), kernels(function)
-        assert loop.n_state <= math.comb(order + 2, 2)  # In k as start and as parameter.
+        assert loop.n_state == order + 1
         sizes.append(sum(1 for _ in nested_nodes(kernel.op.fgraph)))
     assert sizes[1] < 2**4 * sizes[0]
 
@@ -172,7 +170,7 @@ class TestMissingDerivatives:
 
     def test_op_with_a_gradient_in_one_input_only(self):
         y = ss.fori_loop(0, 1, lambda i, s: pt.jv(self.a, s), self.x)
-        with pytest.raises(NullTypeGradError, match="Jv has no gradient in its input 0"):
+        with pytest.raises(NullTypeGradError, match="jv has no gradient in its input 0"):
             pt.grad(y.sum(), self.a)
         got = run(pt.grad(y.sum(), self.x), {self.x: [1.0], self.a: [2.0]})
         close(got, [float(mpmath.besselj(2, 1, derivative=1))])

@@ -28,7 +28,7 @@ def test_given_derivative_replaces_the_automatic_one(mode):
     straight_through = ss.custom_derivative(pt.floor, lambda y, x: 1.0)
     doubled = ss.custom_derivative(lambda x: x, lambda y, x: 2.0)
     outputs = derivatives(straight_through(x) ** 2, x) + derivatives(doubled(x) * x, x)
-    close(run(outputs, {x: [1.5, 3.25]}, mode), [[1, 3], [2, 6], [2.25, 10.5625], [4.5, 9.75]])
+    close(run(outputs, {x: [1.5, 3.25]}, mode), [[1, 9], [2, 6], [2.25, 10.5625], [4.5, 9.75]])
 
 
 def test_given_and_automatic_derivatives_mix_to_second_order(mode):

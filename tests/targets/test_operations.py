@@ -132,7 +132,7 @@ def test_boolean_arithmetic(kernel_mode):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_functions_at_special_values(kernel_mode, dtype):
     info = np.finfo(dtype)
-    edges = [info.max, info.tiny, info.smallest_subnormal, 88.5, -100, 709.7, 710, -744, -746, 27]
+    edges = [info.max, info.tiny, info.smallest_subnormal, 88.5, -100, 709.7, 710, -744, -746, 26]
     functions = {
         **named("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "tan", "arctan", "arccosh"),
         **named("log2", "exp2", "sinh"),

@@ -23,7 +23,7 @@ from scalarscan.targets.cpu.group import Frame, Group, is_cheap, is_gated_limit
 from scalarscan.targets.cpu.llvm_ir import BIT, BYTE, INT32, INT64, Value, int64
 from scalarscan.targets.cpu.machine import TILE, host, registers_per_value
 from scalarscan.targets.maths.instructions import Unlikely
-from scalarscan.targets.uniform import loop_varies, varying_variables
+from scalarscan.targets.uniform import loop_varies, per_element
 
 #: A cheaper branch computes both arms in registers, which beats moving its elements.
 MIN_SORTED_COST = 120
@@ -88,7 +88,7 @@ class Tile:
         """Emit, at once, the work that all elements share."""
         self.frame, self.builder, self.scratch, self.graph = frame, frame.builder, scratch, graph
         self.used = used_variables(graph)
-        self.varying = varying_variables(graph, tuple(isinstance(x, Column) for x in inputs))
+        self.varying = per_element(graph, tuple(isinstance(x, Column) for x in inputs))
         self.values: dict[Variable, Operand] = dict(zip(graph.inputs, inputs, strict=True))
         self.scalars = Group(frame, 1, 64)
         self.destination: dict[Variable, Column] = {}

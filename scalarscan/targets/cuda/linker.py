@@ -116,7 +116,7 @@ def _dimshuffle(op: DimShuffle, array: Any) -> Any:
     if any(array.shape[axis] != 1 for axis in op.drop):
         raise ValueError(f"{op} cannot drop an axis of an array of shape {array.shape}.")
     shape = [1 if axis == "x" else array.shape[axis] for axis in op.new_order]
-    return array.transpose(op.transposition).reshape(shape)
+    return array.transpose([*op.shuffle, *op.drop]).reshape(shape)
 
 
 def _specify_shape(op: SpecifyShape, array: Any, *shape: Any) -> Any:

@@ -10,7 +10,7 @@ from scalarscan.targets.cuda.source import C_TYPES, PRELUDE, Writer, literal
 from scalarscan.targets.legalize import legalize
 from scalarscan.targets.maths import PORTABLE
 from scalarscan.targets.maths.instructions import library
-from scalarscan.targets.uniform import varying_variables
+from scalarscan.targets.uniform import per_element
 
 ENTRY = "scalarscan_kernel"
 BLOCK = 128
@@ -45,7 +45,7 @@ def blocks_for(size: int) -> int:
 def generate(node: Apply) -> Program:
     op = node.op
     graph = legalize(op.fgraph, _DEFINITIONS)
-    varying = varying_variables(graph, tuple(not is_uniform(var) for var in node.inputs))
+    varying = per_element(graph, tuple(not is_uniform(var) for var in node.inputs))
     needed = set(captured(graph.outputs, ()))
     writer = Writer()
     names: dict[Variable, str] = {}
