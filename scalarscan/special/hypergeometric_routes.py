@@ -42,6 +42,8 @@ ROUTES = (
 
 #: The largest ``|x|`` to which a series that shrinks like ``x**n`` is summed.
 LONG_REACH = 0.97
+#: With a parameter this near to 0, -1, -2, ..., F counts as a polynomial.
+NEAR_INTEGER = 1e-3
 
 
 class Arguments(NamedTuple):
@@ -197,19 +199,22 @@ def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
     a, b, c, _ = form.equation
     from_a, from_b = distance_to_pole(a), distance_to_pole(b)
     form = form.swapped((from_b < from_a) | (pt.eq(from_b, from_a) & (b > a)))
-    a, a_low = form.a
+    (a, a_low), b = form.a, form.b.value
 
     by_degree, by_c = pt.eq(route, FROM_DEGREE_ZERO), route >= FROM_POSITIVE_C
     is_long = pt.eq(route, WITHOUT_PFAFF) | pt.eq(route, LONG_SERIES)
     n = pt.switch(by_degree, -pt.round(a), pt.switch(by_c, pt.ceil(-c), 0))
     n = fixed(pt.maximum(n, 0))
-    is_polynomial = distance_to_pole(a) < 1e-3
+    is_polynomial = distance_to_pole(a) < NEAR_INTEGER
     is_split = is_polynomial & by_degree
     is_tested = is_polynomial & (by_degree | is_long | (c < 0))
+    # A polynomial in the other form would take its derivative through the descent untested.
+    hides_polynomial = pt.minimum(distance_to_pole(c - a), distance_to_pole(c - b)) < NEAR_INTEGER
     applies = (
         (pt.neq(route, WITHOUT_PFAFF) | ((form.at.x < 0) & (form.at.x > -LONG_REACH)))
         & (~by_degree | is_polynomial | (n > 0))
         & (~by_c | ((c < 0) & (distance_to_pole(c) > 0)))
+        & (~hides_polynomial | is_polynomial | pt.eq(n, 0))
         & (n < MAX_TERMS)
     )
     motion = a - fixed(a)

@@ -34,8 +34,9 @@ def compiled(*orders):
 
 
 @pytest.fixture(scope="module")
-def first():
-    return compiled(*"abcz")
+def first(second):
+    in_parameters = compiled(*"abc")
+    return lambda *args: in_parameters(*args) | {"z": second(*args)["z"]}
 
 
 @pytest.fixture(scope="module")
@@ -234,6 +235,13 @@ def test_never_a_wrong_number(first):
     is_given = ~np.isnan(got)
     assert is_given.mean() > 0.9
     close(got[is_given], [exact(point.tolist()) for point in points[is_given]], rtol=1e-9)
+
+
+def test_never_a_wrong_derivative_in_the_degree(first):
+    for point in (-12, -25.1898, -53.9781, 0.9257), (0, -8, -11.5, 1 - 5e-12):
+        got = first(*point)
+        close(got[""], exact(point), rtol=1e-9)
+        assert np.isnan(got["a"]) or got["a"] == pytest.approx(exact(point, "a"), rel=1e-7)
 
 
 def test_float32_is_computed_in_float64_and_broadcasts():
