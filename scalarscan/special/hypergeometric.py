@@ -7,7 +7,7 @@ to choose from. F is then followed along its differential equation, from 0 to x:
 Up to x = 0.8, less if it cancels      The power series (15.2.1)
 Then, for large parameters             Taylor steps (15.10.1)
 From x = 0.6 or later, to any x <= 1   The two solutions about x = 1, matched there
-Near a polynomial, or for c < 0        A recurrence from raised a and c (15.5.8), if need be
+Near a polynomial, or for c < 0        If need be, descent from a larger a and c (15.5)
 =====================================  ==================================================
 
 Integer c - a - b and a - b are no special cases, and the work does not grow as z tends to 1 or to
@@ -38,7 +38,8 @@ def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
 
     It is NaN for z > 1, and where its running estimate of the relative error exceeds 1e-9. That
     takes parameters in the thousands, a large negative c, or an F within about 1e-7 of a
-    polynomial of high degree.
+    polynomial of high degree. For c < 0, a polynomial's derivative in its degree can be NaN alone.
+    A derivative far smaller than F is accurate relative to F.
     """
     return in_float64(_hyp2f1, a, b, c, z)
 

@@ -161,7 +161,7 @@ def advance(equation: Equation, solution: Solution, start: Point, end: Point) ->
 
 
 def descend(equation: Equation, solution: Solution, at: Point, n: Variable) -> Solution:
-    """From F(a + n, b; c + n; x) to F(a, b; c; x), by DLMF 15.5.1, 15.5.3 and 15.5.8."""
+    """From F(a + n, b; c + n; x) to F(a, b; c; x), by the contiguous relations of DLMF 15.5."""
     a, b, c, _ = equation
     x, y = at
 
