@@ -2,7 +2,7 @@
 
 import pytensor.scalar as ps
 from pytensor.compile.builders import OpFromGraph, SymbolicOp
-from pytensor.graph.basic import Apply, Constant, FrozenApply, Variable
+from pytensor.graph.basic import Apply, Constant, FrozenApply, NominalVariable, Variable
 from pytensor.graph.fg import FrozenFunctionGraph as Graph
 from pytensor.graph.fg import FunctionGraph, Output
 from pytensor.graph.op import HasMultipleInnerGraph
@@ -17,6 +17,7 @@ __all__ = [
     "FunctionGraph",
     "Graph",
     "HasMultipleInnerGraph",
+    "NominalVariable",
     "OpFromGraph",
     "Output",
     "Scan",

@@ -6,14 +6,14 @@ from functools import cache, lru_cache, reduce
 from pytensor.gradient import DisconnectedType, disconnected_type, grad_not_implemented
 from pytensor.graph.null_type import NullType
 
-from scalarscan._compat import Apply, Graph, HasMultipleInnerGraph, Variable, ps
+from scalarscan._compat import Apply, HasMultipleInnerGraph, Variable, ps
 from scalarscan.autodiff.derivative import Derivative, Undefined, partials_in
 from scalarscan.autodiff.expand import expansion
 from scalarscan.autodiff.orders import plus
 from scalarscan.autodiff.rules import partial_graph
 from scalarscan.ops.algebra import call, cast, constant
 from scalarscan.ops.base import BodyOp, nested_nodes, scalar_pullback
-from scalarscan.ops.graph import dtypes_of
+from scalarscan.ops.graph import dtypes_of, freeze
 from scalarscan.ops.primitives import ELEMENTARY, Dtypes, RaiseIf, chain, is_float
 from scalarscan.ops.prune import prune
 
@@ -49,7 +49,7 @@ def missing_derivative(op: BodyOp, direction: int, outputs: frozenset[int]) -> s
     higher = Derivative(known.base, (order for order, _ in wanted))
     graph = expansion(higher)
     results = [graph.outputs[higher.slots.index(slot)] for slot in wanted]
-    needed = prune(Graph.from_io(graph.inputs, results, dedup_nodes=True))
+    needed = prune(freeze(graph.inputs, results))
     reasons = (node.op.reason for node in nested_nodes(needed) if isinstance(node.op, Undefined))
     return next(reasons, None)
 

@@ -28,7 +28,8 @@ class BodyOp(ps.ScalarOp, HasMultipleInnerGraph):
         super().__init__()
 
     def __init_subclass__(cls) -> None:
-        cls.__str__ = ps.ScalarOp.__str__  # `__props__` would have it print whole graphs.
+        # `__props__` would have it print whole graphs.
+        cls.__str__ = ps.ScalarOp.__str__  # type: ignore[method-assign]
 
     @abstractmethod
     def evaluate(self, *inputs: Any) -> Sequence[Any]:

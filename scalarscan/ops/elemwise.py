@@ -12,7 +12,7 @@ from scalarscan.ops.primitives import Primitive, is_float
 
 
 class LoopElemwise(Elemwise):
-    """An `Elemwise` of one of our Ops. Constant folding would run a body in Python, so it may not."""
+    """An `Elemwise` of one of our Ops. Constant folding, which runs Python, skips bodies."""
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return not isinstance(self.scalar_op, BodyOp)

@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from scalarscan._compat import Apply, Constant, Graph, Variable, ancestors, toposort
+from scalarscan._compat import (
+    Apply,
+    Constant,
+    FrozenApply,
+    Graph,
+    NominalVariable,
+    Output,
+    Variable,
+    ancestors,
+    toposort,
+)
 from scalarscan.ops.algebra import placeholder, rebuild
 
 type Visit[T] = Callable[[Apply, list[T]], Sequence[T]]
@@ -50,9 +60,11 @@ def substitute(
 
 def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Graph:
     """The graph from `inputs`, which need not be leaves, to `outputs`, in normal form."""
-    fresh = placeholders(inputs)
-    outputs = substitute(outputs, dict(zip(inputs, fresh, strict=True)))
-    return Graph.from_io(fresh, outputs, dedup_nodes=True)
+    # `Graph.from_io` would intern every node once more, and this is where compile time goes.
+    nominal = tuple(NominalVariable(i, var.type) for i, var in enumerate(inputs))
+    outputs = substitute(outputs, dict(zip(inputs, nominal, strict=True)))
+    ends = tuple(FrozenApply(Output(i), (var,), ()) for i, var in enumerate(outputs))
+    return Graph(nominal, tuple(toposort(outputs)), ends)
 
 
 def transform(graph: Graph, visit: Visit) -> Graph:

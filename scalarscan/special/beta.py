@@ -15,7 +15,7 @@ from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative
 from scalarscan.frontend.trace import traced_once
 from scalarscan.special.beta_regions import beta_tail, swap_if
-from scalarscan.special.common import in_float64
+from scalarscan.special.common import in_float64, undefined
 
 #: A value, and its derivative in x as y follows.
 type Sloped = tuple[Variable, Variable]
@@ -55,11 +55,6 @@ def log_beta_tail(a: Any, b: Any, x: Any, y: Any, *, upper: bool) -> Variable:
     derivative goes to the smaller, so gradients are right in whatever both are functions of.
     """
     return in_float64(_log_probability, *((b, a, y, x) if upper else (a, b, x, y)))
-
-
-def undefined(*args: Variable) -> Variable:
-    """NaN, with NaN for its derivatives of every order in `args`."""
-    return pt.reciprocal(np.nan * pt.add(*args))
 
 
 def in_domain(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:

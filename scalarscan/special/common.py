@@ -7,6 +7,7 @@ from typing import Any
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
+from scalarscan.frontend import custom_derivative
 from scalarscan.frontend.trace import float_dtype
 from scalarscan.ops.primitives import Polynomial
 from scalarscan.ops.tensors import elemwise
@@ -30,3 +31,13 @@ def stirling_error(k: Variable) -> Variable:
     """``log(gamma(k + 1)) - log(sqrt(2 pi k) (k / e)**k)``, for k from `LARGE_K` on."""
     inverse = pt.reciprocal(k)
     return inverse * polynomial(coefficients.STIRLING, inverse * inverse)
+
+
+def undefined(*args: Variable) -> Variable:
+    """NaN, with NaN for its derivatives of every order in `args`."""
+    return pt.reciprocal(math.nan * pt.add(*args))
+
+
+def without_derivatives(x: Variable) -> Variable:
+    """`x`, with NaN for its derivatives of every order in the variables that move it."""
+    return custom_derivative(lambda x: x, lambda result, _: math.nan * result)(x)

@@ -23,7 +23,13 @@ from scalarscan.frontend import cond, converge, custom_derivative
 from scalarscan.frontend.trace import traced_once
 from scalarscan.special import coefficients
 from scalarscan.special.coefficients import LARGE_K
-from scalarscan.special.common import LOG_SQRT_TWO_PI, in_float64, polynomial, stirling_error
+from scalarscan.special.common import (
+    LOG_SQRT_TWO_PI,
+    in_float64,
+    polynomial,
+    stirling_error,
+    undefined,
+)
 
 #: The range of x / k in which Temme's eta stays within the interval that its table was fitted on.
 TEMME_RATIOS = 0.3, 2.35
@@ -155,7 +161,7 @@ def _away_from_centre(k: Variable, x: Variable) -> _Tail:
 
 
 @traced_once
-def _tail(k: Variable, x: Variable) -> _Tail:
+def gamma_tail(k: Variable, x: Variable) -> _Tail:
     """For finite ``k >= 0`` and finite ``x > 0``."""
     return cond(
         _in_temme_region(k, x),
@@ -170,8 +176,7 @@ def _is_interior(k: Variable, x: Variable) -> Variable:
 
 def _at_edge(k: Variable, x: Variable, at_zero: Any, at_infinity: Any) -> Variable:
     """Off the interior: the limit as x / k tends to 0 or to infinity, or NaN if there is none."""
-    undefined = np.nan * (k + x)  # A product, so that the derivatives are NaN too.
-    other = pt.switch(pt.eq(x, np.inf) & (k >= 0) & (k < np.inf), at_infinity, undefined)
+    other = pt.switch(pt.eq(x, np.inf) & (k >= 0) & (k < np.inf), at_infinity, undefined(k, x))
     return pt.switch((k > 0) & (x >= 0) & (x < np.inf), at_zero, other)
 
 
@@ -192,7 +197,7 @@ def _density(k: Variable, x: Variable) -> Variable:
 
 def _probability(k: Variable, x: Variable, upper: bool) -> Variable:
     def inside() -> Variable:
-        tail = _tail(k, x)
+        tail = gamma_tail(k, x)
         value = pt.exp(tail.exponent) * tail.factor
         return pt.switch((tail.is_upper if upper else ~tail.is_upper), value, 1 - value)
 
@@ -218,7 +223,7 @@ def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Var
     sign = -1.0 if upper else 1.0
 
     def inside() -> tuple[Variable, Variable]:
-        tail = _tail(k, x)
+        tail = gamma_tail(k, x)
         is_own = tail.is_upper if upper else ~tail.is_upper
         other = pt.exp(tail.exponent) * tail.factor
         value = pt.switch(is_own, tail.exponent + pt.log(tail.factor), pt.log1p(-other))

@@ -22,9 +22,8 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative
 from scalarscan.frontend.trace import traced_once
-from scalarscan.special.common import in_float64
+from scalarscan.special.common import in_float64, without_derivatives
 from scalarscan.special.hypergeometric_routes import Arguments, distance_to_pole, search
-from scalarscan.special.hypergeometric_solution import without_derivatives
 
 #: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
 CLOSED_FORM_ORDERS = 6

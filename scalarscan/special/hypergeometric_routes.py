@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, fori_loop, while_loop
+from scalarscan.special.common import without_derivatives
 from scalarscan.special.hypergeometric_near_one import matching_point, toward_one
 from scalarscan.special.hypergeometric_solution import (
     MAX_TERMS,
@@ -21,7 +22,6 @@ from scalarscan.special.hypergeometric_solution import (
     Point,
     fixed,
     reach,
-    without_derivatives,
 )
 from scalarscan.special.hypergeometric_steps import advance, descend, from_zero
 

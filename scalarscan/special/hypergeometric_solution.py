@@ -10,7 +10,6 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import custom_derivative
 from scalarscan.ops.primitives import stop_gradient
 from scalarscan.ops.tensors import elemwise
 
@@ -83,8 +82,3 @@ def reach(a: Variable, b: Variable, c: Variable, n: Any) -> Variable:
 def fixed(x: Variable) -> Variable:
     """`x` without derivatives: an error estimate, or a choice that does not change the result."""
     return elemwise(stop_gradient, x)[0]
-
-
-def without_derivatives(x: Variable) -> Variable:
-    """`x`, with NaN for its derivatives of every order in the variables that move it."""
-    return custom_derivative(lambda x: x, lambda result, _: np.nan * result)(x)

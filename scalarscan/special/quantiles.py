@@ -14,10 +14,10 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative, while_loop
 from scalarscan.frontend.trace import traced_once
-from scalarscan.special.beta import TINY, density_at_zero, undefined
+from scalarscan.special.beta import TINY, density_at_zero
 from scalarscan.special.beta_regions import beta_tail, swap_if
-from scalarscan.special.common import in_float64
-from scalarscan.special.gamma import _tail as gamma_tail
+from scalarscan.special.common import in_float64, undefined
+from scalarscan.special.gamma import gamma_tail
 
 EPSILON = float(np.finfo("float64").eps)
 

@@ -78,8 +78,18 @@ def test_cases_that_go_wrong_without_us(name):
 
 DISTRIBUTIONS = {
     "gamma": (pm.Gamma, (2.5, 3), lambda a, b: scipy.stats.gamma(a, scale=1 / b), [1e-50, 1, 150]),
-    "chi2": (lambda a, b: pm.ChiSquared.dist(a), (3, 1), lambda a, b: scipy.stats.chi2(a), [1e-9, 700]),
-    "invgamma": (pm.InverseGamma, (2.5, 3), lambda a, b: scipy.stats.invgamma(a, scale=b), [0.01, 1e30]),
+    "chi2": (
+        lambda a, b: pm.ChiSquared.dist(a),
+        (3, 1),
+        lambda a, b: scipy.stats.chi2(a),
+        [1e-9, 700],
+    ),
+    "invgamma": (
+        pm.InverseGamma,
+        (2.5, 3),
+        lambda a, b: scipy.stats.invgamma(a, scale=b),
+        [0.01, 1e30],
+    ),
     "beta": (pm.Beta, (2.5, 40), scipy.stats.beta, [1e-40, 0.05, 0.9999, 1, 2]),
     "t": (
         lambda a, b: pm.StudentT.dist(a, mu=1, sigma=b),
@@ -87,7 +97,12 @@ DISTRIBUTIONS = {
         lambda a, b: scipy.stats.t(a, 1, b),
         [-1e20, 1, 1 + 1e-9, 4, 1e20],
     ),
-    "poisson": (lambda a, b: pm.Poisson.dist(a), (300, 1), lambda a, b: scipy.stats.poisson(a), [5.5, 300, 900]),
+    "poisson": (
+        lambda a, b: pm.Poisson.dist(a),
+        (300, 1),
+        lambda a, b: scipy.stats.poisson(a),
+        [5.5, 300, 900],
+    ),
     "binomial": (pm.Binomial, (200, 0.4), scipy.stats.binom, [3, 80.5, 199, 200]),
     "nbinom": (
         lambda a, b: pm.NegativeBinomial.dist(n=a, p=b),
@@ -95,7 +110,7 @@ DISTRIBUTIONS = {
         scipy.stats.nbinom,
         [2, 190, 1500],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)

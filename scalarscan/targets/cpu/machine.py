@@ -55,10 +55,11 @@ def registers_per_value(size: int, state: int, lockstep: bool) -> int:
     state
         The number of varying values that its loop carries, or 0 if it is not a loop.
     """
-    import os
-
+    if size >= 400:
+        return 1 if size >= 1200 else 2
     if not state:
-        return int(os.environ.get("KS", 4 if size < 400 else 2))
-    if lockstep and size < 200:
-        return int(os.environ.get("KL", 8 if state <= 2 else 4))
-    return int(os.environ.get("KW", 4 if size < 400 else 2))
+        return 4
+    if lockstep:
+        return 8 if state <= 2 and size < 200 else 4
+    fitting = host().n_registers // (2 * state + 2)
+    return 8 if fitting >= 8 else 4 if fitting >= 4 else 2
