@@ -5,7 +5,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
 from scalarscan.ops.kernel import is_uniform
-from scalarscan.ops.primitives import ELEMENTARY, is_float, is_supported
+from scalarscan.ops.primitives import ELEMENTARY, TRANSCENDENTAL, is_float, is_supported
 from scalarscan.rewrites.kernels import as_kernel, is_open_kernel, replace_all
 
 
@@ -19,7 +19,10 @@ def fuse_into_kernels(fgraph: FunctionGraph) -> None:
         outputs, sums = _results(fgraph, region)
         replacements = as_kernel([node for node in order if node in region], outputs, sums)
         replace_all(fgraph, replacements)
-        finished.update(n for n in fgraph.apply_nodes - set(order) if is_open_kernel(n))
+        [kernel] = filter(is_open_kernel, fgraph.apply_nodes - set(order))
+        finished.add(kernel)
+        while producer := _costly_producer(kernel):
+            replace_all(fgraph, as_kernel([producer], producer.outputs))
 
 
 @graph_rewriter
@@ -37,6 +40,22 @@ def is_fusable(node: Apply) -> bool:
         and type(node.op.scalar_op) in ELEMENTARY
         and all(is_supported(var.dtype) for var in (*node.inputs, *node.outputs))
     )
+
+
+def _costly_producer(kernel: Apply) -> Apply | None:
+    """A transcendental `Elemwise` that feeds `kernel` but could not join it.
+
+    As a kernel of its own it gets the vector maths. In PyMC that is every parameter with a check.
+    """
+    pending, seen = list(kernel.inputs), set()
+    while pending:
+        node = pending.pop().owner
+        if node and node not in seen and is_fusable(node) and not is_uniform(node.outputs[0]):
+            if type(node.op.scalar_op) in TRANSCENDENTAL:
+                return node
+            seen.add(node)
+            pending += node.inputs
+    return None
 
 
 def _consumers(fgraph: FunctionGraph, node: Apply) -> list[Apply]:

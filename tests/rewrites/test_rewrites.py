@@ -156,7 +156,8 @@ class TestFuse:
     def test_smaller_producers_and_partial_sums_stay_outside(self):
         m = pt.dmatrix("m")
         function = pytensor.function([k, m], cosines(pt.exp(k), m).sum(axis=0))
-        assert not inner_ops(kernels(function)[0].op.fgraph, ps.Exp)
+        shapes = [node.outputs[0].type.shape for node in kernels(function)]
+        assert shapes == [(1, None), (None, None)]
         ms = np.stack([X, -X / 2])
         close(function(-K, ms), each(cosines_in_python, np.exp(-K), ms)[0].sum(axis=0))
 
