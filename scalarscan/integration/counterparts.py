@@ -1,6 +1,7 @@
 """What scalarscan computes in place of one of PyTensor's `Elemwise` nodes."""
 
 from collections.abc import Callable
+from functools import partial
 
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
@@ -11,7 +12,9 @@ from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import is_supported
 from scalarscan.ops.tensors import elemwise
-from scalarscan.special import beta, gamma
+from scalarscan.special import beta, gamma, quantiles
+from scalarscan.special.common import in_float64
+from scalarscan.special.hypergeometric import hyp2f1_or_polynomial
 
 type Function = Callable[..., Variable]
 
@@ -22,7 +25,7 @@ _FUNCTIONS: dict[type, Function] = {
     ps.GammaIncCInv: special.gammainccinv,
     ps.BetaInc: special.betainc,
     ps.BetaIncInv: special.betaincinv,
-    ps.Hyp2F1: special.hyp2f1,
+    ps.Hyp2F1: partial(in_float64, hyp2f1_or_polynomial),
 }
 
 #: For each probability, its logarithm and the logarithm of its complement.
@@ -39,6 +42,30 @@ _COMPLEMENTS: dict[TracedFunction, Function] = {
     beta._log_betainc: special.log_betaincc,
     beta._log_betaincc: special.log_betainc,
 }
+#: For each of our functions, PyTensor's Op, and what is applied to that.
+_ORIGINALS: dict[TracedFunction, tuple[ps.ScalarOp, ...]] = {
+    gamma._gammainc: (ps.gammainc,),
+    gamma._gammaincc: (ps.gammaincc,),
+    gamma._log_gammainc: (ps.gammainc, ps.log),
+    gamma._log_gammaincc: (ps.gammaincc, ps.log),
+    beta._betainc: (ps.betainc,),
+    beta._log_betainc: (ps.betainc, ps.log),
+    beta._log_betaincc: (ps.betainc, ps.neg, ps.log1p),
+    quantiles._gammaincinv: (ps.gammaincinv,),
+    quantiles._gammainccinv: (ps.gammainccinv,),
+    quantiles._betaincinv: (ps.betaincinv,),
+    hyp2f1_or_polynomial: (ps.hyp2f1,),
+}
+
+
+def original(node: Apply) -> list[Variable] | None:
+    """PyTensor's own outputs for a `node` of one of our special functions."""
+    if not (found := _call_of(node.outputs[0], _ORIGINALS)):
+        return None
+    ops, values = found
+    for op in ops:
+        values = elemwise(op, *values)
+    return values
 
 
 def counterpart(node: Apply) -> list[Variable] | None:

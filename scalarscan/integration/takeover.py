@@ -7,13 +7,16 @@
 from typing import Any
 
 from pytensor.compile import optdb
-from pytensor.graph.rewriting.basic import dfs_rewriter, in2out, node_rewriter
+from pytensor.graph.rewriting.basic import dfs_rewriter, get_active_mode, in2out, node_rewriter
+from pytensor.link.mlx.linker import MLXLinker
+from pytensor.link.pytorch.linker import PytorchLinker
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
 from scalarscan.integration import state
-from scalarscan.integration.counterparts import counterpart
-from scalarscan.rewrites import OPTIONAL, rewrites
+from scalarscan.integration.counterparts import counterpart, original
+from scalarscan.ops.elemwise import LoopElemwise
+from scalarscan.rewrites import OPTIONAL, REQUIRED, rewrites
 from scalarscan.rewrites.fuse import is_fusable
 from scalarscan.rewrites.kernels import as_kernel
 
@@ -52,6 +55,14 @@ def local_polygamma_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable,
     return None
 
 
+@node_rewriter([LoopElemwise])
+def local_give_back(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """These backends have no `Scan`, and so no lowering of ours."""
+    cannot_loop = isinstance(get_active_mode(fgraph).linker, PytorchLinker | MLXLinker)
+    return original(node) if cannot_loop else None
+
+
+rewrites.register("scalarscan_give_back", dfs_rewriter(local_give_back), *REQUIRED, position=0.5)
 optdb.register("scalarscan_take_over", in2out(local_take_over), *OPTIONAL, position=-0.006)
 rewrites.register(
     "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=2.1

@@ -20,13 +20,16 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import cond, custom_derivative
+from scalarscan.frontend import cond, custom_derivative, fori_loop
 from scalarscan.frontend.trace import traced_once
-from scalarscan.special.common import in_float64, without_derivatives
+from scalarscan.special.common import in_float64, undefined, without_derivatives
 from scalarscan.special.hypergeometric_routes import Arguments, distance_to_pole, search
 
 #: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
 CLOSED_FORM_ORDERS = 6
+
+#: The highest degree of a polynomial beyond z = 1.
+MAX_DEGREE = 10_000
 
 
 def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
@@ -95,3 +98,24 @@ def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, k: int) -> 
 @traced_once
 def _hyp2f1(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
     return _with_slopes(a, b, c, z, 0)
+
+
+@traced_once
+def hyp2f1_or_polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
+    """F, and beyond z = 1 the polynomial that it is for some a and b, as PyTensor's is."""
+    degrees = [pt.switch(pt.eq(distance_to_pole(p), 0), -p, np.inf) for p in (a, b)]
+    degree, other = pt.minimum(*degrees), pt.switch(degrees[0] <= degrees[1], b, a)
+
+    def polynomial() -> Variable:
+        ending = without_derivatives(-degree)
+
+        def add_term(n: Variable, state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+            total, size, term = state
+            term = term * ((ending + n) * (other + n) * z / ((c + n) * (n + 1)))
+            return total + term, size + abs(term), term
+
+        total, size, _ = fori_loop(0, degree.astype("int64"), add_term, (1.0, 1.0, 1.0))
+        has_cancelled = (size > 1e7 * abs(total)) & (size > 1e7)
+        return pt.switch(has_cancelled, undefined(a, b, c, z), total)
+
+    return cond((z > 1) & (degree <= MAX_DEGREE), polynomial, lambda: _hyp2f1(a, b, c, z))

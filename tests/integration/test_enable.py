@@ -7,6 +7,8 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 import scipy.special
+from pytensor.compile.mode import get_mode
+from pytensor.graph.fg import FunctionGraph
 from pytensor.scalar.loop import ScalarLoop as UpstreamLoop
 from pytensor.tensor.elemwise import Elemwise
 
@@ -92,7 +94,7 @@ class TestEnabled:
             (lambda: pt.gammaincinv(k, x), "gammaincinv"),
             (lambda: pt.gammainccinv(k, x), "gammainccinv"),
             (lambda: pt.betaincinv(k, 2, x), "betaincinv"),
-            (lambda: pt.hyp2f1(k, 1, 2, x), "hyp2f1"),
+            (lambda: pt.hyp2f1(k, 1, 2, x), "hyp2f1_or_polynomial"),
             (lambda: pt.log(pt.gammainc(k, x)), "log_gammainc"),
             (lambda: pt.log(1 - pt.gammainc(k, x)), "log_gammaincc"),
             (lambda: pt.log1p(-pt.gammaincc(k, x)), "log_gammainc"),
@@ -145,6 +147,16 @@ class TestEnabled:
         z = ps.complex128("z")
         y = Elemwise(UpstreamLoop([z], [z * z]))(2, x + 1j)
         close(run(y, {x: [1.0]}), [-4])
+
+    def test_hyp2f1_keeps_its_polynomials_beyond_one(self):
+        got = run(pt.hyp2f1(k, 3, 4, x), {k: [-2.0, -2, 0, 0.5], x: [0.5, 3, 9, 3]})
+        close(got, [0.4, 1.9, 1, np.nan])
+
+    @pytest.mark.parametrize("backend", ["PYTORCH", "MLX"])
+    def test_backends_without_loops_get_pytensors_ops_back(self, backend):
+        fgraph = FunctionGraph([k, x], [pt.log(pt.gammaincc(k, x))])
+        get_mode(backend).optimizer.rewrite(fgraph)
+        assert [node.op.scalar_op for node in fgraph.toposort()] == [ps.gammaincc, ps.log]
 
     def test_trigamma_leaves_object_mode(self):
         function = pytensor.function([k], derivatives(pt.psi(k), k, 2)[1:])
