@@ -39,4 +39,6 @@ def mode(target: Literal["cpu", "cuda", "scan"]) -> Mode:
 
 def _unfused() -> RewriteDatabaseQuery:
     """All rewrites but fusion, whose `Composite` NumPy would run one element at a time."""
-    return RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion", "inplace"])
+    return RewriteDatabaseQuery(
+        include=["fast_run"], exclude=["fusion", "add_mul_fusion", "inplace"]
+    )

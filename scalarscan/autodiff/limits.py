@@ -4,12 +4,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from scalarscan._compat import Apply, Variable, ps
+from scalarscan._compat import Apply, Graph, Variable, ps
 from scalarscan.autodiff.control_flow import extend_body, record
 from scalarscan.autodiff.orders import Order, Orders, closure, highest
 from scalarscan.autodiff.tangents import Tangents, differentiate
 from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholder
 from scalarscan.ops.converge import Converge
+from scalarscan.ops.liveness import Positions, live_variables, positions
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import is_float, nan_if
 
@@ -71,7 +72,8 @@ def converge_as_loop(
         if not order:
             flags.append(_value_steady(before, after, rtol, atol))
         elif d.any_of([before, after], (order,)):
-            flags.append(_derivative_steady(loop, d, before, after, order, rtol))
+            steady = _derivative_steady(loop, d, before, after, order, rtol)
+            flags += _history(loop, steady, _delay(op))
         settled[order] = _all(flags)
         if closure([order]) != carried:  # Others can keep the loop going after this one.
             was_settled[order] = loop.add(FALSE)
@@ -107,6 +109,33 @@ def converge_as_loop(
         for (order, j), member in results.items()
     }
     return [*record(outputs, d), has_settled(())]
+
+
+def _delay(op: Converge) -> int:
+    """The most steps that a change in the state or an input takes to reach the watched value.
+
+    A derivative can rest for fewer steps than that and then move again.
+    """
+
+    def read(graph: Graph, outputs: Positions) -> Positions:
+        return positions(graph.inputs, live_variables(graph, outputs))
+
+    members = frozenset(range(op.n_state))
+    watched = read(op.watch, frozenset({0})) & members
+    steps, reached = 1, read(op.step, watched)
+    while (wider := read(op.step, (watched | reached) & members)) != reached:
+        steps, reached = steps + 1, wider
+    return steps
+
+
+def _history(loop: _LoopState, flag: Variable, steps: int) -> list[Variable]:
+    """`flag` in each of the last `steps` steps."""
+    flags = [flag]
+    for _ in range(steps - 1):
+        earlier = loop.add(FALSE)
+        loop.update[earlier] = flags[-1]
+        flags.append(earlier)
+    return flags
 
 
 def _value_steady(before: Variable, after: Variable, rtol: Variable, atol: Variable) -> Variable:

@@ -6,13 +6,17 @@ the body is typed again here.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from pytensor import config
 
 from scalarscan._compat import Apply, Constant, Variable, ps
+from scalarscan.ops.algebra import call, cast, op_of
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.primitives import Dtypes, is_float
+from scalarscan.ops.primitives import ARITHMETIC, TRANSCENDENTAL, Dtypes, is_float
+
+_FLOAT_FUNCTIONS = (ARITHMETIC | TRANSCENDENTAL) - {ps.PolyGamma}
 
 
 class Kind(NamedTuple):
@@ -65,6 +69,22 @@ def signature(
     return _resolve(op, kinds, python)
 
 
+def convert(var: Variable, kind: Kind, dtype: str, op: ps.ScalarOp, result: str) -> Variable:
+    """The scalar `var` as the operand of `dtype` that `op` reads to give a `result`."""
+    is_float_operand = is_float(dtype) or (is_float(result) and type(op) in _FLOAT_FUNCTIONS)
+    if kind == Kind.weak_like("int64") and is_float_operand:
+        return cast(_as_float(var), dtype if is_float(dtype) else result)
+    return cast(var, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _as_float(var: Variable) -> Variable:
+    """A weak integer computed in floats, in which ``2**-i`` is not 0 and ``2**i`` does not wrap."""
+    if isinstance(op_of(var), ps.Add | ps.Sub | ps.Mul | ps.Neg | ps.Pow):
+        return call(var.owner.op, *map(_as_float, var.owner.inputs))
+    return cast(var, "float64")
+
+
 def kind_of_literal(var: Constant) -> Kind:
     is_default = var.dtype in ("int64", config.floatX)
     return Kind.weak_like(var.dtype) if is_default else Kind(var.dtype)
@@ -92,10 +112,10 @@ def _resolve(
         operands, results = op.resolve_dtypes(tuple(kind.dtype for kind in kinds))
         return operands, [Kind.weak_like(dtype) for dtype in results]
 
-    meets_float = any(map(is_float, strong))
+    adapts = any(map(is_float, strong)) or "uint64" in strong  # With int64 that would give a float.
     dtypes = tuple(
         _python_type(kind.dtype)
-        if kind.weak and (meets_float or is_number or is_float(kind.dtype))
+        if kind.weak and (adapts or is_number or is_float(kind.dtype))
         else kind.dtype
         for kind, is_number in zip(kinds, python, strict=True)
     )

@@ -1,5 +1,7 @@
 """Say what is wrong with a callable in the terms of the person who wrote it."""
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from scalarscan._compat import Apply, OpFromGraph, Variable
 from scalarscan.ops.primitives import is_supported
 
 COMPARISONS = "On tensors `==` and `!=` compare the Python objects: use pt.eq and pt.neq instead."
+_BOOL_OPERAND = re.compile(r"'TensorVariable' and 'bool'|'bool' and 'TensorVariable'")
 ONE_ELEMENT = (
     "It runs for one element at a time, so its arguments are scalars and only elementwise "
     "operations apply to them. Reduce, index or reshape before or after the loop, and keep "
@@ -23,6 +26,7 @@ def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
         raise TypeError(
             f"{role} must be a function, got {function!r}. Wrap an expression in a lambda."
         )
+    _check_arity(role, function, args)
     try:
         return function(*args)
     except TypeError as error:
@@ -32,7 +36,7 @@ def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
                 "`min` or `max`), which is not known while the graph is built. Use ss.cond or "
                 "pt.switch to choose, &, | and ~ to combine, and pt.minimum or pt.maximum."
             ) from error
-        if "Cannot cast True or False" in str(error):
+        if "Cannot cast True or False" in str(error) or _BOOL_OPERAND.search(str(error)):
             raise TypeError(f"{role} mixes a Python bool with tensors. {COMPARISONS}") from error
         if "cannot be converted to Python" in str(error):
             raise TypeError(
@@ -43,7 +47,24 @@ def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
     except IndexError as error:
         if isinstance(error, np.exceptions.AxisError) or "0-dimensional" in str(error):
             raise TypeError(f"{role} indexes a scalar, or uses its axes. {ONE_ELEMENT}") from error
+        if "only integers" in str(error):
+            raise TypeError(f"{role} indexes an array with a tensor. {ONE_ELEMENT}") from error
         raise
+
+
+def _check_arity(role: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Some built-in functions do not say.
+        return
+    try:
+        signature.bind(*args)
+    except TypeError:
+        raise TypeError(
+            f"{role} is called with {len(args)} arguments, but takes {signature}. A state is one "
+            "argument however many members it has; fori_loop passes the counter before it, and a "
+            "partial derivative gets the result before the arguments."
+        ) from None
 
 
 def not_elementwise(role: str, node: Apply) -> TypeError:

@@ -1,5 +1,6 @@
 """Lazy branches, and functions with their own derivatives."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -61,7 +62,9 @@ def custom_derivative(
     """
 
     @wraps(f)
-    def function(*args: Any) -> Any:
+    def function(*args: Any, **keywords: Any) -> Any:
+        if keywords:
+            args = _positional(f, args, keywords)
         name = getattr(f, "__name__", "<lambda>").replace("<lambda>", "custom_derivative")
         if len(partials) > len(args):
             raise TypeError(
@@ -72,6 +75,16 @@ def custom_derivative(
             return _trace_with_partials(trace, f, partials, args)
 
     return function
+
+
+def _positional(f: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    bound = inspect.signature(f).bind(*args, **keywords)
+    if bound.kwargs:
+        raise TypeError(
+            f"Arguments {', '.join(bound.kwargs)} have no position, so no partial derivative "
+            "belongs to them. Pass every argument up to them, or bind them with functools.partial."
+        )
+    return bound.args
 
 
 def _trace_with_partials(

@@ -1,28 +1,45 @@
 """Read the tensor graph that a callable built as an elementwise computation."""
 
+import itertools
+import secrets
 from collections.abc import Callable, Container, Iterator, Sequence
 
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable
+from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, ancestors
 from scalarscan.frontend.dtypes import Kind, kind_of_literal, signature
 from scalarscan.ops.primitives import Dtypes, stop_gradient
 from scalarscan.ops.tensors import elemwise
 
 
-def birth(var: Variable) -> int:
-    """The position of `var` among all variables ever created."""
-    return int(var.auto_name.removeprefix("auto_"))
-
-
 def now() -> int:
-    return birth(pt.TensorVariable(pt.dscalar, None))
+    """The number that the next variable would get in its `auto_name`."""
+    return next(Variable.__count__)
+
+
+def made_since(var: Variable, start: int) -> bool:
+    return start < int(var.auto_name.removeprefix("auto_")) < now()
+
+
+def _skip_ahead() -> None:
+    """Move to numbers that no unpickled variable has: those keep another process's names."""
+    Variable.__count__ = itertools.count(now() + secrets.randbits(48))
+
+
+def depends_on_dummy(var: Variable) -> bool:
+    return any(getattr(ancestor.tag, "is_dummy", False) for ancestor in ancestors([var]))
 
 
 def _only_broadcasts(node: Apply) -> bool:
     return isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
+
+
+def _checks_only_parameters(node: Apply) -> bool:
+    value, *conditions = node.inputs
+    return depends_on_dummy(value) and not any(map(depends_on_dummy, conditions))
 
 
 def is_elementwise_function(op: OpFromGraph) -> bool:
@@ -56,6 +73,7 @@ class Reader:
     """
 
     def __init__(self) -> None:
+        _skip_ahead()
         self.start = now()
         self._equivalent: dict[Variable, Variable] = {}
         self._kinds: dict[Variable, Kind] = {}
@@ -63,13 +81,22 @@ class Reader:
 
     def unwrap(self, var: Variable, since: int) -> Variable:
         """`var` without the wrappers made `since` that do nothing to an element."""
-        while (node := var.owner) is not None and birth(var) > since:
+        while (node := var.owner) is not None and made_since(var, since):
             if var in self._equivalent:
                 var = self._equivalent[var]
             elif _only_broadcasts(node):
                 var = node.inputs[0]
             elif isinstance(node.op, ZeroGrad | DisconnectedGrad):
                 [self._equivalent[var]] = elemwise(stop_gradient, *node.inputs)
+            elif isinstance(node.op, DimShuffle) and self._can_shuffle_operands(node, since):
+                source = node.inputs[0]
+                shuffled = [x.dimshuffle(node.op.new_order) for x in source.owner.inputs]
+                self._equivalent[var] = source.owner.op.make_node(*shuffled).outputs[source.index]
+            elif isinstance(node.op, CheckAndRaise) and _checks_only_parameters(node):
+                # The check stays outside, on a zero. PyMC may turn that into -inf, not an error.
+                value, *conditions = node.inputs
+                verdict = node.op(pt.zeros((), value.dtype), *conditions)
+                self._equivalent[var] = pt.switch(pt.eq(verdict, 0), value, verdict)
             elif isinstance(node.op, OpFromGraph) and is_elementwise_function(node.op):
                 inlined = node.op.fgraph.bind(node.inputs)
                 self._equivalent.update(zip(node.outputs, inlined, strict=True))
@@ -77,9 +104,14 @@ class Reader:
                 break
         return var
 
+    def _can_shuffle_operands(self, node: Apply, since: int) -> bool:
+        """Whether ``f(x)[:, None]`` is ``f(x[:, None])``, which keeps `f` under the mask."""
+        [source] = node.inputs
+        return bool(self.operands(source, since)) and not depends_on_dummy(source)
+
     def operands(self, var: Variable, since: int) -> list[Variable]:
         """The operands of `var` if an `Elemwise` made `since` computes it; otherwise none."""
-        if var.owner and isinstance(var.owner.op, Elemwise) and birth(var) > since:
+        if var.owner and isinstance(var.owner.op, Elemwise) and made_since(var, since):
             return [self.unwrap(operand, since) for operand in var.owner.inputs]
         return []
 
@@ -102,4 +134,4 @@ class Reader:
 
 def is_literal(var: Variable, since: int) -> bool:
     """Whether `var` is a number written in a callable, which nobody can differentiate in."""
-    return isinstance(var, Constant) and var.ndim == 0 and birth(var) > since
+    return isinstance(var, Constant) and var.ndim == 0 and made_since(var, since)

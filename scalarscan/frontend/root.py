@@ -28,6 +28,9 @@ from scalarscan.ops.tensors import elemwise
 #: The value and the slope of the function at a point.
 type Linearize = Callable[[Variable], list[Variable]]
 
+#: The factor by which bisection moves towards an end that is 0 or infinite.
+LEAP = 256
+
 
 def root(
     f: Callable[[Any], Any],
@@ -134,9 +137,11 @@ def _newton(
         value, slope = linearize(old.x)
         step = pt.switch(pt.eq(value, 0), 0, value / slope)
         x = old.x - step
-        # Rounding in f can keep tiny steps from shrinking: f is then flat, or they go to and fro.
-        stalls = pt.eq(value, old.value) | ((step * old.step < 0) & (abs(step) >= abs(old.step)))
+        # Rounding in f can keep tiny steps from shrinking: f is then flat, or they cross the root.
+        is_flat = pt.eq(value, old.value) & pt.eq(step, old.step)
+        stalls = is_flat | ((pt.sign(value) * old.value < 0) & (abs(step) >= abs(old.step)))
         found = (abs(step) <= atol + rtol * abs(x)) | (stalls & (abs(step) < noise * abs(x)))
+        found &= pt.eq(value, 0) | pt.isfinite(slope)
         return _Search(x, step, value, found & pt.isfinite(x))
 
     last = while_loop(
@@ -146,7 +151,7 @@ def _newton(
         max_steps=max_steps,
         on_max_steps="last",
     )
-    return last.x, ~last.found & ~pt.isnan(last.x)
+    return last.x, ~last.found
 
 
 class _BracketedSearch(NamedTuple):
@@ -204,10 +209,14 @@ def _safeguarded_newton(
     )
     # A sign change can also be a pole, where f grows as the bracket closes.
     at_pole = abs(last.value) > 1e3 * (1 + pt.maximum(abs(at_lo), abs(at_hi)))
-    return last.x, (~last.found & ~pt.isnan(last.x)) | at_pole
+    return last.x, ~last.found | at_pole
 
 
 def _middle(low: Variable, high: Variable) -> Variable:
-    """The midpoint, or a doubling step towards an infinite end."""
-    upward, downward = low + pt.maximum(abs(low), 1), high - pt.maximum(abs(high), 1)
-    return pt.switch(pt.isinf(high), upward, pt.switch(pt.isinf(low), downward, low / 2 + high / 2))
+    """The midpoint, or of the exponents if the ends differ by orders of magnitude."""
+    small, large = pt.minimum(abs(low), abs(high)), pt.maximum(abs(low), abs(high))
+    geometric = pt.switch(pt.eq(small, 0), large / LEAP, pt.sqrt(small) * pt.sqrt(large))
+    size = pt.switch(pt.isinf(large), pt.maximum(small * LEAP, 1), geometric)
+    is_wide = large > 4 * LEAP * small
+    one_signed = pt.switch(low >= 0, size, pt.switch(high <= 0, -size, 0))
+    return pt.switch(is_wide | pt.isinf(large), one_signed, low / 2 + high / 2)

@@ -11,7 +11,7 @@ from pytensor import config
 
 from scalarscan._compat import Constant, Variable, ancestors
 from scalarscan.frontend import errors
-from scalarscan.frontend.dtypes import Kind, join
+from scalarscan.frontend.dtypes import Kind, convert, join
 from scalarscan.frontend.reader import Reader, is_literal, now, postorder
 from scalarscan.frontend.stabilize import stabilize
 from scalarscan.frontend.state import flatten, unflatten
@@ -78,7 +78,7 @@ class Trace:
     def dummy(self, kind: Kind, name: str) -> Variable:
         """A 0-d tensor that stands for one element of an argument of a callable."""
         var = pt.scalar(name, dtype=kind.dtype)
-        var.tag.weak = kind.weak
+        var.tag.weak, var.tag.is_dummy = kind.weak, True
         self._dummies.add(var)
         self._scalars[var] = placeholder(kind.dtype)
         return var
@@ -96,8 +96,10 @@ class Trace:
             if operands := reader.operands(var, self._start):
                 node = var.owner
                 results = tuple(reader.kind(output).dtype for output in node.outputs)
-                dtypes = reader.operand_dtypes[node]
-                inputs = [cast(scalars[x], t) for x, t in zip(operands, dtypes, strict=True)]
+                inputs = [
+                    convert(scalars[x], reader.kind(x), dtype, node.op.scalar_op, results[0])
+                    for x, dtype in zip(operands, reader.operand_dtypes[node], strict=True)
+                ]
                 scalars.update(zip(node.outputs, scalarize(node, inputs, results), strict=True))
             else:
                 scalars[var] = self._leaf(var, argument)

@@ -18,7 +18,7 @@ from scalarscan.rewrites.kernels import (
     on_kernels,
     replace_kernels,
 )
-from scalarscan.rewrites.lazy_switch import lazy_bodies, lazy_switch
+from scalarscan.rewrites.lazy_switch import lazy_bodies, lazy_kernel
 from scalarscan.rewrites.merge import merge_derivatives
 from scalarscan.rewrites.zero_slope import zero_slope
 
@@ -35,7 +35,7 @@ optdb.register("scalarscan", rewrites, *REQUIRED, position=47)
 rewrites.register("scalarscan_merge", merge_derivatives, *OPTIONAL, position=1)
 rewrites.register("scalarscan_kernels", dfs_rewriter(local_make_kernel), *REQUIRED, position=2)
 rewrites.register("scalarscan_fuse", fuse_into_kernels, *OPTIONAL, position=3)
-rewrites.register("scalarscan_lazy_switch", on_kernels(lazy_switch), *OPTIONAL, position=4)
+rewrites.register("scalarscan_lazy_switch", replace_kernels(lazy_kernel), *OPTIONAL, position=4)
 rewrites.register("scalarscan_zero_slope", on_kernels(zero_slope), *OPTIONAL, position=4.2)
 rewrites.register("scalarscan_expand", on_kernels(expand), *REQUIRED, position=5)
 rewrites.register("scalarscan_prune", on_kernels(prune), *OPTIONAL, position=6)

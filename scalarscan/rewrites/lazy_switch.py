@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from functools import partial, reduce
 
-from scalarscan._compat import Apply, Constant, Graph, Variable, ancestors, ps
+from pytensor.graph.rewriting.basic import get_active_mode
+from pytensor.link.jax.linker import JAXLinker
+
+from scalarscan._compat import Apply, Constant, FunctionGraph, Graph, Variable, ancestors, ps
 from scalarscan.ops.algebra import call, constant, op_of
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import freeze, substitute, transform
+from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain
 
@@ -29,9 +33,20 @@ class Guard(Branch):
     """A `Branch` that this rewrite made, and so leaves alone."""
 
 
-def lazy_switch(graph: Graph) -> Graph:
-    """`graph` with each costly node inside a `Branch` on the condition that it is needed."""
-    while lazier := _guard_one(graph):
+def lazy_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    # JAX may differentiate the kernel in a seed, and then needs the partial where that is zero.
+    test_seeds = not isinstance(get_active_mode(fgraph).linker, JAXLinker)
+    graph = lazy_switch(node.op.fgraph, test_seeds)
+    return Kernel.like(node.op, graph).make_node(*node.inputs).outputs
+
+
+def lazy_switch(graph: Graph, test_seeds: bool = False) -> Graph:
+    """`graph` with each costly node inside a `Branch` on the condition that it is needed.
+
+    With `test_seeds`, a derivative is not needed where its seed turns out to be zero, as it does
+    when a constant mask has been folded into the seed.
+    """
+    while lazier := _guard_one(graph, test_seeds):
         graph = lazier
     return graph
 
@@ -45,11 +60,11 @@ def lazy_bodies(graph: Graph) -> Graph:
     return transform(graph, visit)
 
 
-def _guard_one(graph: Graph) -> Graph | None:
+def _guard_one(graph: Graph, test_seeds: bool) -> Graph | None:
     costly = [n for n in graph.toposort() if op_cost(n.op) >= MIN_COST or not is_speculable(n.op)]
     if not costly:
         return None
-    demand = _demand(graph)
+    demand = _demand(graph, test_seeds)
     for node in costly:
         condition = _either(demand.get(var, NEVER) for var in node.outputs)
         # What is computed from the node cannot decide whether it runs.
@@ -91,7 +106,7 @@ def _holds(var: Variable, value: bool) -> Condition:
     return frozenset({frozenset({(var, value)})})
 
 
-def _demand(graph: Graph) -> dict[Variable, Condition]:
+def _demand(graph: Graph, test_seeds: bool) -> dict[Variable, Condition]:
     """For each variable, a condition outside which its value does not reach the outputs."""
     nonzero = _nonzero(graph)
     demand = dict.fromkeys(graph.outputs, ALWAYS)
@@ -102,8 +117,10 @@ def _demand(graph: Graph) -> dict[Variable, Condition]:
             limits[1:] = _holds(node.inputs[0], True), _holds(node.inputs[0], False)
         elif isinstance(node.op, Chain):
             seed = node.inputs[0]
-            is_nonzero = call(ps.neq, seed, constant(0, seed.dtype))
-            limits[1] = _both(nonzero.get(seed, ALWAYS), _holds(is_nonzero, True))
+            limits[1] = nonzero.get(seed, ALWAYS)
+            if test_seeds:
+                is_nonzero = call(ps.neq, seed, constant(0, seed.dtype))
+                limits[1] = _both(limits[1], _holds(is_nonzero, True))
         for var, limit in zip(node.inputs, limits, strict=True):
             demand[var] = _either([demand.get(var, NEVER), _both(needed, limit)])
     return demand

@@ -156,7 +156,8 @@ def _continued_fraction(k: Variable, x: Variable) -> Variable:
 def _away_from_centre(k: Variable, x: Variable) -> _Tail:
     is_upper = x >= k + 1.5
     total = cond(is_upper, lambda: _continued_fraction(k, x), lambda: _series(k, x))
-    factor = pt.switch(is_upper, k * total, total)
+    # Beside an exponent below -1e18 the fraction's 1 / x is lost, and k / x could underflow.
+    factor = pt.switch(is_upper, k * pt.switch(x > 1e19, total * x, total), total)
     return _Tail(_log_poisson(k, x), factor, is_upper, pt.switch(is_upper, 1, k) / total)
 
 

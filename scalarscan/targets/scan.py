@@ -1,7 +1,7 @@
 """Lower a kernel to PyTensor's own Ops: each loop is a `Scan` that keeps only its last state."""
 
 import pytensor.tensor as pt
-from pytensor.compile.mode import Mode
+from pytensor.compile.mode import FAST_COMPILE, Mode
 from pytensor.graph.rewriting.basic import get_active_mode
 from pytensor.raise_op import CheckAndRaise
 
@@ -16,7 +16,10 @@ _NOT_IN_BODIES = ("canonicalize", "stabilize", "specialize", "uncanonicalize", "
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     op = node.op
-    target = _Tensors(op.ndim, get_active_mode(fgraph).excluding(*_NOT_IN_BODIES))
+    mode = get_active_mode(fgraph)
+    if type(mode) is not Mode:  # Such as `DebugMode`, which cannot link a `Scan`'s body.
+        mode = FAST_COMPILE
+    target = _Tensors(op.ndim, mode.excluding(*_NOT_IN_BODIES))
     # An operand that only a branch or a step reads must have the right shape all the same.
     model = target.fill(target.number(False, "bool"), node.inputs)
     results = [pt.second(model, var) for var in target.evaluate(op.fgraph, node.inputs)]

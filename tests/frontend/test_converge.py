@@ -86,3 +86,9 @@ def test_float32_settles_at_its_own_precision(mode):
     results = run(derivatives(ss.converge(lambda s: (s + k / s) / 2, 1.0), k), {k: [2, 9]}, mode)
     assert results[0].dtype == "float32"
     close(results, [[2**0.5, 3], [2**-1.5, 1 / 6]], rtol=1e-6)
+
+
+def test_warm_start_of_a_state_whose_members_take_turns(mode):
+    x = pt.dvector("x")
+    y, _ = ss.converge(lambda s: (s[1] / 2, s[0] / 2 + x), (2.0, 4.0))
+    close(run(derivatives(y, x), {x: [3.0]}, mode), [[2], [2 / 3]])

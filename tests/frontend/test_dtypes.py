@@ -31,6 +31,8 @@ x32, x64, n8, n32 = pt.fvector("x32"), pt.dvector("x64"), pt.bvector("n8"), pt.i
         (lambda i, s: s + i / 2, 0, "float64"),
         (lambda i, s: s + 1, n8, "int8"),
         (lambda i, s: s + i, n32, "int64"),
+        (lambda i, s: s * 3 + i, np.uint64(1), "uint64"),
+        (lambda i, s: s + 2**i, 0, "int64"),
         (lambda i, s: s / 2, n32, "float64"),
         (lambda i, s: s ^ (x32 > i), False, "bool"),
         (lambda i, s: s + 1, False, "int64"),
@@ -69,3 +71,8 @@ def test_weak_values_follow_floatx_only_if_they_meet_no_float():
         alone, met = (ss.fori_loop(0, 3, lambda i, s: s + 1 / (i + 3), s) for s in (0.0, x64))
         assert alone.dtype == "float32"
         close(run(met, {x64: [0.0]}), [1 / 3 + 1 / 4 + 1 / 5], rtol=1e-15)
+
+
+def test_weak_integers_that_meet_a_float_are_computed_as_floats(mode):
+    body = lambda i, s: (s[0] + 2**-i, s[1] + 1 / 2**i)  # noqa: E731
+    close(run(ss.fori_loop(0, 70, body, (x64, x64)), {x64: [0.0]}, mode), [[2], [2]])

@@ -64,3 +64,9 @@ def test_custom_derivative_inside_a_loop_and_with_several_results(mode):
     curvature = -np.sin(inner) * slope**2 - np.cos(inner) * inner
     expected = [np.sin(inner), np.cos(inner) * slope, curvature]
     close(run(derivatives(y, x, 2), {x: xs}, mode), expected)
+
+
+def test_custom_derivative_takes_keywords():
+    x = pt.dvector("x")
+    f = ss.custom_derivative(lambda a, b: a - b, None, lambda y, a, b: 5.0)
+    close(run(derivatives(f(b=x, a=1.0), x), {x: [3.0]}), [[-2], [5]])

@@ -77,3 +77,22 @@ def test_float32_stays_float32(mode):
     y = ss.root(lambda x: x * x - k, 1, bracket=(0, 100))
     assert y.dtype == "float32"
     close(run(y, {k: [2, 9]}, mode), [2**0.5, 3], rtol=1e-6)
+
+
+def test_newton_never_returns_a_point_that_is_no_root():
+    k, c = pt.dvector("k"), pt.fvector("c")
+    infinite_slope = ss.root(lambda x: pt.sqrt(x) - k, 0.0)
+    no_root = ss.root(lambda x: (x - 10_000) ** 2 + c, 10_003.0)
+    close(
+        run([infinite_slope, no_root], {k: [2, 3, 0], c: [1, 2, 5]}),
+        [[np.nan, np.nan, 0], [np.nan] * 3],
+    )
+    with pytest.raises(RuntimeError, match="root of"):
+        run(ss.root(lambda x: pt.log(x) - k, 10.0, on_max_steps="raise"), {k: [0.0]})
+
+
+def test_bracket_that_spans_many_orders_of_magnitude():
+    k, logs = pt.dvector("k"), np.array([-200.0, 0.3, 200])
+    positive = ss.root(lambda x: pt.log(x) - k, 1.0, bracket=(0, np.inf))
+    anywhere = ss.root(lambda x: pt.arcsinh(x) - k, 1.0, bracket=(-np.inf, np.inf))
+    close(run([positive, anywhere], {k: logs}), [np.exp(logs), np.sinh(logs)], rtol=1e-12)

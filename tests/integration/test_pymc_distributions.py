@@ -181,3 +181,11 @@ def test_the_cdf_is_evaluated_only_for_censored_rows(family):
     [graph] = [n.op.fgraph for n in kernels(function) if inner_ops(n.op.fgraph, ss.ScalarLoop)]
     [guard] = [op for op in inner_ops(graph, Guard) if inner_ops(op.if_true, ss.ScalarLoop)]
     assert len(inner_ops(guard.if_true, ss.ScalarLoop)) == len(inner_ops(graph, ss.ScalarLoop))
+
+
+def test_a_log_cdf_with_its_parameter_check_can_be_a_loop_body():
+    quantile = ss.root(lambda x: pm.logcdf(pm.Normal.dist(0, a), x) - pt.log(value), 0.0)
+    function = pytensor.function([a, value], quantile)
+    close(function(2, [0.1, 0.7]), scipy.stats.norm(0, 2).ppf([0.1, 0.7]))
+    with pytest.raises(ParameterValueError):
+        function(-2, [0.1])

@@ -9,6 +9,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.graph.replace import clone_replace, graph_replace, vectorize_graph
 
 import scalarscan as ss
@@ -99,3 +100,18 @@ def test_import_is_light():
     script = "import sys, scalarscan; print(sorted({'pymc', 'jax', 'cupy'} & set(sys.modules)))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert done.stdout.strip() == b"[]"
+
+
+def test_a_tensor_from_another_process_is_an_input_whatever_its_name():
+    r = pt.exp(pt.dscalar("u"))
+    for number in (0, int(r.auto_name[5:]) + 12, 2**70):  # As unpickling would leave it.
+        r.auto_name = f"auto_{number}"
+        cost = ss.fori_loop(0, 3, lambda i, s: s + r, 0.0) + r
+        assert run(pt.grad(cost, r), {r: 1.0}, "FAST_COMPILE") == 4
+
+
+def test_debug_mode():
+    k = pt.dvector("k")
+    close(
+        run(ss.fori_loop(0, 2, lambda i, s: s * k, k), {k: K}, DebugMode(check_c_code=False)), K**3
+    )

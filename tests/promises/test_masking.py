@@ -71,3 +71,9 @@ def test_an_op_that_raises_does_so_only_for_active_elements(target):
     close(run(y, {x: [-2.0, 3.0]}, ss.mode(target)), [-2, 6])
     with pytest.raises(ArithmeticError, match="not positive"):
         run(y, {x: np.array([-0.5, 3.0])}, ss.mode(target))
+
+
+def test_no_nan_from_an_arm_that_adds_an_axis_afterwards(mode):
+    x, y = pt.dvectors("x", "y")
+    z = ss.cond(x[:, None] > 0, lambda: pt.sqrt(x)[:, None] * y, lambda: 0.0)
+    close(run(pt.grad(z.sum(), x), {x: [-1.0, 4.0], y: [1.0, 3.0]}, mode), [0, 1])

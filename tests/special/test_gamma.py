@@ -88,6 +88,11 @@ def test_huge_shape_below_the_mean(at):
     close(at((1e8, 99950000))["P"], [2.85464213995863e-7], rtol=1e-10)
 
 
+def test_tiny_shape_and_huge_argument(at):
+    got = at((1e-20, 1e300), (1e-300, 1e155))
+    close([got["logQ"], got["dlogQ_dk"]], [[-1e300, -1e155], [1e20, 1e300]])
+
+
 def test_end_points_have_their_limits(at):
     got = at((0.5, 0), (1, 0), (3, 0), (3, INF), (INF, 2), (0, 2))
     close(got["P"], [0, 0, 0, 1, 0, 1])

@@ -48,3 +48,9 @@ def test_grad_of_a_graph_that_holds_pytensors_gradient():
     k = pt.dscalar("k")
     slope = as_jax([k], pt.grad(ss.special.gammaincc(k, 1.75), k))
     close(jax.value_and_grad(slope)(2.5), [0.268941112825706, -0.102814511154674], rtol=1e-10)
+
+
+def test_grad_in_a_seed_that_is_zero():
+    x, w = pt.dvectors("x", "w")
+    slope = pt.grad((w * ss.fori_loop(0, 2, lambda i, s: s * x, 1.0)).sum(), x)
+    close(jax.grad(as_jax([w, x], slope.sum()))(np.array([0.0, 1.0]), np.full(2, 3.0)), [6, 6])
