@@ -71,7 +71,8 @@ def _log_tail(op: Any, value: Variable, *inputs: Variable, upper: bool) -> Varia
     else:
         node = op.make_node(*inputs)
         size, parameters = op.size_param(node), op.dist_params(node)
-    result, conditions = _TAILS[type(op)](value, *parameters, upper=upper)
+    wide = [var.astype("float64") for var in (value, *parameters)]
+    result, conditions = _TAILS[type(op)](*wide, upper=upper)
     return maybe_resize(_checked(result, conditions), size)
 
 
@@ -88,7 +89,9 @@ def _censored_counts(
     [value] = values
     # An unbounded side is marked by the variable itself.
     logp = _logprob(op, values, rv, lower, rv)
-    at_upper = pm.logccdf(rv, value - 1, warn_rvs=False)
+    at_upper = pm.logccdf(rv, pt.ceil(value.astype(logp.dtype)) - 1, warn_rvs=False)
+    if lower is not rv:
+        at_upper = pt.switch(pt.eq(lower, upper), 0, at_upper)
     logp = pt.switch(pt.eq(value, upper), at_upper, pt.switch(value > upper, -np.inf, logp))
     if lower is rv:
         return logp

@@ -78,7 +78,8 @@ def student_t(
         ends = pt.switch(t < 0, small, large), pt.switch(t < 0, large, small)
         return log_beta_tail(nu / 2, nu / 2, *ends, upper=upper)
 
-    result = _on_support(value, value <= -np.inf, value >= np.inf, inside, upper)
+    reach = 1e150 * sigma  # Beyond it t**2 overflows.
+    result = _on_support(value, value - mu <= -reach, value - mu >= reach, inside, upper)
     return result, {"nu > 0": nu > 0, "sigma > 0": sigma > 0}
 
 

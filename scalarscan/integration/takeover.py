@@ -1,7 +1,7 @@
 """Put our counterparts in place of PyTensor's Ops, as graphs are built and as they are compiled.
 
-`pt.grad` runs before any rewrite, so only a replacement at the moment of building gives
-``log(gammaincc(k, x))`` a gradient that is right in the tail. The rewrites catch the rest.
+`pt.grad` runs before any rewrite, so only a replacement at the moment of building gives them our
+derivatives.
 """
 
 from typing import Any
@@ -15,6 +15,7 @@ from pytensor.tensor.elemwise import Elemwise
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
 from scalarscan.integration import state
 from scalarscan.integration.counterparts import counterpart, original
+from scalarscan.integration.logarithms import log_form
 from scalarscan.ops.elemwise import LoopElemwise
 from scalarscan.rewrites import OPTIONAL, REQUIRED, rewrites
 from scalarscan.rewrites.fuse import is_fusable
@@ -37,14 +38,18 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    if "__call__" in vars(Elemwise):
+    if vars(Elemwise).get("__call__") is _call:
         del Elemwise.__call__
 
 
 @node_rewriter([Elemwise])
 def local_take_over(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Replace nodes that were built before `enable`, or without calling their Op."""
-    return counterpart(node) if state.is_active() and type(node.op) is Elemwise else None
+    """Replace logarithms of probabilities, and nodes that were built before `enable`."""
+    if not state.is_active() or type(node.op) is not Elemwise:
+        return None
+    if isinstance(node.op.scalar_op, ps.Log | ps.Log1p | ps.Log1mexp):
+        return [var.astype(node.outputs[0].dtype) for var in log_form(node) or ()] or None
+    return counterpart(node)
 
 
 @node_rewriter([Elemwise])
@@ -64,6 +69,8 @@ def local_give_back(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None
 
 rewrites.register("scalarscan_give_back", dfs_rewriter(local_give_back), *REQUIRED, position=0.5)
 optdb.register("scalarscan_take_over", in2out(local_take_over), *OPTIONAL, position=-0.006)
+# Again once copies and new axes between a probability and its logarithm are out of the way.
+optdb.register("scalarscan_take_over_again", in2out(local_take_over), *OPTIONAL, position=1.4)
 rewrites.register(
     "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=2.1
 )

@@ -27,8 +27,7 @@ def betainc(a: Any, b: Any, x: Any) -> Variable:
     """The regularised incomplete beta function I(a, b, x): the CDF of Beta(a, b).
 
     It is NaN unless ``a >= 0``, ``b >= 0`` and ``0 <= x <= 1``. A shape of 0 or infinity gives the
-    limit, except where there is none: if both are 0 or both infinite, at ``a = x = 0``, and at
-    ``b = 0, x = 1``.
+    limit, unless both are 0 or both infinite. As in SciPy, it is 0 at x = 0 and 1 at x = 1.
     """
     return in_float64(_betainc, a, b, x)
 
@@ -60,7 +59,7 @@ def log_beta_tail(a: Any, b: Any, x: Any, y: Any, *, upper: bool) -> Variable:
 def in_domain(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
     """Whether I has a value or a limit."""
     signs = (a >= 0) & (b >= 0) & (x >= 0) & (y >= 0)
-    return signs & (a + b > 0) & (a + x > 0) & (b + y > 0) & ((a < np.inf) | (b < np.inf))
+    return signs & (a + b > 0) & ((a < np.inf) | (b < np.inf))
 
 
 def density_at_zero(a: Variable, b: Variable) -> Variable:
@@ -130,7 +129,7 @@ def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped
         # the other derivatives their limits.
         point = pt.switch(x > 0, x, TINY)
         tail = beta_tail(a, pt.switch(b > 0, b, 1e-100), point, y)
-        infinite = pt.switch(x > 0, 0, -np.inf * a) + pt.switch(b > 0, 0, pt.log(b))
+        infinite = pt.switch(x > 0, 0, -np.inf * (a + TINY)) + pt.switch(b > 0, 0, pt.log(b))
         other = pt.exp(tail.exponent) * tail.factor
         value = pt.switch(tail.is_upper, pt.log1p(-other), tail.exponent + pt.log(tail.factor))
         density = pt.exp(tail.exponent - pt.log(point * y)) * tail.front

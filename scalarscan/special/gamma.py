@@ -229,7 +229,7 @@ def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Var
         other = pt.exp(tail.exponent) * tail.factor
         value = pt.switch(is_own, tail.exponent + pt.log(tail.factor), pt.log1p(-other))
         odds = pt.exp(tail.exponent - pt.log(x)) * tail.factor / (1 - other)
-        return value, sign * tail.elasticity * pt.switch(is_own, pt.reciprocal(x), odds)
+        return value, sign * pt.switch(is_own, tail.elasticity / x, tail.elasticity * odds)
 
     def edge() -> tuple[Variable, Variable]:
         # The logarithm that tends to -inf has the derivative log(x / k) in k.

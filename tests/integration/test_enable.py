@@ -96,6 +96,7 @@ class TestEnabled:
             (lambda: pt.betaincinv(k, 2, x), "betaincinv"),
             (lambda: pt.hyp2f1(k, 1, 2, x), "hyp2f1_or_polynomial"),
             (lambda: pt.log(pt.gammainc(k, x)), "log_gammainc"),
+            (lambda: pt.log(pt.gammainc(k, x).copy()), "log_gammainc"),
             (lambda: pt.log(1 - pt.gammainc(k, x)), "log_gammaincc"),
             (lambda: pt.log1p(-pt.gammaincc(k, x)), "log_gammainc"),
             (lambda: pt.log(pt.betainc(k, 2, x)), "log_betainc"),
@@ -104,11 +105,25 @@ class TestEnabled:
         ],
     )
     def test_which_function_is_used(self, build, name):
-        assert str(build().owner.op) == name
+        fgraph = FunctionGraph([k, x], [build()])
+        get_mode("NUMBA").excluding("scalarscan", "inplace").optimizer.rewrite(fgraph)
+        assert str(fgraph.outputs[0].owner.op) == name
 
-    def test_gradient_of_a_logarithm_in_the_far_tail(self):
-        y = pt.log1mexp(pt.log(pt.gammainc(k, 900)))
-        close(run(derivatives(y, k), {k: [3.0]}), [[-887.086135433515], [5.88072277116139]], 1e-10)
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    def test_gradients_of_logarithms_in_the_far_tail(self, dtype):
+        a = pt.vector("a", dtype=dtype)
+        p, q = pt.gammainc(a, 900), pt.gammaincc(a, 900)
+        forms = [pt.log(q), pt.log(1 - p), pt.log1p(-p), pt.log1mexp(pt.log(p))]
+        results = run([var for y in forms for var in derivatives(y, a)], {a: [3.0]})
+        rtol = 1e-10 if dtype == "float64" else 1e-6
+        close(results, [[-887.086135433515], [5.88072277116139]] * 4, rtol)
+
+    def test_the_probability_under_a_logarithm_stays_in_the_graph(self):
+        q = pt.gammaincc(k, x)  # Q(2, 1) = 2 / e, and its slope in x is -1 / e.
+        cost = (q + pt.log(q)).sum()
+        outputs = [*pt.grad(cost, [q, x]), pt.grad(cost + x.sum(), x, consider_constant=[q])]
+        close(run(outputs, {k: [2.0], x: [1.0]}), [[1 + np.e / 2], [-1 / np.e - 0.5], [1]])
+        close(run(pt.log(1 - q), {q: [0.5]}), [np.log(0.5)])
 
     def test_infinite_density_at_a_point_that_does_not_move(self):
         r = pt.dscalar("r")

@@ -157,6 +157,16 @@ def test_two_sided_truncation_far_in_either_tail():
         close(slope, float((steps[1] - steps[0]) / 2e-20), atol=1e-11)
 
 
+def test_counts_censored_at_a_fraction_or_at_an_unsigned_zero():
+    counts = pt.vector("counts", dtype="uint8")
+    outputs = [
+        censored(pm.Poisson.dist(a), 2.5),
+        pm.logp(pm.Censored.dist(pm.Poisson.dist(a), None, np.uint8([0, 3])), counts),
+    ]
+    at_fraction, unsigned = run(outputs, {a: 2, counts: [0, 3]})
+    close([at_fraction, *unsigned], scipy.stats.poisson(2).logsf([2, -1, 2]))
+
+
 def test_two_sided_censoring_and_truncation_of_counts():
     poisson, counts = scipy.stats.poisson(3), np.array([39, 40, 41, 42, 43])
     outputs = [

@@ -20,7 +20,7 @@ POINTS = TABLE["a"], TABLE["b"], TABLE["x"]
 
 OUTSIDE = [
     (-1, 2, 0.5), (2, -1, 0.5), (2, 3, -0.1), (2, 3, 1.1), (-1, 2, 0), (2, -1, 1), (2, 3, inf),
-    (nan, 2, 0), (2, nan, 1), (2, 3, nan), (0, 0, 0.5), (inf, inf, 0.5), (0, 2, 0), (2, 0, 1),
+    (nan, 2, 0), (2, nan, 1), (2, 3, nan), (0, 0, 0.5), (inf, inf, 0.5),
 ]  # fmt: skip
 
 
@@ -182,6 +182,12 @@ def test_limits_of_the_shapes():
     assert_allclose(logs["a"][[0, 2, 3]], [np.log(0.25), np.log(0.25), 0])
     assert np.isfinite(logs["a"][1])
     assert_array_equal(logs["b"], [0, inf, inf, 0])
+
+
+def test_end_points_win_over_a_shape_of_zero():
+    a, b, x = [0, 2], [2, 0], np.array([0.0, 1])
+    assert_array_equal(probability()(a, b, x)[""], [0, 1])
+    assert_array_equal(log_tail()(a, b, x, 1 - x)[""], [-inf, 0])
 
 
 @pytest.mark.parametrize("point", OUTSIDE)
