@@ -112,3 +112,9 @@ def test_functions_of_cudas_own_library(cuda):
     names, xs = ["erfinv", "erfcinv", "j0", "j1", "i0", "i1"], np.linspace(0.1, 0.9, 9)
     outputs = ss.custom_derivative(lambda x: tuple(getattr(pt, name)(x) for name in names))(k)
     close(pytensor.function([k], outputs, cuda)(xs), [getattr(special, name)(xs) for name in names])
+
+
+def test_axes_are_shuffled_as_pytensor_does_it():
+    x, values = pt.tensor(shape=(2, 1, 3)), np.arange(6.0).reshape(2, 1, 3)
+    shuffled = linker._dimshuffle(x.dimshuffle(2, "x", 0).owner.op, values)
+    close(shuffled, values[:, 0].T[:, None])
