@@ -61,7 +61,8 @@ def measure(gammaincc: Callable[..., Any], mode: Any) -> Result:
 
 def main() -> None:
     print(f"scalarscan {ss.__version__}: Q = gammaincc(k, x) and dQ/dk, in float64")
-    print(f"Errors are the worst relative ones on {len(reference_rows()['k'])} reference rows.")
+    rows = len(reference_rows()["k"])
+    print(f"Errors are the worst relative ones on {rows} reference rows; nan if any row is NaN.")
     print(f"Times are for {SIZE:,} elements, k from 0.1 to 100, NumPy arrays in and out.\n")
     print(f"{'':24}{'error of Q':>11}{'of dQ/dk':>10}{'ns/element':>12}{'speed':>8}{'compile':>9}")
 
@@ -69,7 +70,7 @@ def main() -> None:
         value, gradient = (f"{error:.0e}" for error in result.errors)
         print(
             f"{name:24}{value:>11}{gradient:>10}{result.seconds / SIZE * 1e9:12.1f}"
-            f"{baseline.seconds / result.seconds:7.1f}x{result.compile_seconds:8.1f}s",
+            f"{baseline.seconds / result.seconds:7.2f}x{result.compile_seconds:8.1f}s",
             flush=True,
         )
 
