@@ -1,15 +1,15 @@
 """Loops over elements."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from scalarscan._compat import Constant, Variable, ps
 from scalarscan.frontend import errors
-from scalarscan.frontend.dtypes import Kind, join
-from scalarscan.frontend.state import flatten, flatten_like, unflatten
+from scalarscan.frontend.dtypes import Kind
+from scalarscan.frontend.state import flatten, unflatten
+from scalarscan.frontend.steps import trace_step
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
 from scalarscan.ops.converge import Converge
@@ -43,7 +43,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
     with Trace("fori_loop") as trace:
         first, last = _count(trace, lower, "lower"), _count(trace, upper, "upper")
         counter = trace.dummy(Kind.weak_like("int64"), "i")
-        step = _trace_step(trace, "body", body, init, counter)
+        step = trace_step(trace, "body", body, init, before=[counter])
         [i] = trace.read([counter])
         _, *final = ScalarLoop.build(
             last if is_constant(first, 0) else call(ps.sub, last, first),
@@ -90,7 +90,7 @@ def while_loop(
     with Trace("while_loop") as trace:
         check_on_max_steps(trace.name, on_max_steps)
         limit = _count(trace, max_steps, "max_steps", signed=False)
-        step = _trace_step(trace, "body", body, init)
+        step = trace_step(trace, "body", body, init)
         condition = trace.call("cond", cond, step.argument)
         errors.check_condition(f"The result of {trace.role('cond')}", condition)
         [test] = trace.read([trace.tensor(condition, trace.role("cond"))], "cond")
@@ -144,7 +144,7 @@ def converge(
     with Trace("converge") as trace:
         check_on_max_steps(trace.name, on_max_steps)
         limit = _count(trace, max_steps, "max_steps", signed=False)
-        body = _trace_step(trace, "step", step, init)
+        body = trace_step(trace, "step", step, init)
         watched = body.state[0]
         if watch is not None:
             picked = flatten(trace.call("watch", watch, body.argument), "result")
@@ -165,46 +165,6 @@ def converge(
         message = exhaustion_message(trace.name, step)
         final = guard(final, call(ps.invert, settled), on_max_steps, message)
         return unflatten(init, trace.finish(final, body.kinds))
-
-
-@dataclass
-class _Step:
-    """A traced step of a loop, as scalar variables."""
-
-    #: The state of dummies that the callable received.
-    argument: Any
-    kinds: list[Kind]
-    init: list[Variable]
-    state: list[Variable]
-    update: list[Variable]
-
-
-def _trace_step(
-    trace: Trace, argument: str, function: Callable[..., Any], init: Any, *leading: Variable
-) -> _Step:
-    """Trace `function` until the state that it returns fits the dtypes that it was given."""
-    members = flatten(init)
-    if not members:
-        raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
-    initial = trace.tensors(members, "init")
-    kinds = [trace.kind(var) for var in initial]
-    while True:
-        dummies = [trace.dummy(kind, path) for kind, path in zip(kinds, members, strict=True)]
-        state = unflatten(init, dummies)
-        result = trace.call(argument, function, *leading, unflatten(init, dummies))
-        returned = flatten_like(init, result, trace.role(argument))
-        errors.check_no_python_bool(trace.role(argument), returned)
-        update = trace.tensors(returned, argument)
-        widened = [join(kind, trace.kind(var)) for kind, var in zip(kinds, update, strict=True)]
-        if widened == kinds:
-            return _Step(
-                state,
-                kinds,
-                trace.read_as(initial, kinds, "init"),
-                trace.read(dummies),
-                trace.read_as(update, kinds, argument),
-            )
-        kinds = widened
 
 
 def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:

@@ -1,0 +1,56 @@
+"""Trace the function that takes a state to the next."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from scalarscan._compat import Variable
+from scalarscan.frontend import errors
+from scalarscan.frontend.dtypes import Kind, join
+from scalarscan.frontend.state import flatten, flatten_like, unflatten
+from scalarscan.frontend.trace import Trace
+
+
+@dataclass
+class Step:
+    """A traced step of a loop, as scalar variables."""
+
+    #: The state of dummies that the callable received.
+    argument: Any
+    kinds: list[Kind]
+    init: list[Variable]
+    state: list[Variable]
+    update: list[Variable]
+
+
+def trace_step(
+    trace: Trace,
+    argument: str,
+    function: Callable[..., Any],
+    init: Any,
+    before: Sequence[Any] = (),
+    after: Sequence[Any] = (),
+) -> Step:
+    """Trace ``function(*before, state, *after)`` until its result fits the dtypes of `state`."""
+    members = flatten(init)
+    if not members:
+        raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
+    initial = trace.tensors(members, "init")
+    kinds = [trace.kind(var) for var in initial]
+    while True:
+        dummies = [trace.dummy(kind, path) for kind, path in zip(kinds, members, strict=True)]
+        state = unflatten(init, dummies)
+        result = trace.call(argument, function, *before, unflatten(init, dummies), *after)
+        returned = flatten_like(init, result, trace.role(argument))
+        errors.check_no_python_bool(trace.role(argument), returned)
+        update = trace.tensors(returned, argument)
+        widened = [join(kind, trace.kind(var)) for kind, var in zip(kinds, update, strict=True)]
+        if widened == kinds:
+            return Step(
+                state,
+                kinds,
+                trace.read_as(initial, kinds, "init"),
+                trace.read(dummies),
+                trace.read_as(update, kinds, argument),
+            )
+        kinds = widened
