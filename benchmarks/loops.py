@@ -1,5 +1,6 @@
 """Workloads on loops that a user might write."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +46,9 @@ def rk4_step(y: Any, r: Any) -> Any:
     return y + RK4_DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
 
 
-def rk4(*, gradient: bool = False) -> Workload:
+def rk4(size: int = 65_536, *, gradient: bool = False) -> Workload:
     rng = np.random.default_rng(0)
-    values = rng.uniform(0.01, 0.5, size := 65_536), rng.uniform(0.5, 2, size)
+    values = rng.uniform(0.01, 0.5, size), rng.uniform(0.5, 2, size)
     inputs = y0, r = pt.dvectors("y0", "r")
 
     def results(y: Any) -> list[Any]:
@@ -92,8 +93,8 @@ def lambert_step(w: Any, z: Any, exp: Callable[[Any], Any]) -> Any:
     return (w * e - z) / (e * (w + 1))
 
 
-def lambert() -> Workload:
-    values = [np.exp(np.random.default_rng(0).uniform(-3, 8, size := 65_536))]
+def lambert(size: int = 65_536) -> Workload:
+    values = [np.exp(np.random.default_rng(0).uniform(-3, 8, size))]
     z = pt.dvector("z")
 
     def ours() -> list[Any]:
@@ -135,3 +136,69 @@ def lambert() -> Workload:
         "hand-written Numba": by_hand(one_element, *values),
     }
     return Workload("lambert", size, contenders, [scipy.special.lambertw(values[0]).real])
+
+
+def mandelbrot_step(x: Any, y: Any, real: Any, imaginary: Any) -> tuple[Any, Any]:
+    return x * x - y * y + real, 2 * x * y + imaginary
+
+
+def is_bounded(x: Any, y: Any) -> Any:
+    return x * x + y * y <= 4
+
+
+def escape_count(real: float, imaginary: float) -> int:
+    x, y, count = 0.0, 0.0, 0
+    while count < MANDELBROT_STEPS and x * x + y * y <= 4:
+        x, y, count = x * x - y * y + real, 2 * x * y + imaginary, count + 1
+    return count
+
+
+def skewed(size: int = 512 * 512) -> Workload:
+    """Escape counts on the smallest square grid that has `size` points, in shuffled order."""
+    side = math.isqrt(size - 1) + 1
+    grid = np.meshgrid(np.linspace(-2, 1, side), np.linspace(-1.5, 1.5, side))
+    order = np.random.default_rng(0).permutation(side * side)[:size]
+    values = [axis.ravel()[order] for axis in grid]
+    inputs = pt.dvectors("real", "imaginary")
+
+    def ours() -> list[Any]:
+        *_, count = ss.while_loop(
+            lambda s: is_bounded(s[0], s[1]),
+            lambda s: (*mandelbrot_step(s[0], s[1], *inputs), s[2] + 1),
+            (0.0, 0.0, 0),
+            max_steps=MANDELBROT_STEPS,
+            on_max_steps="last",
+        )
+        return [count]
+
+    def upstream() -> list[Any]:
+        x, y, real, imaginary = (ps.float64() for _ in range(4))
+        count, z = ps.int64(), mandelbrot_step(x, y, real, imaginary)
+        op = UpstreamLoop([x, y, count], [*z, count + 1], [real, imaginary], until=~is_bounded(*z))
+        start = np.float64(0), np.float64(0), np.int64(0)
+        return [Elemwise(op)(MANDELBROT_STEPS, *start, *inputs)[2]]
+
+    def in_jax(real: Any, imaginary: Any) -> list[Any]:
+        import jax
+        import jax.numpy as jnp
+
+        def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            i, x, y, count, live = state
+            x, y = mandelbrot_step(x, y, real, imaginary)
+            return i + 1, x, y, count + live, live & is_bounded(x, y)
+
+        zero = jnp.zeros_like(real)
+        start = 0, zero, zero, zero.astype(int), zero == 0
+        return [
+            jax.lax.while_loop(lambda s: (s[0] < MANDELBROT_STEPS) & s[4].any(), step, start)[3]
+        ]
+
+    contenders = {
+        "scalarscan": compiled(inputs, ours, values, ss.mode("cpu")),
+        **in_both_modes("upstream ScalarLoop", inputs, upstream, values),
+        "JAX": jitted(in_jax, *values),
+        "hand-written Numba": by_hand(escape_count, *values),
+    }
+    # A few orbits are chaotic, so their counts depend on rounding. None of the first points' do.
+    expected = [escape_count(*point) for point in zip(*(v[:2000] for v in values), strict=True)]
+    return Workload("skewed", size, contenders, [np.array(expected)])
