@@ -1,13 +1,17 @@
 """PyTensor modes that choose a target."""
 
+import os
+from numbers import Integral
 from typing import Literal
 
 from pytensor.compile.mode import NUMBA, Mode
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.vm import VMLinker
 
+from scalarscan.targets.cpu.linker import ThreadedLinker
 
-def mode(target: Literal["cpu", "cuda", "scan"]) -> Mode:
+
+def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
     """A PyTensor `Mode` that runs loops on `target`.
 
     Parameters
@@ -20,10 +24,16 @@ def mode(target: Literal["cpu", "cuda", "scan"]) -> Mode:
 
         "scan": each loop is a `Scan` over whole tensors that keeps only its last state, and NumPy
         runs the graph. It is slow, but compiles nothing and can be inspected with `dprint`.
+    threads
+        For "cpu", the most threads that a kernel may use. One with little work uses fewer. Results
+        and errors are the same, to the bit, for any number.
     """
+    _check_threads(target, threads)
     match target:
         case "cpu":
-            return NUMBA
+            if threads == 1:
+                return NUMBA
+            return Mode(ThreadedLinker(int(threads)), NUMBA.provided_optimizer)
         case "scan":
             return Mode(VMLinker(use_cloop=False, c_thunks=False), _unfused())
         case "cuda":
@@ -35,6 +45,17 @@ def mode(target: Literal["cpu", "cuda", "scan"]) -> Mode:
         f"Unknown target {target!r}. Choose 'cpu', 'cuda' or 'scan'; for JAX pass mode='JAX' to "
         "PyTensor."
     )
+
+
+def _check_threads(target: str, threads: int) -> None:
+    if isinstance(threads, bool) or not isinstance(threads, Integral):
+        raise TypeError(f"`threads` must be an integer, such as os.cpu_count(), got {threads!r}.")
+    if threads < 1:
+        raise ValueError(f"`threads` must be at least 1, got {threads}.")
+    if threads > 1 and target != "cpu":
+        raise ValueError(f"`threads` is an option of the 'cpu' target, not of {target!r}.")
+    if threads > 1 and os.name != "posix":
+        raise NotImplementedError("More than one thread needs POSIX threads. Pass threads=1.")
 
 
 def _unfused() -> RewriteDatabaseQuery:

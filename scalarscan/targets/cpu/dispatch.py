@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numba
 import numpy as np
@@ -19,16 +20,20 @@ from pytensor.link.numba.dispatch.basic import (
 )
 from pytensor.link.numba.dispatch.vectorize_codegen import compute_itershape
 
-from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.kernel import Kernel
 from scalarscan.targets.cache import digest
-from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu import llvm_ir, tasks
+from scalarscan.targets.cpu.elementwise import generate
 from scalarscan.targets.cpu.group import Foreign, slot
+from scalarscan.targets.cpu.linker import thread_count
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.machine import TILE
 from scalarscan.targets.cpu.native import link
-from scalarscan.targets.cpu.program import Program, generate
+from scalarscan.targets.cpu.program import Program
+from scalarscan.targets.cpu.threads import N_KERNEL_ARGUMENTS, NULL, elements_per_thread, runner
 from scalarscan.targets.maths import IN_C_LIBRARY, PORTABLE, VECTOR
 
 #: As NumPy does, ask Linux for huge pages from this size on: page faults would dominate otherwise.
@@ -36,34 +41,65 @@ HUGE_PAGES_FROM_BYTES = 4 << 20
 MADV_HUGEPAGE, PAGE = 14, 4096
 
 
+class CpuOp(Protocol):
+    """An Op that `funcify_kernel` can run. Its inputs broadcast together.
+
+    An output is 0-d or has the broadcast shape, but for length 1 where its type says so.
+    """
+
+    ndim: int
+    threads: int
+
+    def program(self, node: Apply) -> Program: ...
+
+
 class CpuKernel(Kernel):
-    """A `Kernel` that Numba runs as SIMD code."""
+    """A `Kernel` that Numba runs as SIMD code, on up to `threads` threads."""
+
+    __props__ = (*Kernel.__props__, "threads")
+
+    def __init__(self, *args: Any, threads: int = 1) -> None:
+        super().__init__(*args)
+        self.threads = threads
+
+    def program(self, node: Apply) -> Program:
+        return generate(node)
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
-        program = generate(node)
-        lanes = " and ".join(map(str, sorted(set(program.widths))))
-        slow = [f"{each.op} runs lane by lane: it has no vector form" for each in program.foreign]
-        in_library = {
-            str(inner.op)
-            for inner in nested_nodes(self.fgraph)
-            if type(inner.op) in IN_C_LIBRARY and VECTOR[type(inner.op)] is PORTABLE[type(inner.op)]
-        }
-        slow += [f"{name} runs lane by lane, in the C library" for name in sorted(in_library)]
-        return f"cpu, {lanes} lanes", slow
+        return describe_program(self.program(node), self.threads, self.fgraph)
+
+
+def describe_program(program: Program, threads: int, *graphs: Graph) -> tuple[str, list[str]]:
+    """Where the program of the scalar `graphs` runs, and what in it takes a slow path and why."""
+    target = f"cpu, {' and '.join(map(str, sorted(set(program.widths))))} lanes"
+    if threads > 1:
+        share = max(elements_per_thread(program.cost), TILE)
+        target += f", up to {threads} threads, one for every {share:,} elements"
+    slow = [f"{each.op} runs lane by lane: it has no vector form" for each in program.foreign]
+    in_library = {
+        str(inner.op)
+        for graph in graphs
+        for inner in nested_nodes(graph)
+        if type(inner.op) in IN_C_LIBRARY and VECTOR[type(inner.op)] is PORTABLE[type(inner.op)]
+    }
+    slow += [f"{name} runs lane by lane, in the C library" for name in sorted(in_library)]
+    return target, slow
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    return CpuKernel.like(node.op).make_node(*node.inputs).outputs
+    op = node.op
+    kernel = CpuKernel(op.fgraph, op.summed, op.ndim, op.sources, threads=thread_count(fgraph))
+    return kernel.make_node(*node.inputs).outputs
 
 
 @register_funcify_and_cache_key(CpuKernel)
-def numba_funcify_CpuKernel(
-    op: CpuKernel, node: Apply, **kwargs: Any
-) -> tuple[Callable[..., Any], str | None]:
-    program = generate(node)
+def funcify_kernel(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
+    program = op.program(node)
+    team_symbol = runner() if op.threads > 1 else None
     symbol = link(program.source)
     foreign = [_numba_function(each) for each in program.foreign]
     patterns = tuple(var.type.broadcastable for var in node.inputs)
+    output_patterns = tuple(var.type.broadcastable for var in node.outputs)
     results = [
         types.Array(numba.from_dtype(np.dtype(var.dtype)), var.ndim, "C") for var in node.outputs
     ]
@@ -72,7 +108,7 @@ def numba_funcify_CpuKernel(
     @numba.extending.intrinsic
     def launch(typing_context: Any, arrays: types.Type) -> Any:
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-            call = _Call(context, builder, program)
+            call = _Call(context, builder, program, symbol, team_symbol, op.threads)
             inputs = [
                 context.make_array(kind)(context, builder, value)
                 for kind, value in zip(arrays, cgutils.unpack_tuple(builder, args[0]), strict=True)
@@ -84,7 +120,7 @@ def numba_funcify_CpuKernel(
                 else [int64(1)] * op.ndim
             )
             outputs = call.run(
-                symbol, inputs, shape, results, [function for function, _ in foreign]
+                inputs, shape, results, output_patterns, [function for function, _ in foreign]
             )
             return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
 
@@ -96,12 +132,14 @@ def numba_funcify_CpuKernel(
     keys = [key for _, key in foreign]
     if None in keys:
         return function, None
-    return function, digest(symbol, patterns, str(result), program.messages, keys, _own_source())
+    code = symbol, team_symbol, op.threads, program.board_bytes, program.scratch_bytes
+    arrays = patterns, output_patterns, str(result)
+    return function, digest(code, arrays, program.messages, keys, _own_source())
 
 
 @cache
 def _own_source() -> str:
-    return Path(__file__).read_text()
+    return "".join(Path(file).read_text() for file in (__file__, tasks.__file__))
 
 
 def _numba_function(foreign: Foreign) -> tuple[Any, str | None]:
@@ -109,39 +147,44 @@ def _numba_function(foreign: Foreign) -> tuple[Any, str | None]:
     return numba_funcify_and_cache_key(foreign.op, node=Apply(foreign.op, inputs, outputs))
 
 
+@dataclass
 class _Call:
     """Emits, in a Numba function, one call of a kernel."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, program: Program) -> None:
-        self.context, self.builder, self.program = context, builder, program
+    context: Any
+    builder: ir.IRBuilder
+    program: Program
+    symbol: str
+    #: That of `threads.runner`, or None for one thread.
+    team_symbol: str | None
+    threads: int
 
     def run(
         self,
-        symbol: str,
         inputs: Sequence[Any],
         shape: list[Value],
         results: Sequence[types.Array],
+        patterns: Sequence[Sequence[bool]],
         functions: Sequence[Any],
     ) -> list[Value]:
         context, builder, convention = self.context, self.builder, self.context.call_conv
-        outputs = [self._allocate(kind, shape[: kind.ndim]) for kind in results]
+        outputs = [
+            self._allocate(
+                kind, [int64(1) if is_one else shape[i] for i, is_one in enumerate(ones)]
+            )
+            for kind, ones in zip(results, patterns, strict=True)
+        ]
+        n_bytes = self.program.board_bytes + self.program.scratch_bytes
         scratch_type = types.Array(types.uint8, 1, "C")
-        scratch = self._allocate(scratch_type, [int64(self.program.scratch_bytes)])
+        scratch = self._allocate(scratch_type, [int64(n_bytes)])
         strides = [s for array in inputs for s in cgutils.unpack_tuple(builder, array.strides)]
         thunks = [self._thunk(*pair) for pair in zip(self.program.foreign, functions, strict=True)]
-        arguments = [
+        tables = [
             self._table(POINTER, [array.data for array in (*inputs, *outputs)]),
             self._table(INT64, shape + strides),
             self._table(POINTER, thunks),
-            scratch.data,
         ]
-        pointers = [types.voidptr] * len(arguments)
-        kernel = cgutils.get_or_insert_function(
-            builder.module, convention.get_function_type(types.int64, pointers), symbol
-        )
-        status, failure = convention.call_function(
-            builder, kernel, types.int64, pointers, arguments
-        )
+        status, failure = self._launch(tables, scratch.data)
         context.nrt.decref(builder, scratch_type, scratch._getvalue())
 
         values = [array._getvalue() for array in outputs]
@@ -154,6 +197,28 @@ class _Call:
                     convention.return_user_exc(builder, RuntimeError, (message,))
             convention.return_status_propagate(builder, status)
         return values
+
+    def _launch(self, tables: list[Value], memory: Value) -> tuple[Any, Value]:
+        """Call the kernel, with `memory` for its board and this thread's scratch space."""
+        builder, program = self.builder, self.program
+        board, scratch = memory, builder.gep(memory, [int64(program.board_bytes)])
+        tasks.reset(builder, board)
+        function = self._declare(self.symbol, N_KERNEL_ARGUMENTS)
+        arguments = [*tables, board, scratch, NULL]
+        if self.team_symbol is not None:
+            threads = min(self.threads, tasks.MAX_CHUNKS)
+            numbers = program.scratch_bytes, threads, len(program.foreign)
+            arguments = [scratch, builder.bitcast(function, POINTER), *tables, board]
+            arguments += [builder.inttoptr(int64(number), POINTER) for number in numbers]
+            function = self._declare(self.team_symbol, len(arguments))
+        pointers = [types.voidptr] * len(arguments)
+        return self.context.call_conv.call_function(
+            builder, function, types.int64, pointers, arguments
+        )
+
+    def _declare(self, symbol: str, n_pointers: int) -> ir.Function:
+        kind = self.context.call_conv.get_function_type(types.int64, [types.voidptr] * n_pointers)
+        return cgutils.get_or_insert_function(self.builder.module, kind, symbol)
 
     def _allocate(self, kind: types.Array, shape: list[Value]) -> Any:
         builder = self.builder

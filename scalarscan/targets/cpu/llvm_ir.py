@@ -75,6 +75,14 @@ def minimum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
     return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
+def maximum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
+    return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
+def divide_up(builder: ir.IRBuilder, count: Value, divisor: Value) -> Value:
+    return builder.udiv(builder.add(count, builder.sub(divisor, int64(1))), divisor)
+
+
 def _merge(builder: ir.IRBuilder, *incoming: tuple[ir.Block, Sequence[Value]]) -> list[Value]:
     phis = [builder.phi(value.type) for value in incoming[0][1]]
     for block, values in incoming:

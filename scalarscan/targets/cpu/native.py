@@ -11,7 +11,9 @@ import llvmlite.binding as llvm
 
 from scalarscan.targets.cache import cached_binary, digest
 from scalarscan.targets.cpu.machine import host
-from scalarscan.targets.cpu.program import ENTRY
+
+#: The function that a source offers. It is renamed after the source when loaded.
+ENTRY = "scalarscan_kernel"
 
 _lock = threading.Lock()
 

@@ -1,0 +1,146 @@
+"""The program of an elementwise kernel: cut the arrays into tiles, each of them a task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from scalarscan._compat import Apply
+from scalarscan.ops.graph import captured
+from scalarscan.ops.kernel import is_uniform
+from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.group import Frame, Group
+from scalarscan.targets.cpu.llvm_ir import BIT, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.machine import TILE
+from scalarscan.targets.cpu.program import Program, ProgramBuilder
+from scalarscan.targets.cpu.tasks import Task
+from scalarscan.targets.cpu.tiles import Column, Operand, Tile
+from scalarscan.targets.cpu.work import expected_cost
+from scalarscan.targets.legalize import legalize
+from scalarscan.targets.maths import VECTOR
+
+#: Partial sums within a tile. It is fixed, so that a sum has the same bits on every processor.
+SUM_LANES = 16
+
+
+def generate(node: Apply) -> Program:
+    graph = legalize(node.op.fgraph, VECTOR)
+    kernel = ProgramBuilder(node)
+    builder, frame, scratch = kernel.builder, kernel.frame, kernel.scratch
+    targets = list(zip(kernel.outputs, node.op.summed, strict=True))
+
+    def prepare() -> Task:
+        operands: list[Operand] = []
+        sources = []
+        needed = set(captured(graph.outputs, ()))
+        for i, (var, data) in enumerate(zip(node.inputs, kernel.inputs, strict=True)):
+            if is_uniform(var) or graph.inputs[i] not in needed:
+                operands.append(kernel.first_element(i))
+            else:
+                operands.append(scratch.column(var.dtype))
+                array = _Array(builder, data.address, kernel.shape, kernel.strides(i), var.dtype)
+                sources.append((array, operands[-1]))
+        tile = Tile(frame, scratch, graph, operands)
+
+        def one_tile(index: Value) -> list[Value]:
+            start = builder.mul(index, int64(TILE))
+            count = llvm_ir.minimum(builder, builder.sub(kernel.size, start), int64(TILE))
+            for array, column in sources:
+                array.copy_to(column, start, count)
+            results = [scratch.column(var.dtype) for var in node.outputs]
+            tile.run(results, count)
+            parts = []
+            for result, (target, summed) in zip(results, targets, strict=True):
+                if summed:
+                    parts.append(_sum(frame, result, count))
+                else:
+                    _copy(builder, target.at(builder, start), result.address, result.dtype, count)
+            return parts
+
+        return one_tile
+
+    n_tiles = llvm_ir.divide_up(builder, kernel.size, int64(TILE))
+    sums = [target for target, summed in targets if summed]
+    return kernel.finish(n_tiles, prepare, cost=expected_cost(graph), sums=sums)
+
+
+def _copy(builder: ir.IRBuilder, target: Value, source: Value, dtype: str, count: Value) -> None:
+    size = builder.mul(count, int64(llvm_ir.bits(dtype) // 8))
+    llvm_ir.call(builder, "memcpy", POINTER, builder.bitcast(target, POINTER), source, size)
+
+
+def _sum(frame: Frame, column: Column, count: Value) -> Value:
+    """The sum of a column in float64."""
+    builder, lanes = frame.builder, Group(frame, SUM_LANES, 64)
+    zero = lanes.spread(lanes.zero("float64"))
+
+    def add(start: Value, partial: Value) -> list[Value]:
+        terms = lanes.cast(column.load(lanes, start), column.dtype, "float64")
+        present = lanes.first(builder.sub(count, start))
+        return [builder.fadd(partial, lanes.select(present, terms, zero))]
+
+    [partial] = llvm_ir.for_range(builder, count, add, [zero], stride=SUM_LANES)
+    terms = [builder.extract_element(partial, int64(lane)) for lane in range(SUM_LANES)]
+    while len(terms) > 1:
+        terms = [builder.fadd(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
+    return terms[0]
+
+
+@dataclass
+class _Array:
+    """An input with any strides, read in C order of the broadcast shape."""
+
+    builder: ir.IRBuilder
+    data: Value
+    shape: Sequence[Value]
+    strides: Sequence[Value]
+    dtype: str
+
+    def copy_to(self, column: Column, start: Value, count: Value) -> None:
+        builder = self.builder
+        step = itemsize = int64(llvm_ir.bits(self.dtype) // 8)
+        is_dense = ir.Constant(BIT, 1)
+        for length, stride in reversed(list(zip(self.shape, self.strides, strict=True))):
+            fits = builder.icmp_signed("==", stride, step)
+            is_dense = builder.and_(
+                is_dense, builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
+            )
+            step = builder.mul(step, length)
+        with builder.if_else(is_dense) as (dense, strided):
+            with dense:
+                source = builder.gep(self.data, [builder.mul(start, itemsize)])
+                _copy(builder, column.address, source, self.dtype, count)
+            with strided:
+                self._copy_rows(column, start, count)
+
+    def _copy_rows(self, column: Column, start: Value, count: Value) -> None:
+        builder = self.builder
+        index: list[Value] = []
+        for length in reversed(self.shape[1:]):
+            index.insert(0, builder.urem(start, length))
+            start = builder.udiv(start, length)
+        index.insert(0, start)
+
+        def one_row(carried: list[Value]) -> tuple[list[Value], Value]:
+            done, *index = carried
+            row = self.data
+            for i, stride in zip(index, self.strides, strict=True):
+                row = builder.gep(row, [builder.mul(i, stride)])
+            rest = builder.sub(self.shape[-1], index[-1])
+            length = llvm_ir.minimum(builder, rest, builder.sub(count, done))
+
+            def one_element(i: Value) -> None:
+                source = Column(builder.gep(row, [builder.mul(i, self.strides[-1])]), self.dtype)
+                value = builder.load(source.at(builder, int64(0)), align=1)
+                builder.store(value, column.at(builder, builder.add(done, i)))
+
+            llvm_ir.for_range(builder, length, one_element)
+            index[-1], carry = int64(0), ir.Constant(BIT, 1)
+            for axis in reversed(range(len(index) - 1)):
+                advanced = builder.add(index[axis], builder.zext(carry, INT64))
+                carry = builder.icmp_signed("==", advanced, self.shape[axis])
+                index[axis] = builder.select(carry, int64(0), advanced)
+            copied = builder.add(done, length)
+            return [copied, *index], builder.icmp_signed("<", copied, count)
+
+        llvm_ir.repeat(builder, ir.Constant(BIT, 1), [int64(0), *index], one_row)
