@@ -12,7 +12,8 @@ from scalarscan.ops.elemwise import is_dummy
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.rewrites.lazy_switch import Guard
-from scalarscan.targets.cuda.linker import CudaLinker, runs_on_host
+from scalarscan.targets.cuda.linker import CudaLinker
+from scalarscan.targets.cuda.placement import describe_transfers
 from scalarscan.targets.scan import is_lowered_loop
 
 
@@ -40,10 +41,8 @@ def explain(function: Function) -> str:
         elif is_dummy(node):
             lines.append(f"Elemwise: {node.op}")
             lines.append("  slow: it runs in Python, as the scalarscan rewrites were excluded")
-    if lines and isinstance(function.maker.linker, CudaLinker):
-        on_host = [str(node.op) for node in fgraph.toposort() if runs_on_host(node)]
-        if on_host:
-            lines.append(f"On the host, with copies of any device inputs: {_tally(on_host)}")
+    if isinstance(function.maker.linker, CudaLinker):
+        lines += describe_transfers(fgraph)
     return "\n".join(lines) or "This function has no scalarscan loops."
 
 

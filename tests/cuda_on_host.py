@@ -8,15 +8,16 @@ import ctypes
 import subprocess
 import tempfile
 from functools import cache
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 import scalarscan as ss
-from scalarscan.ops.kernel import Kernel
+from scalarscan.ops.kernel import Kernel, is_uniform
 from scalarscan.rewrites.kernels import replace_kernels
 from scalarscan.targets.cuda.nvrtc import compile_cubin
-from scalarscan.targets.cuda.program import ENTRY, arguments, generate
+from scalarscan.targets.cuda.program import ENTRY, bits_of, generate, layout
 
 BLOCKS = 3
 SHIM = f"""
@@ -26,8 +27,9 @@ SHIM = f"""
 #define __global__
 #define __shared__
 struct Index {{ unsigned x; }};
-static const Index threadIdx{{0}}, blockDim{{1}}, gridDim{{{BLOCKS}}};
-static Index blockIdx;
+static const Index threadIdx{{0}}, blockDim{{1}};
+static Index blockIdx, gridDim{{{BLOCKS}}};
+extern "C" void set_grid(unsigned x) {{ gridDim.x = x; }}
 extern "C" void set_block(unsigned x) {{ blockIdx.x = x; }}
 static void __syncthreads() {{}}
 static void atomicMax(int* at, int value) {{ if (value > *at) *at = value; }}
@@ -56,9 +58,13 @@ class HostKernel(Kernel):
             for var, summed in zip(node.outputs, self.summed, strict=True)
         ]
         failure = np.zeros((), "int32")
-        located = [(array.ctypes.data, array) for array in inputs]
-        targets = [array.ctypes.data for array in outputs]
-        numbers = arguments(node, failure.ctypes.data, shape, located, targets)
+        by_value = [is_uniform(var) for var in node.inputs]
+        numbers = [
+            *(0 if small else x.ctypes.data for x, small in zip(inputs, by_value, strict=True)),
+            *map(bits_of, compress(inputs, by_value)),
+            *(array.ctypes.data for array in (*outputs, failure)),
+            *layout(node, shape, inputs),
+        ]
         library = load(program.source)
         for block in range(BLOCKS if np.prod(shape) else 0):
             library.set_block(block)

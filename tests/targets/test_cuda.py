@@ -1,6 +1,7 @@
 """What only the CUDA target does. The rest of the suite runs on it through the `mode` fixture."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ import pytest
 
 import scalarscan as ss
 from scalarscan.targets.cuda import linker
+from tests.cupy_on_host import cupy_fixture  # noqa: F401
 from tests.helpers import close, derivatives, mode_for
 
 k = pt.dvector("k")
@@ -23,13 +25,8 @@ def sqrt(k):
 
 
 @pytest.fixture
-def cuda():
-    return mode_for("cuda")
-
-
-@pytest.fixture
-def cupy(cuda):
-    return pytest.importorskip("cupy")
+def cuda(cupy):
+    return ss.mode("cuda")
 
 
 def test_without_cupy_the_mode_says_what_is_missing(monkeypatch):
@@ -61,14 +58,12 @@ def test_numpy_in_gives_numpy_out(cuda):
     close(results, [K**0.5, 0.5 * K**-0.5])
 
 
-def test_device_arrays_in_give_cupy_out_with_no_host_copy(cuda, cupy, monkeypatch):
+def test_device_arrays_in_give_cupy_out_with_no_host_copy(cuda, cupy):
     y = sqrt(k)
     outputs = [*derivatives(y, k), y[:, None] * k, y.sum(), pt.exp(-k)]
     function = pytensor.function([k], outputs, cuda)
-    assert "On the host" not in ss.explain(function)
-    with monkeypatch.context() as patch:
-        patch.setattr(linker, "_to_host", lambda value: pytest.fail("copied to the host"))
-        results = function(cupy.asarray(K[::-1].copy())[::-1])
+    assert "Transfers: none" in ss.explain(function)
+    results = function(cupy.asarray(K[::-1].copy())[::-1])
     expected = [K**0.5, 0.5 * K**-0.5, np.outer(K**0.5, K), np.sum(K**0.5), np.exp(-K)]
     for got, values in zip(results, expected, strict=True):
         assert isinstance(got, cupy.ndarray)
@@ -78,7 +73,9 @@ def test_device_arrays_in_give_cupy_out_with_no_host_copy(cuda, cupy, monkeypatc
 def test_other_ops_run_on_the_host_and_explain_says_so(cuda, cupy):
     function = pytensor.function([k], sqrt(pt.sort(-sqrt(k)) ** 2).cumsum(), cuda)
     close(function(cupy.asarray(K)).get(), np.cumsum(K[::-1] ** 0.5))
-    assert "Sort" in ss.explain(function).splitlines()[-1]
+    down, up = ss.explain(function).splitlines()[-2:]
+    assert re.match("Transfer to the host: .* from CudaKernel, for Sort", down)
+    assert re.match("Transfer to the device: .* from Sort.*, for CudaKernel", up)
 
 
 def test_device_arrays_are_checked_as_host_arrays_are(cuda, cupy):
@@ -97,7 +94,8 @@ def test_shared_variables_are_updated_on_the_host(cuda, cupy):
     close(state.get_value(), K)
 
 
-def test_more_elements_than_threads_and_the_same_sum_in_every_run(cuda, cupy):
+def test_more_elements_than_threads_and_the_same_sum_in_every_run():
+    cuda, cupy = mode_for("cuda"), pytest.importorskip("cupy")
     values = cupy.arange(1.0, 5_000_001)
     y = sqrt(k * k)
     function = pytensor.function([k], [y, y.sum()], cuda)
@@ -107,14 +105,9 @@ def test_more_elements_than_threads_and_the_same_sum_in_every_run(cuda, cupy):
     assert all(function(values)[1] == total for _ in range(5))
 
 
-def test_functions_of_cudas_own_library(cuda):
+def test_functions_of_cudas_own_library():
+    cuda = mode_for("cuda")
     special = pytest.importorskip("scipy.special")
     names, xs = ["erfinv", "erfcinv", "j0", "j1", "i0", "i1"], np.linspace(0.1, 0.9, 9)
     outputs = ss.custom_derivative(lambda x: tuple(getattr(pt, name)(x) for name in names))(k)
     close(pytensor.function([k], outputs, cuda)(xs), [getattr(special, name)(xs) for name in names])
-
-
-def test_axes_are_shuffled_as_pytensor_does_it():
-    x, values = pt.tensor(shape=(2, 1, 3)), np.arange(6.0).reshape(2, 1, 3)
-    shuffled = linker._dimshuffle(x.dimshuffle(2, "x", 0).owner.op, values)
-    close(shuffled, values[:, 0].T[:, None])

@@ -2,14 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from pytensor.compile import optdb
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.ops.kernel import Kernel
-from scalarscan.targets.cuda.program import BLOCK, ENTRY, arguments, blocks_for, generate
+from scalarscan.ops.kernel import Kernel, is_uniform
+from scalarscan.rewrites.kernels import replace_kernels
+from scalarscan.targets import scan
+from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
+from scalarscan.targets.cuda.program import (
+    BLOCK,
+    ENTRY,
+    TOTALS,
+    Program,
+    bits_of,
+    blocks_for,
+    generate,
+    layout,
+)
+from scalarscan.targets.cuda.rewrites import fuse_device_scalars, is_shape_arithmetic
+from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
 
 
 class CudaKernel(Kernel):
@@ -22,7 +37,10 @@ class CudaKernel(Kernel):
         launcher(node)
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        for cell, array in zip(storage, launcher(node)(*inputs), strict=True):
+        import cupy
+
+        arrays = [cupy.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
+        for cell, array in zip(storage, launcher(node)(*arrays), strict=True):
             cell[0] = array.get()
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
@@ -30,64 +48,79 @@ class CudaKernel(Kernel):
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    if is_shape_arithmetic(node):
+        return scan.lower(fgraph, node)
+    return _lower_to_device(fgraph, node)
+
+
+def _lower_to_device(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return CudaKernel.like(node.op).make_node(*node.inputs).outputs
 
 
-class Launcher:
-    """Runs the kernel of one node on host or device arrays, on CuPy's current device and stream."""
-
-    def __init__(self, node: Apply) -> None:
-        self.node = node
-        self.program = generate(node)
-        self._functions: dict[int, Any] = {}
-        self._function()
-
-    def _function(self) -> Any:
-        import cupy
-
-        from scalarscan.targets.cuda.nvrtc import compile_cubin
-
-        device = cupy.cuda.Device()
-        if device.id not in self._functions:
-            device.synchronize()  # Which creates the context that a module is loaded into.
-            module = cupy.cuda.Module()
-            module.load(compile_cubin(self.program.source, f"sm_{device.compute_capability}"))
-            self._functions[device.id] = module.get_function(ENTRY)
-        return self._functions[device.id]
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        import cupy
-
-        node, op, messages = self.node, self.node.op, self.program.messages
-        arrays = [cupy.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
-        shape = op.runtime_shape(node, arrays)
-        blocks = blocks_for(math.prod(shape))
-        outputs = [
-            cupy.empty(blocks, "float64") if summed else cupy.empty(shape, var.dtype)
-            for var, summed in zip(node.outputs, op.summed, strict=True)
-        ]
-        if blocks:
-            failure = cupy.zeros((), "int32") if messages else None
-            numbers = arguments(
-                node,
-                0 if failure is None else failure.data.ptr,
-                shape,
-                [(array.data.ptr, array) for array in arrays],
-                [array.data.ptr for array in outputs],
-            )
-            self._function()((blocks,), (BLOCK,), tuple(map(np.int64, numbers)))
-            if failure is not None and (number := int(failure)):
-                raise RuntimeError(messages[number - 1])
-        return [
-            array.sum().astype(var.dtype) if summed else array
-            for array, var, summed in zip(outputs, node.outputs, op.summed, strict=True)
-        ]
+# Late, since it must see where every other node will run.
+optdb.register(
+    "scalarscan_cuda_scalars", fuse_device_scalars(replace_kernels(_lower_to_device)), position=99
+)
 
 
-def launcher(node: Apply) -> Launcher:
+@operand_places.register(CudaKernel)
+def _scalars_go_by_value(op: CudaKernel, node: Apply) -> list[Place]:
+    return [Place.EITHER if is_uniform(var) else Place.DEVICE for var in node.inputs]
+
+
+@device_function.register(CudaKernel)
+def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
+    return launcher(node)
+
+
+def launcher(node: Apply) -> DeviceFunction:
     return _launcher(node.op, tuple(var.type for var in node.inputs))
 
 
 @lru_cache(maxsize=256)
-def _launcher(op: CudaKernel, types: tuple[Any, ...]) -> Launcher:
-    return Launcher(op.make_node(*(kind() for kind in types)))
+def _launcher(op: CudaKernel, types: tuple[Any, ...]) -> DeviceFunction:
+    node = op.make_node(*(kind() for kind in types))
+    program = generate(node)
+    load(program.source, ENTRY)  # So that compiling is not left to the first call.
+    return planned(partial(_plan, node, program))
+
+
+def _plan(node: Apply, program: Program, *examples: Any) -> DeviceFunction:
+    """All that depends only on shapes and strides is worked out here, once."""
+    import cupy
+
+    new = cupy.ndarray
+    shape = node.op.runtime_shape(node, examples)
+    blocks, fixed = blocks_for(math.prod(shape)), layout(node, shape, examples)
+    scalars = [(i, var.dtype) for i, var in enumerate(node.inputs) if is_uniform(var)]
+    sums = [(j, np.dtype(var.dtype)) for j, var in enumerate(node.outputs) if node.op.summed[j]]
+    buffers = [
+        ((blocks,), np.dtype("float64")) if summed else (shape, np.dtype(var.dtype))
+        for var, summed in zip(node.outputs, node.op.summed, strict=True)
+    ]
+    n_parameters = len(examples) + len(scalars) + len(buffers) + 1 + len(fixed)
+    launch = bind_launch(load(program.source, ENTRY), blocks, BLOCK, n_parameters)
+    if sums:
+        add_up = bind_launch(load(program.source, TOTALS), 1, BLOCK, 1 + 2 * len(sums))
+
+    def run(*inputs: Any) -> list[Any]:
+        numbers = [x.data.ptr if type(x) is new else 0 for x in inputs]
+        for i, dtype in scalars:
+            numbers.append(0 if numbers[i] else bits_of(np.asarray(inputs[i], dtype)))
+        outputs = [new(*buffer) for buffer in buffers]
+        numbers += [y.data.ptr for y in outputs]
+        if blocks and program.messages:
+            failure = cupy.zeros((), "int32")
+            launch(*numbers, failure.data.ptr, *fixed)
+            if number := int(failure):
+                raise RuntimeError(program.messages[number - 1])
+        elif blocks:
+            launch(*numbers, 0, *fixed)
+        if sums:
+            parts = [outputs[j] for j, _ in sums]
+            for j, dtype in sums:
+                outputs[j] = new((), dtype)
+            add_up(blocks, *[y.data.ptr for y in parts], *[outputs[j].data.ptr for j, _ in sums])
+        return outputs
+
+    return run

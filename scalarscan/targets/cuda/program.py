@@ -1,7 +1,9 @@
 """The `__global__` function of a kernel: one thread for each element, in a grid-stride loop."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from scalarscan._compat import Apply, Variable, ps
 from scalarscan.ops.graph import captured
@@ -13,6 +15,7 @@ from scalarscan.targets.maths.instructions import library
 from scalarscan.targets.uniform import per_element
 
 ENTRY = "scalarscan_kernel"
+TOTALS = "scalarscan_totals"
 BLOCK = 128
 #: Enough blocks to balance uneven loops over any GPU; a thread beyond that takes more elements.
 MAX_BLOCKS = 16384
@@ -21,17 +24,19 @@ _IN_CUDA_LIBRARY = {
     ps.Erfinv: "erfinv", ps.Erfcinv: "erfcinv", ps.J0: "j0", ps.J1: "j1",
     ps.I0: "cyl_bessel_i0", ps.I1: "cyl_bessel_i1",
 }  # fmt: skip
-_DEFINITIONS = PORTABLE | {op: library(name) for op, name in _IN_CUDA_LIBRARY.items()}
+DEFINITIONS = PORTABLE | {op: library(name) for op, name in _IN_CUDA_LIBRARY.items()}
 
 
 @dataclass(frozen=True)
 class Program:
     """C++ that defines the kernel `ENTRY`.
 
-    Its parameters are 8 bytes each: the address of an int for the number of a failed check's
-    message; the number of elements; whether every input that varies is dense in C order; the
-    shape; for each input its address and its strides in bytes; and the address of each output.
-    A summed output is one float64 for each block, which the caller adds up.
+    Its parameters are 8 bytes each: the address of each input; the bits of each input that has one
+    element, which are read if its address is 0; the address of each output; that of an int for
+    the number of a failed check's message; and the `layout`.
+
+    A summed output is one float64 for each block. `TOTALS` adds those up, in one block. It takes
+    their number, the address of each summed output, and the address of each total.
     """
 
     source: str
@@ -44,7 +49,7 @@ def blocks_for(size: int) -> int:
 
 def generate(node: Apply) -> Program:
     op = node.op
-    graph = legalize(op.fgraph, _DEFINITIONS)
+    graph = legalize(op.fgraph, DEFINITIONS)
     varying = per_element(graph, tuple(not is_uniform(var) for var in node.inputs))
     needed = set(captured(graph.outputs, ()))
     writer = Writer()
@@ -53,8 +58,7 @@ def generate(node: Apply) -> Program:
     def emit(*, for_each_element: bool) -> None:
         for i, var in enumerate(graph.inputs):
             if var in needed and (var in varying) == for_each_element:
-                address = f"x{i} + ({_offset(i, node.inputs[i])})"
-                names[var] = writer.declare(var.dtype, f"*(const {C_TYPES[var.dtype]}*)({address})")
+                names[var] = writer.declare(var.dtype, _element(i, node.inputs[i]))
         for inner in graph.toposort():
             if varying.isdisjoint(inner.inputs) != for_each_element:
                 results = writer.visit(inner, [names.get(x) or literal(x) for x in inner.inputs])
@@ -75,12 +79,14 @@ def generate(node: Apply) -> Program:
                 writer.line(f"sum{j} += {value};" if j in sums else f"y{j}[at] = {value};")
         for j in sums:
             writer.line(f"store_block_sum(sum{j}, y{j});")
+    if sums:
+        _write_totals(writer, {j: node.outputs[j].dtype for j in sums})
     return Program(PRELUDE + _BLOCK_SUM + "\n".join(writer.lines) + "\n", tuple(writer.messages))
 
 
 #: A fixed tree and no atomics, so that a sum has the same bits in every run.
 _BLOCK_SUM = f"""\
-__device__ inline void store_block_sum(double term, double* sums) {{
+template <class T> __device__ inline void store_block_sum(double term, T* sums) {{
   __shared__ double terms[{BLOCK}];
   terms[threadIdx.x] = term;
   for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {{
@@ -93,15 +99,41 @@ __device__ inline void store_block_sum(double term, double* sums) {{
 """
 
 
+def _write_totals(writer: Writer, dtypes: dict[int, str]) -> None:
+    parameters = ["long long size", *(f"const double* y{j}" for j in dtypes)]
+    parameters += [f"{C_TYPES[dtype]}* total{j}" for j, dtype in dtypes.items()]
+    with writer.block(f'extern "C" __global__ void {TOTALS}({", ".join(parameters)})'):
+        for j in dtypes:
+            writer.line(f"double sum{j} = 0;")
+        with writer.block("for (int at = threadIdx.x; at < size; at += blockDim.x)"):
+            for j in dtypes:
+                writer.line(f"sum{j} += y{j}[at];")
+        for j in dtypes:
+            writer.line(f"store_block_sum(sum{j}, total{j});")
+
+
 def _parameters(node: Apply) -> list[str]:
-    axes = range(node.op.ndim)
-    parameters = ["int* failure", "long long size", "long long dense"]
-    parameters += [f"long long length{axis}" for axis in axes]
-    for i in range(len(node.inputs)):
-        parameters += [f"const char* __restrict__ x{i}", *(f"long long x{i}_{a}" for a in axes)]
+    axes, inputs = range(node.op.ndim), list(enumerate(node.inputs))
+    parameters = [f"const char* __restrict__ x{i}" for i, _ in inputs]
+    parameters += [f"long long x{i}_bits" for i, var in inputs if is_uniform(var)]
     for j, (var, summed) in enumerate(zip(node.outputs, node.op.summed, strict=True)):
         parameters.append(f"{'double' if summed else C_TYPES[var.dtype]}* __restrict__ y{j}")
+    parameters += ["int* failure", "long long size", "long long dense"]
+    parameters += [f"long long length{axis}" for axis in axes]
+    parameters += [f"long long x{i}_{a}" for i, var in inputs if not is_uniform(var) for a in axes]
     return parameters
+
+
+def layout(node: Apply, shape: tuple[int, ...], arrays: Sequence[Any]) -> list[int]:
+    """The number of elements, whether all are dense in C order, the shape, and strides in bytes."""
+    varying = [x for x, var in zip(arrays, node.inputs, strict=True) if not is_uniform(var)]
+    dense = all(x.shape == shape and x.flags.c_contiguous for x in varying)
+    return [math.prod(shape), dense, *shape, *(stride for x in varying for stride in x.strides)]
+
+
+def bits_of(scalar: Any) -> int:
+    """A host array of one element, as a parameter."""
+    return int.from_bytes(scalar.tobytes(), "little", signed=True)
 
 
 def _unravel(writer: Writer, ndim: int) -> None:
@@ -115,21 +147,10 @@ def _unravel(writer: Writer, ndim: int) -> None:
                 writer.line(f"at{axis} -= at{axis - 1} * length{axis};")
 
 
-def _offset(i: int, var: Variable) -> str:
+def _element(i: int, var: Variable) -> str:
+    kind = C_TYPES[var.dtype]
     if is_uniform(var):
-        return "0"
+        return f"x{i} ? *(const {kind}*)x{i} : bit_cast<{kind}>(x{i}_bits)"
     axes = [axis for axis, broadcast in enumerate(var.type.broadcastable) if not broadcast]
     strided = " + ".join(f"at{axis} * x{i}_{axis}" for axis in axes)
-    return f"dense ? at * (long long)sizeof({C_TYPES[var.dtype]}) : {strided}"
-
-
-def arguments(
-    node: Apply, failure: int, shape: tuple[int, ...], inputs: list, outputs: list[int]
-) -> list[int]:
-    """The parameters of `Program`, from addresses and from ``(address, array)`` inputs."""
-    dense = all(
-        is_uniform(var) or (array.shape == shape and array.flags.c_contiguous)
-        for var, (_, array) in zip(node.inputs, inputs, strict=True)
-    )
-    described = [number for address, array in inputs for number in (address, *array.strides)]
-    return [failure, math.prod(shape), dense, *shape, *described, *outputs]
+    return f"*(const {kind}*)(x{i} + (dense ? at * (long long)sizeof({kind}) : {strided}))"

@@ -1,0 +1,80 @@
+"""Load kernels on CuPy's current device, and launch them at little cost to the host."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+#: From device arrays to a list of device arrays. It may return before the device has finished.
+type DeviceFunction = Callable[..., list[Any]]
+
+MAX_PLANS = 64
+
+
+def load(source: str, entry: str) -> Any:
+    """The ``extern "C"`` kernel `entry` of `source`, as a CuPy function on the current device."""
+    import cupy
+
+    return _module(source, cupy.cuda.runtime.getDevice()).get_function(entry)
+
+
+@lru_cache(maxsize=1024)
+def _module(source: str, device_id: int) -> Any:
+    import cupy
+
+    from scalarscan.targets.cuda.nvrtc import compile_cubin
+
+    device = cupy.cuda.Device(device_id)
+    device.synchronize()  # Which creates the context that a module is loaded into.
+    module = cupy.cuda.Module()
+    module.load(compile_cubin(source, f"sm_{device.compute_capability}"))
+    return module
+
+
+def bind_launch(
+    function: Any, blocks: int, threads: int, n_parameters: int, shared_bytes: int = 0
+) -> Callable[..., None]:
+    """``launch(*integers)``, which runs `function` from `load` on CuPy's current stream.
+
+    Every parameter of the kernel must be an address or a ``long long``. The result owns the
+    buffer that they are packed into, so only the thread that made it may call it.
+    """
+    import cupy
+
+    cupy.cuda.Device().use()  # A new thread has no context until it chooses a device.
+    values = (ctypes.c_int64 * n_parameters)()
+    first = ctypes.addressof(values)
+    addresses = (ctypes.c_void_p * n_parameters)(*range(first, first + 8 * n_parameters, 8))
+    pack, address_of = struct.Struct(f"{n_parameters}q").pack_into, ctypes.addressof
+    start, current_stream = cupy.cuda.driver.launchKernel, cupy.cuda.get_current_stream
+
+    def launch(*integers: int) -> None:
+        pack(values, 0, *integers)
+        stream, parameters = current_stream().ptr, address_of(addresses)
+        start(function.ptr, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0)
+
+    return launch
+
+
+def planned(make_plan: Callable[..., DeviceFunction]) -> DeviceFunction:
+    """``lambda *arrays: make_plan(*arrays)(*arrays)``, with the plans kept for reuse.
+
+    A plan serves arrays of the same shapes and strides, on one device and in one thread. It must
+    not depend on their addresses, nor keep them alive.
+    """
+    import cupy
+
+    current_device, local = cupy.cuda.runtime.getDevice, threading.local()
+
+    def run(*arrays: Any) -> list[Any]:
+        plans: dict[Any, DeviceFunction] = local.__dict__
+        key = (current_device(), *[(array.shape, array.strides) for array in arrays])
+        if (plan := plans.get(key)) is None:
+            if len(plans) >= MAX_PLANS:
+                del plans[next(iter(plans))]
+            plan = plans[key] = make_plan(*arrays)
+        return plan(*arrays)
+
+    return run

@@ -1,0 +1,157 @@
+"""A stand-in for CuPy, so that `ss.mode("cuda")` and its linker can be tested without a GPU.
+
+Its arrays hold NumPy's and, like CuPy's, refuse to mix with them. Kernels run through
+`cuda_on_host`, a block of one thread at a time. `copies` lists what crosses between the two sides.
+"""
+
+import ctypes
+import sys
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+
+from scalarscan.targets.cuda import kernel, linker, runtime
+from tests.helpers import mode_for
+
+#: ("to device" or "to host", number of elements)
+copies = []
+#: No real device has this number, so caches that are keyed by device keep the two apart.
+DEVICE = -1
+
+
+def _unwrap(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("A NumPy array was used on the device without being copied there.")
+    if isinstance(value, list | tuple):
+        return type(value)(map(_unwrap, value))
+    return value._array if isinstance(value, ndarray) else value
+
+
+def _wrap(value):
+    if isinstance(value, list):
+        return list(map(_wrap, value))
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    result = object.__new__(ndarray)
+    result._array = np.asarray(value)
+    return result
+
+
+def _on_device(function):
+    def call(*args, **kwargs):
+        with np.errstate(all="ignore"):
+            return _wrap(function(*_unwrap(args), **kwargs))
+
+    return call
+
+
+class ndarray:
+    def __init__(self, shape, dtype):
+        self._array = np.full(shape, 113).astype(dtype)  # So that an unwritten element shows.
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self._array.ctypes.data, device_id=DEVICE)
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._array, name)
+        return _on_device(value) if callable(value) else value
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("A device array was used on the host without being copied there.")
+
+    def __getitem__(self, index):
+        index = _unwrap(index if isinstance(index, tuple) else (index,))
+        return _wrap(self._array[index if any(x is ... for x in index) else (*index, ...)])
+
+    def get(self, out=None):
+        copies.append(("to host", self.size))
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        out[...] = self._array
+        return out
+
+    def tolist(self):
+        return self.get().tolist()
+
+    def __int__(self):
+        return int(self.get())
+
+    def __bool__(self):
+        return bool(self.get())
+
+
+for _name in ("add", "sub", "mul", "eq", "setitem"):
+    setattr(ndarray, f"__{_name}__", _on_device(getattr(np.ndarray, f"__{_name}__")))
+
+
+def asarray(value, dtype=None):
+    if isinstance(value, ndarray):
+        return value
+    copies.append(("to device", np.size(value)))
+    return _wrap(np.array(value, dtype))
+
+
+def _launch(function, blocks, _y, _z, _threads, _ty, _tz, _shared, _stream, parameters, _extra):
+    from tests.cuda_on_host import BLOCKS
+
+    library, entry, n_parameters = function
+    addresses = (ctypes.c_void_p * n_parameters).from_address(parameters)
+    library.set_grid(blocks)
+    for block in range(blocks):
+        library.set_block(block)
+        library[entry](*map(ctypes.c_int64.from_address, addresses))
+    library.set_grid(BLOCKS)
+
+
+def _module(source, device_id):
+    from tests import cuda_on_host
+
+    def get_function(entry):
+        signature = source.split(f" {entry}(")[1].split(")")[0]
+        return SimpleNamespace(ptr=(library, entry, signature.count(",") + 1))
+
+    library = cuda_on_host.load(source)
+    return SimpleNamespace(get_function=get_function)
+
+
+cupy = ModuleType("cupy")
+cupy.ndarray, cupy.empty, cupy.asarray = ndarray, ndarray, asarray
+for _name in (
+    *("arange", "argsort", "broadcast_to", "concatenate", "cumprod", "cumsum", "eye", "matmul"),
+    *("ones", "searchsorted", "split", "stack", "zeros"),
+):
+    setattr(cupy, _name, _on_device(getattr(np, _name)))
+cupy.cuda = SimpleNamespace(
+    Device=lambda: SimpleNamespace(use=lambda: None),
+    driver=SimpleNamespace(launchKernel=_launch),
+    get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
+    runtime=SimpleNamespace(getDevice=lambda: DEVICE),
+)
+
+
+@contextmanager
+def installed():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", cupy)
+        patch.setattr(linker, "require_gpu", lambda: None)
+        patch.setattr(runtime, "_module", _module)
+        kernel._launcher.cache_clear()
+        try:
+            yield cupy
+        finally:
+            kernel._launcher.cache_clear()
+
+
+@pytest.fixture(name="cupy", params=["cuda-on-host", "cuda"])
+def cupy_fixture(request):
+    """The stand-in, and CuPy itself where there is a GPU. `ss.mode("cuda")` runs on it."""
+    mode_for(request.param)
+    if request.param == "cuda":
+        yield pytest.importorskip("cupy")
+    else:
+        with installed() as module:
+            yield module
