@@ -2,23 +2,50 @@
 
 from scalarscan import special
 from scalarscan import targets as _targets  # noqa: F401  Registers the rewrites.
-from scalarscan.frontend import cond, converge, custom_derivative, fori_loop, root, while_loop
+from scalarscan.frontend import (
+    accumulate,
+    associative_reduce,
+    associative_scan,
+    cond,
+    converge,
+    cummax,
+    cumprod,
+    cumsum,
+    custom_derivative,
+    fold,
+    fori_loop,
+    linear_recurrence,
+    mean_var,
+    root,
+    while_loop,
+)
 from scalarscan.integration import disable, enable
 from scalarscan.modes import mode
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.report import explain
+from scalarscan.special.normalizer import logcumsumexp
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ScalarLoop",
+    "accumulate",
+    "associative_reduce",
+    "associative_scan",
     "cond",
     "converge",
+    "cummax",
+    "cumprod",
+    "cumsum",
     "custom_derivative",
     "disable",
     "enable",
     "explain",
+    "fold",
     "fori_loop",
+    "linear_recurrence",
+    "logcumsumexp",
+    "mean_var",
     "mode",
     "root",
     "special",

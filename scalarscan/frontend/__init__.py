@@ -1,7 +1,31 @@
 """Trace the user's callables into the dummy Ops. Every graph-building error is raised here."""
 
+from scalarscan.frontend.axis import (
+    accumulate,
+    associative_reduce,
+    associative_scan,
+    fold,
+    linear_recurrence,
+)
+from scalarscan.frontend.cumulative import cummax, cumprod, cumsum, mean_var
 from scalarscan.frontend.functions import cond, custom_derivative
 from scalarscan.frontend.loops import converge, fori_loop, while_loop
 from scalarscan.frontend.root import root
 
-__all__ = ["cond", "converge", "custom_derivative", "fori_loop", "root", "while_loop"]
+__all__ = [
+    "accumulate",
+    "associative_reduce",
+    "associative_scan",
+    "cond",
+    "converge",
+    "cummax",
+    "cumprod",
+    "cumsum",
+    "custom_derivative",
+    "fold",
+    "fori_loop",
+    "linear_recurrence",
+    "mean_var",
+    "root",
+    "while_loop",
+]

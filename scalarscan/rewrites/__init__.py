@@ -8,11 +8,14 @@ from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.rewriting.db import SequenceDB
 
 from scalarscan.autodiff import expand
+from scalarscan.autodiff.expand import _merge_derivatives
 from scalarscan.ops.prune import prune
+from scalarscan.rewrites.axis import lazy_step, local_axis_kernel, prune_axis_kernels
 from scalarscan.rewrites.broadcast import split_by_shape
 from scalarscan.rewrites.fuse import fuse_into_kernels
 from scalarscan.rewrites.hoist import hoist
 from scalarscan.rewrites.kernels import (
+    is_open_axis_kernel,
     local_make_kernel,
     local_mark_dummy,
     on_kernels,
@@ -32,6 +35,22 @@ optdb.register("scalarscan_mark", dfs_rewriter(local_mark_dummy), *OPTIONAL, pos
 rewrites = SequenceDB()
 optdb.register("scalarscan", rewrites, *REQUIRED, position=47)
 
+rewrites.register(
+    "scalarscan_axis_kernels", dfs_rewriter(local_axis_kernel), *REQUIRED, position=0.6
+)
+rewrites.register("scalarscan_axis_prune", prune_axis_kernels, *OPTIONAL, position=0.7)
+rewrites.register(
+    "scalarscan_axis_merge",
+    on_kernels(_merge_derivatives, is_open_axis_kernel),
+    *OPTIONAL,
+    position=0.8,
+)
+rewrites.register(
+    "scalarscan_axis_lazy_switch",
+    replace_kernels(lazy_step, is_open_axis_kernel),
+    *OPTIONAL,
+    position=0.9,
+)
 rewrites.register("scalarscan_merge", merge_derivatives, *OPTIONAL, position=1)
 rewrites.register("scalarscan_kernels", dfs_rewriter(local_make_kernel), *REQUIRED, position=2)
 rewrites.register("scalarscan_fuse", fuse_into_kernels, *OPTIONAL, position=3)

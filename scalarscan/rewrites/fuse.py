@@ -102,7 +102,7 @@ def _grow(fgraph: FunctionGraph, order: list[Apply], seed: Apply, taken: set[App
     return set(region)
 
 
-def _is_total_sum(node: Apply) -> bool:
+def is_total_sum(node: Apply) -> bool:
     if not (isinstance(node.op, CAReduce) and isinstance(node.op.scalar_op, ps.Add)):
         return False
     [terms], [total] = node.inputs, node.outputs
@@ -116,7 +116,7 @@ def _results(fgraph: FunctionGraph, region: set[Apply]) -> tuple[list[Variable],
     for node in fgraph.toposort():
         for var in node.outputs if node in region else ():
             for client, _ in fgraph.clients[var]:
-                if _is_total_sum(client):
+                if is_total_sum(client):
                     sums[client.outputs[0]] = None
                 elif client not in region:
                     outputs[var] = None

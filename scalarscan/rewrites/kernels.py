@@ -12,6 +12,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
 from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.elemwise import LoopElemwise, is_dummy
 from scalarscan.ops.graph import freeze, inline
@@ -51,15 +52,9 @@ def as_kernel(
                 if (scalar := scalar_constant(var)) is None:
                     scalar = inputs[var] = placeholder(var.dtype)
                 scalars[var] = scalar
-        operands = [scalars[var] for var in node.inputs]
-        if isinstance(node.op, Kernel):
-            results = inline(node.op.fgraph, operands)
-            sources += node.op.sources
-        else:
-            results = scalarize(node, operands)
-            is_named = isinstance(node.op.scalar_op, BodyOp)
-            sources.append(str(node.op.scalar_op if is_named else node.op))
+        results = scalar_results(node, [scalars[var] for var in node.inputs])
         scalars.update(zip(node.outputs, results, strict=True))
+        sources += source_names(node)
 
     elements = [*outputs, *(var.owner.inputs[0] for var in sums)]
     op = Kernel(
@@ -74,6 +69,19 @@ def as_kernel(
     return replacements
 
 
+def scalar_results(node: Apply, operands: Sequence[Variable]) -> list[Variable]:
+    """What an `Elemwise` or `Kernel` node does to one element."""
+    if isinstance(node.op, Kernel):
+        return inline(node.op.fgraph, operands)
+    return scalarize(node, operands)
+
+
+def source_names(node: Apply) -> Sequence[str]:
+    if isinstance(node.op, Kernel):
+        return node.op.sources
+    return [str(node.op.scalar_op if isinstance(node.op.scalar_op, BodyOp) else node.op)]
+
+
 def replace_all(fgraph: FunctionGraph, replacements: dict[Variable, Variable]) -> None:
     for old, new in replacements.items():
         copy_stack_trace(old, new)
@@ -81,30 +89,41 @@ def replace_all(fgraph: FunctionGraph, replacements: dict[Variable, Variable]) -
 
 
 def is_open_kernel(node: Apply) -> bool:
-    """Whether `node` is a kernel that no target has taken yet."""
+    """Whether `node` is an elementwise kernel that no target has taken yet."""
     return type(node.op) is Kernel
+
+
+def is_open_axis_kernel(node: Apply) -> bool:
+    return type(node.op) is AxisKernel
+
+
+def is_open(node: Apply) -> bool:
+    return is_open_kernel(node) or is_open_axis_kernel(node)
 
 
 def replace_kernels(
     replace: Callable[[FunctionGraph, Apply], Sequence[Variable] | None],
+    accepts: Callable[[Apply], bool] = is_open_kernel,
 ) -> GraphRewriter:
-    """A rewrite that offers each open kernel to `replace`, once."""
+    """A rewrite that offers each node that it `accepts` to `replace`, once."""
 
     @graph_rewriter
     def rewrite(fgraph: FunctionGraph) -> None:
-        if not any(map(is_open_kernel, fgraph.apply_nodes)):
+        if not any(map(accepts, fgraph.apply_nodes)):
             return
-        for node in filter(is_open_kernel, fgraph.toposort()):
+        for node in filter(accepts, fgraph.toposort()):
             if node in fgraph.apply_nodes and (outputs := replace(fgraph, node)) is not None:
                 replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))
 
     return rewrite
 
 
-def on_kernels(transformation: Callable[[Graph], Graph]) -> GraphRewriter:
+def on_kernels(
+    transformation: Callable[[Graph], Graph], accepts: Callable[[Apply], bool] = is_open
+) -> GraphRewriter:
     """A rewrite that transforms the scalar graph of each kernel."""
 
     def replace(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-        return Kernel.like(node.op, transformation(node.op.fgraph)).make_node(*node.inputs).outputs
+        return node.op.like(node.op, transformation(node.op.fgraph)).make_node(*node.inputs).outputs
 
-    return replace_kernels(replace)
+    return replace_kernels(replace, accepts)

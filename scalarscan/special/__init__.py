@@ -3,6 +3,7 @@
 from scalarscan.special.beta import betainc, betaincc, log_betainc, log_betaincc
 from scalarscan.special.gamma import gammainc, gammaincc, log_gammainc, log_gammaincc
 from scalarscan.special.hypergeometric import hyp2f1
+from scalarscan.special.normalizer import log_softmax, logsumexp, softmax
 from scalarscan.special.quantiles import betaincinv, gammainccinv, gammaincinv
 
 __all__ = [
@@ -18,4 +19,7 @@ __all__ = [
     "log_betaincc",
     "log_gammainc",
     "log_gammaincc",
+    "log_softmax",
+    "logsumexp",
+    "softmax",
 ]

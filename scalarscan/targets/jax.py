@@ -41,7 +41,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 @jax_funcify.register(JaxKernel)
 def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable[..., Any]:
-    function = _differentiable(Derivative.of(Block(op.fgraph, "kernel")))
+    function = differentiable(Derivative.of(Block(op.fgraph, "kernel")))
 
     def kernel(*inputs: Array) -> Any:
         inputs = tuple(
@@ -64,7 +64,7 @@ def _optimized(op: Derivative) -> Graph:
     return graph
 
 
-def _differentiable(op: Derivative) -> Callable[..., list[Array]]:
+def differentiable(op: Derivative) -> Callable[..., list[Array]]:
     """`op` as a JAX function.
 
     `jax.grad` cannot transpose a `while_loop`. So the loop computes the partial derivatives, as
@@ -84,7 +84,7 @@ def _differentiable(op: Derivative) -> Callable[..., list[Array]]:
         }
         orders = [*op.orders, *(plus(order, i) for order in op.orders for i in active)]
         higher = Derivative(op.base, orders)
-        found = dict(zip(higher.slots, _differentiable(higher)(*inputs), strict=True))
+        found = dict(zip(higher.slots, differentiable(higher)(*inputs), strict=True))
 
         def tangent_of(order: tuple[int, ...], j: int) -> Array:
             y = found[order, j]

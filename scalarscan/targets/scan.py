@@ -16,10 +16,7 @@ _NOT_IN_BODIES = ("canonicalize", "stabilize", "specialize", "uncanonicalize", "
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     op = node.op
-    mode = get_active_mode(fgraph)
-    if type(mode) is not Mode:  # Such as `DebugMode`, which cannot link a `Scan`'s body.
-        mode = FAST_COMPILE
-    target = _Tensors(op.ndim, mode.excluding(*_NOT_IN_BODIES))
+    target = Tensors(fgraph, op.ndim)
     # An operand that only a branch or a step reads must have the right shape all the same.
     model = target.fill(target.number(False, "bool"), node.inputs)
     results = [pt.second(model, var) for var in target.evaluate(op.fgraph, node.inputs)]
@@ -30,10 +27,13 @@ def is_lowered_loop(op: object) -> bool:
     return isinstance(op, Scan) and str(op.name).startswith(_PREFIX)
 
 
-class _Tensors(MaskedArrays[Variable]):
-    def __init__(self, ndim: int, body_mode: Mode) -> None:
+class Tensors(MaskedArrays[Variable]):
+    def __init__(self, fgraph: FunctionGraph, ndim: int) -> None:
+        mode = get_active_mode(fgraph)
+        if type(mode) is not Mode:  # Such as `DebugMode`, which cannot link a `Scan`'s body.
+            mode = FAST_COMPILE
         self.ndim = ndim
-        self.body_mode = body_mode
+        self.body_mode = mode.excluding(*_NOT_IN_BODIES)
 
     def literal(self, var: Constant) -> Variable:
         return pt.constant(tensor_constant(var).data.reshape((1,) * self.ndim))
@@ -64,19 +64,36 @@ class _Tensors(MaskedArrays[Variable]):
         init = [counter, first, *(pt.second(first, var) for var in others)]
         state, inner_reads = ([var.type() for var in part] for part in (init, reads))
         update, goes_on = step(state, inner_reads)
-        # Built directly, the Op keeps no trace in any mode; `scan(...)[-1]` needs later rewrites.
+        op = self.scan([], state, inner_reads, [], update, name, until=~goes_on.any())
+        n_steps = pt.concatenate([limits.ravel(), [0]]).max()
+        return op.make_node(n_steps, *init, *reads).outputs[:]
+
+    def scan(
+        self,
+        elements: list[Variable],
+        state: list[Variable],
+        reads: list[Variable],
+        emitted: list[Variable],
+        update: list[Variable],
+        name: str,
+        until: Variable | None = None,
+    ) -> Scan:
+        """The Op of a step. It returns all that is `emitted`, then the last state.
+
+        Built directly, it keeps no trace in any mode; ``scan(...)[-1]`` needs later rewrites.
+        """
         info = ScanInfo(
-            n_seqs=0,
+            n_seqs=len(elements),
             mit_mot_in_slices=(),
             mit_mot_out_slices=(),
             mit_sot_in_slices=(),
             sit_sot_in_slices=(),
-            n_nit_sot=0,
+            n_nit_sot=len(emitted),
             n_untraced_sit_sot=len(state),
             n_non_seqs=len(reads),
-            as_while=True,
+            as_while=until is not None,
         )
-        outputs = [*update, ~goes_on.any()]
-        op = Scan([*state, *inner_reads], outputs, info, mode=self.body_mode, name=_PREFIX + name)
-        n_steps = pt.concatenate([limits.ravel(), [0]]).max()
-        return op.make_node(n_steps, *init, *reads).outputs[:]
+        inputs, outputs = [*elements, *state, *reads], [*emitted, *update]
+        if until is not None:
+            outputs.append(until)
+        return Scan(inputs, outputs, info, mode=self.body_mode, name=_PREFIX + name)

@@ -1,0 +1,70 @@
+"""Running totals and streaming moments, as associative scans and reductions."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.frontend.axis import Binary, associative_scan, combine_from
+from scalarscan.frontend.rows import Rows
+from scalarscan.frontend.trace import Trace, float_dtype
+from scalarscan.ops.recurrence import Role
+
+
+def cumsum(x: Any, *, axis: int = -1) -> Variable:
+    """The running sum along `axis`. As in NumPy, integers and booleans sum as 64-bit integers."""
+    return _running("cumsum", operator.add, 0, x, axis)
+
+
+def cumprod(x: Any, *, axis: int = -1) -> Variable:
+    """The running product along `axis`, with the dtype of `cumsum`. Its gradient allows zeros."""
+    return _running("cumprod", operator.mul, 1, x, axis)
+
+
+def cummax(x: Any, *, axis: int = -1) -> Variable:
+    """The running maximum along `axis`. The gradient goes to the first of equal elements."""
+    with Trace("cummax") as trace:
+        x = checked_input(trace, x, axis)
+    return associative_scan(pt.maximum, x, axis=axis)
+
+
+def mean_var(x: Any, *, axis: int = -1, ddof: Any = 0) -> tuple[Variable, Variable]:
+    """The mean and the variance along `axis`, in one pass that accumulates in float64.
+
+    The variance is the sum of squared deviations over ``n - ddof``.
+    """
+    with Trace("mean_var") as trace:
+        x = checked_input(trace, x, axis)
+        dtype = float_dtype(x)
+        rows = Rows(trace, (np.float64(1), x, np.float64(0)), axis)
+        nothing = (np.float64(0),) * 3
+        moments = combine_from(nothing, _pooled, rows, Role.ROW, commutes=True)
+    count, mean, squares = moments
+    mean, variance = pt.switch(count > 0, mean, np.nan), squares / pt.maximum(count - ddof, 0)
+    return mean.astype(dtype).squeeze(axis), variance.astype(dtype).squeeze(axis)
+
+
+def checked_input(trace: Trace, x: Any, axis: Any) -> Variable:
+    """`x` as a tensor that has an `axis`."""
+    return Rows(trace, trace.tensor(x, trace.role("x")), axis, "x").tensors[0]
+
+
+def _running(name: str, combine: Binary, identity: int, x: Any, axis: int) -> Variable:
+    with Trace(name) as trace:
+        x = checked_input(trace, x, axis)
+        init = np.cumsum(np.array(identity, x.dtype))[0]
+        return combine_from(init, combine, Rows(trace, x, axis), Role.STEP)[0]
+
+
+def _pooled(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The count, mean and sum of squared deviations of two samples together.
+
+    Chan, Golub and LeVeque (1979). For a sample `b` of one it is Welford's update.
+    """
+    (count_a, mean_a, squares_a), (count_b, mean_b, squares_b) = a, b
+    count, gap = count_a + count_b, mean_b - mean_a
+    shift = gap * (count_b / count)
+    mean = pt.switch(abs(gap) < np.inf, mean_a + shift, mean_a + mean_b)
+    return count, mean, squares_a + squares_b + gap * (count_a * shift)

@@ -1,0 +1,96 @@
+"""The tensors that a loop along an axis runs over, and the Op that its trace becomes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+
+from scalarscan._compat import Variable
+from scalarscan.autodiff.axis import AxisLoop
+from scalarscan.frontend.dtypes import Kind
+from scalarscan.frontend.state import flatten, unflatten
+from scalarscan.frontend.trace import Trace
+from scalarscan.ops.algebra import cast
+from scalarscan.ops.recurrence import Recurrence, Role, Summary
+
+
+class Rows:
+    """The `xs` of one construct, with a dummy for one element of each member."""
+
+    def __init__(self, trace: Trace, xs: Any, axis: Any, argument: str = "xs") -> None:
+        self.trace = trace
+        members = flatten(xs, argument)
+        if not members:
+            raise TypeError(f"{trace.role(argument)} has no values. Give a tensor or a tuple.")
+        self.tensors = trace.tensors(members, argument)
+        self.kinds = [trace.kind(var) for var in self.tensors]
+        self.ndim = max(var.ndim for var in self.tensors)
+        self.axis = _checked_axis(trace, axis, self.ndim)
+        self._stays_first = axis == 0
+
+        dummies = [trace.dummy(kind, path) for kind, path in zip(self.kinds, members, strict=True)]
+        #: A structure like `xs`, to pass to a callable.
+        self.element = unflatten(xs, dummies)
+        self.scalars = trace.read(dummies)
+
+    def run(
+        self,
+        state: Sequence[Variable],
+        init: Sequence[Variable],
+        update: Sequence[Variable],
+        results: Sequence[tuple[Variable, Kind]],
+        role: Role,
+        summary: Summary | None = None,
+        *,
+        reverse: Any = False,
+        op: type[AxisLoop] = AxisLoop,
+    ) -> list[Variable]:
+        """The tensors of `results`. Those for each row keep the axis, with length 1."""
+        if not isinstance(reverse, bool):
+            raise TypeError(f"{self.trace.role('reverse')} must be True or False, got {reverse!r}.")
+        values = [cast(var, kind.settled) for var, kind in results]
+        loop = Recurrence(
+            (), state, init, update, values, [role] * len(values), summary or Summary()
+        )
+        closed_over = self.trace.closed_over(loop.expressions)
+        inputs = self._aligned([self.trace.outside(var) for var in closed_over])
+        loop = loop.substitute({}, [*self.scalars, *closed_over])
+        return op.of(loop, self.axis, self.ndim, reverse, self.trace.name).results(*inputs)
+
+    def _aligned(self, slices: list[Variable]) -> list[Variable]:
+        """The members and `slices`, which lack the axis, all with the same dimensions."""
+        extra = max([0, *(var.ndim - (self.ndim - 1) for var in slices)])
+        members = [
+            pt.expand_dims(
+                pt.atleast_Nd(var.astype(kind.dtype), n=self.ndim),
+                tuple(range(self._stays_first, self._stays_first + extra)),
+            )
+            for var, kind in zip(self.tensors, self.kinds, strict=True)
+        ]
+        self.ndim += extra
+        self.axis += 0 if self._stays_first else extra
+        return members + [
+            pt.expand_dims(pt.atleast_Nd(var, n=self.ndim - 1), self.axis) for var in slices
+        ]
+
+    def without_axis(self, results: Sequence[Variable]) -> list[Variable]:
+        return [var.squeeze(self.axis) for var in results]
+
+
+def _checked_axis(trace: Trace, axis: Any, ndim: int) -> int:
+    try:
+        if isinstance(axis, bool | Variable):
+            raise TypeError
+        number = operator.index(axis)
+    except TypeError:
+        raise TypeError(
+            f"{trace.role('axis')} must be one Python integer, got {axis!r}. To run over several "
+            "axes, reshape them into one first."
+        ) from None
+    if not -ndim <= number < ndim:
+        remedy = f"Choose from {-ndim} to {ndim - 1}." if ndim else "Give it an axis to run along."
+        raise ValueError(
+            f"{trace.role('axis')} is {number}, but the input has {ndim} dimensions. {remedy}"
+        )
+    return number % ndim

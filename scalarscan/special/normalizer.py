@@ -1,0 +1,101 @@
+"""Softmax and its kin, by the online normaliser of Milakov and Gimelshein (2018).
+
+A run of elements is summarised by its maximum and by the denominator ``sum(exp(x - maximum))``.
+The denominator is held less one, so that `log1p` keeps the terms that are tiny beside the largest.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType, disconnected_grad
+
+from scalarscan._compat import Variable
+from scalarscan.autodiff.axis import AxisLoop
+from scalarscan.frontend.axis import combine_from
+from scalarscan.frontend.cumulative import checked_input
+from scalarscan.frontend.rows import Rows
+from scalarscan.frontend.trace import Trace, float_dtype
+from scalarscan.ops.primitives import chain
+from scalarscan.ops.recurrence import Role
+from scalarscan.ops.tensors import elemwise
+
+
+def softmax(x: Any, *, axis: int = -1) -> Variable:
+    """``exp(x) / sum(exp(x))`` along `axis`, without overflow."""
+    x, top, rest = _normalizer("softmax", x, axis)
+    return _as_written("softmax", lambda: pt.exp(x - top) * (1 / (1 + rest)))
+
+
+def log_softmax(x: Any, *, axis: int = -1) -> Variable:
+    """``x - logsumexp(x)`` along `axis`."""
+    x, top, rest = _normalizer("log_softmax", x, axis)
+    return _as_written("log_softmax", lambda: (x - top) - pt.log1p(rest))
+
+
+def logsumexp(x: Any, *, axis: int = -1) -> Variable:
+    """``log(sum(exp(x)))`` along `axis`, without overflow. It is -inf for an empty row."""
+    _, top, rest = _normalizer("logsumexp", x, axis)
+    return (top + pt.log1p(rest)).squeeze(axis)
+
+
+def logcumsumexp(x: Any, *, axis: int = -1) -> Variable:
+    """``log(cumsum(exp(x)))`` along `axis`, without overflow."""
+    _, top, rest = _summaries("logcumsumexp", x, axis, Role.STEP, AxisLoop)
+    return top + pt.log1p(rest)
+
+
+def _normalizer(name: str, x: Any, axis: int) -> tuple[Variable, Variable, Variable]:
+    x, top, rest = _summaries(name, x, axis, Role.ROW, _Normalizer)
+    return x, disconnected_grad(top), rest
+
+
+def _summaries(name: str, x: Any, axis: int, role: Role, op: type[AxisLoop]) -> list[Variable]:
+    with Trace(name) as trace:
+        x = checked_input(trace, x, axis)
+    x = x.astype(float_dtype(x))
+    number = np.dtype(x.dtype).type
+    with Trace(name) as trace:
+        rows = Rows(trace, (x, number(0)), axis)
+        nothing = number(-np.inf), number(-1)
+        return [x, *combine_from(nothing, _merged, rows, role, commutes=True, op=op)]
+
+
+def _merged(
+    a: tuple[Variable, Variable], b: tuple[Variable, Variable]
+) -> tuple[Variable, Variable]:
+    first = a[0] >= b[0]
+    top, low = pt.switch(first, a[0], b[0]), pt.switch(first, b[0], a[0])
+    kept, scaled = pt.switch(first, a[1], b[1]), pt.switch(first, b[1], a[1])
+    return top, kept + (scaled + 1) * _weight(low, top)
+
+
+def _weight(x: Variable, top: Variable) -> Variable:
+    """``exp(x - top)``, in which equal infinities tie."""
+    return pt.exp(pt.switch(pt.eq(x, top) & pt.isinf(top), 0, x - top))
+
+
+def _as_written(name: str, function: Callable[[], Variable]) -> Variable:
+    """The elementwise `function` as one Op, which PyTensor's algebra does not rearrange."""
+    with Trace(name) as trace:
+        result = function()
+        return trace.finish(trace.read([result]), [trace.kind(result)])[0]
+
+
+class _Normalizer(AxisLoop):
+    """The reduction, with a closed-form gradient that needs no saved states.
+
+    The functions above give the same for any shift in place of the maximum. So the maximum counts
+    as a constant, at every order.
+    """
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
+    ) -> list[Variable]:
+        x, top, seed = inputs[0], disconnected_grad(outputs[0]), grads[1]
+        terms = [var.zeros_like() for var in inputs]
+        if not isinstance(seed.type, DisconnectedType):
+            weight = _as_written("weight", lambda: _weight(x, top))
+            [terms[0]] = elemwise(chain, seed.astype(x.dtype), weight)
+        return terms

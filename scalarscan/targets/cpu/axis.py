@@ -1,0 +1,261 @@
+"""The CPU kernel of a loop along an axis.
+
+A task is a group of rows, taken a block at a time. Work that does not wait for the state runs on
+whole blocks, as an elementwise kernel's does on tiles, before and after the steps themselves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+
+from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan.ops.axis import AxisKernel
+from scalarscan.ops.graph import captured
+from scalarscan.ops.recurrence import Role, reading
+from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.axis_blocks import Block, RowIndex, View
+from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
+from scalarscan.targets.cpu.dispatch import describe_program, funcify_kernel
+from scalarscan.targets.cpu.elementwise import _sum
+from scalarscan.targets.cpu.group import Group
+from scalarscan.targets.cpu.linker import thread_count
+from scalarscan.targets.cpu.llvm_ir import Value, int64
+from scalarscan.targets.cpu.machine import TILE
+from scalarscan.targets.cpu.program import Program, ProgramBuilder
+from scalarscan.targets.cpu.tasks import Task
+from scalarscan.targets.cpu.tiles import EVERY_LANE, Column, Operand, Tile
+from scalarscan.targets.cpu.work import expected_cost
+from scalarscan.targets.maths import VECTOR
+from scalarscan.targets.stages import Stages, cost_of
+
+#: Fewer rows than this run one at a time.
+MIN_ROWS_ACROSS = 4
+#: Rows that lie side by side in memory are taken this many at a time.
+MAX_ROWS_ACROSS = 1024
+#: Rows that lie far apart are taken this many at a time. More would evict each other's lines.
+DISTANT_ROWS = 32
+#: A shorter contiguous row does not repay the tree of combinations within it.
+MIN_LENGTH_WITHIN = 128
+#: A scan within a row repeats its combination, so a costlier one runs across rows if it can.
+MAX_COST_WITHIN = 20
+
+type Values = dict[Variable, Operand]
+
+
+class CpuAxisKernel(AxisKernel):
+    """An `AxisKernel` that Numba runs as SIMD code, with its rows shared among `threads`."""
+
+    __props__ = (*AxisKernel.__props__, "threads")
+
+    def __init__(self, *args: Any, threads: int = 1) -> None:
+        super().__init__(*args)
+        self.threads = threads
+
+    def program(self, node: Apply) -> Program:
+        return _Emitter(node).program()
+
+    def describe(self, node: Apply) -> tuple[str, list[str]]:
+        return describe_program(self.program(node), self.threads, self.fgraph)
+
+
+register_funcify_and_cache_key(CpuAxisKernel)(funcify_kernel)
+
+
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    op, threads = node.op, thread_count(fgraph)
+    kernel = CpuAxisKernel(op.recurrence, op.axis, op.ndim, op.reverse, op.sources, threads=threads)
+    return kernel.make_node(*node.inputs).outputs
+
+
+class _Emitter:
+    def __init__(self, node: Apply) -> None:
+        self.node, self.op = node, node.op
+        self.stages = Stages(node, VECTOR)
+        self.loop = self.stages.loop
+        self.kernel = kernel = ProgramBuilder(node)
+        self.builder, self.frame, self.scratch = kernel.builder, kernel.frame, kernel.scratch
+        self.index = RowIndex(self.builder, kernel.shape, self.op.axis)
+        self.length = kernel.shape[self.op.axis]
+        self.position = {var: i for i, var in enumerate(self.loop.operands)}
+        self.group_size = self._rows_in_a_group()
+
+    def program(self) -> Program:
+        def prepare() -> Task:
+            graph, reads = reading(self.stages.shared, ())
+            inputs = [self.kernel.first_element(self.position[var]) for var in reads]
+            shared = Group(self.frame, 1, 64).run(graph, inputs, EVERY_LANE)
+            return lambda task: self._group(
+                task, dict(zip(self.stages.shared, shared, strict=True))
+            )
+
+        sums = [self.kernel.outputs[j] for j in self.loop.results_of(Role.TOTAL)]
+        n_tasks, cost = self.index.n_groups(self.group_size), expected_cost(self.loop.graph())
+        return self.kernel.finish(n_tasks, prepare, cost=cost, sums=sums)
+
+    def _rows_in_a_group(self) -> Value:
+        builder, stages, summary = self.builder, self.stages, self.loop.summary
+        n_rows = self.index.n_across
+
+        def size(stride: Value) -> Value:
+            return llvm_ir.maximum(builder, stride, builder.neg(stride))
+
+        is_contiguous = ir.Constant(llvm_ir.BIT, self.op.axis == self.op.ndim - 1)
+        if running := [self.position[var] for var in stages.running]:
+            largest = min(running, key=lambda i: sum(self.node.inputs[i].type.broadcastable))
+            strides = self.kernel.strides(largest)
+            along, across = size(strides[self.op.axis]), size(self.index.stride_across(strides))
+            is_shared = builder.icmp_signed("==", across, int64(0))
+            is_nearer = builder.icmp_signed("<", along, across)
+            is_contiguous = builder.select(is_shared, is_contiguous, is_nearer)
+
+        is_single = builder.icmp_signed("<", n_rows, int64(MIN_ROWS_ACROSS))
+        if summary and (not stages.carried or cost_of(summary.combined) <= MAX_COST_WITHIN):
+            is_long = builder.icmp_signed(">=", self.length, int64(MIN_LENGTH_WITHIN))
+            is_single = builder.or_(is_single, builder.and_(is_contiguous, is_long))
+        filling = builder.udiv(int64(TILE), llvm_ir.maximum(builder, self.length, int64(2)))
+        distant = llvm_ir.maximum(
+            builder, builder.and_(filling, int64(-DISTANT_ROWS)), int64(DISTANT_ROWS)
+        )
+        rows = builder.select(is_contiguous, distant, int64(MAX_ROWS_ACROSS))
+        return builder.select(is_single, int64(1), rows)
+
+    def _group(self, task: Value, shared: Values) -> list[Value]:
+        """Emit one group of rows from start to end, and return its terms of the sums."""
+        builder, stages, loop = self.builder, self.stages, self.loop
+        first_row, rows = self.index.group(task, self.group_size)
+        # A block leaves room for the spare lanes of its last step.
+        spare = builder.and_(builder.neg(rows), int64(lanes_across_rows(stages) - 1))
+        room = builder.select(
+            builder.icmp_signed("==", rows, int64(1)), int64(TILE), builder.sub(int64(TILE), spare)
+        )
+        steps = llvm_ir.minimum(builder, builder.udiv(room, rows), self.length)
+        one_step, longest = Block(int64(0), int64(1), rows), Block(int64(0), steps, rows)
+        self.first_row = first_row
+
+        per_row = self._computed(stages.per_row, shared, one_step)
+        state = [self.scratch.column(var.dtype) for var in loop.state]
+        self._compute(loop.init, state, shared | per_row, one_step)
+        stepping = [*loop.update, *stages.emitted.values(), *stages.second_pass.values()]
+        stepping += [*loop.summary.lifted, *loop.summary.combined, *loop.summary.applied]
+        values = shared | self._along_rows(captured(stepping, shared | per_row), per_row, longest)
+
+        zeros = [ir.DoubleType()(0)] * sum(self.op.summed)
+        with self.scratch.scope():
+            totals = self._for_blocks(
+                longest, lambda block: self._steps(block, values, state), zeros
+            )
+
+        final = shared | per_row | dict(zip(loop.state, state, strict=True))
+        self._write(loop.results_of(Role.ROW), final, one_step)
+        if stages.second_pass:
+            settled = self._computed(stages.settled, final, one_step)
+            values |= self._along_rows(stages.settled, settled, longest)
+            self._for_blocks(
+                longest, lambda block: self._write(stages.second_pass, values, block), []
+            )
+        return totals
+
+    def _for_blocks(
+        self, longest: Block, emit: Callable[[Block], list[Value]], totals: list[Value]
+    ) -> list[Value]:
+        builder = self.builder
+
+        def one_block(carried: list[Value]) -> tuple[list[Value], Value]:
+            first, *totals = carried
+            steps = llvm_ir.minimum(builder, longest.steps, builder.sub(self.length, first))
+            terms = emit(Block(first, steps, longest.rows))
+            first = builder.add(first, steps)
+            totals = [builder.fadd(*pair) for pair in zip(totals, terms, strict=True)]
+            return [first, *totals], builder.icmp_signed("<", first, self.length)
+
+        is_long = builder.icmp_signed(">", self.length, int64(0))
+        return llvm_ir.repeat(builder, is_long, [int64(0), *totals], one_block)[1:]
+
+    def _steps(self, block: Block, values: Values, state: list[Column]) -> list[Value]:
+        stages = self.stages
+        emitted = list(stages.emitted.values())
+        values = self._with_inputs([*stages.prepared, *emitted], values, block)
+        values |= self._computed(stages.prepared, values, block)
+        columns = self._output_columns(stages.emitted, block)
+        destination = dict(zip(emitted, columns, strict=True))
+        carried = {x: destination.get(x) or self.scratch.column(x.dtype) for x in stages.carried}
+        Steps(self.frame, self.scratch, stages, values, state, carried).run(block)
+        return self._write(stages.emitted, values | carried, block, columns)
+
+    def _input(self, var: Variable) -> View:
+        i = self.position[var]
+        data, strides = self.kernel.inputs[i], self.kernel.strides(i)
+        return self.index.view(data, strides, self.first_row, self.op.reverse)
+
+    def _output(self, j: int) -> View:
+        data = self.kernel.outputs[j]
+        strides = self.index.dense_strides(data.dtype, has_axis=self.op.roles[j] is not Role.ROW)
+        return self.index.view(data, strides, self.first_row, self.op.reverse)
+
+    def _with_inputs(self, expressions: Sequence[Variable], values: Values, block: Block) -> Values:
+        """`values`, and columns of the operands that `expressions` read besides."""
+        loaded = {}
+        for var in captured(expressions, values):
+            if var not in values and var in self.position:
+                view = self._input(var)
+                loaded[var] = view.column_for(self.builder, block, self.scratch.column(var.dtype))
+                view.copy(self.builder, block, loaded[var], to_array=False)
+        return values | loaded
+
+    def _compute(
+        self,
+        expressions: Sequence[Variable],
+        columns: Sequence[Column],
+        values: Values,
+        block: Block,
+    ) -> None:
+        pairs = [
+            (x, to) for x, to in zip(expressions, columns, strict=True) if values.get(x) is not to
+        ]
+        if pairs:
+            wanted = [x for x, _ in pairs]
+            values = self._with_inputs(wanted, values, block)
+            graph, reads = reading(wanted, values)
+            with self.scratch.scope():
+                tile = Tile(self.frame, self.scratch, graph, [values[var] for var in reads])
+                tile.run([to for _, to in pairs], self.builder.mul(block.steps, block.rows))
+
+    def _computed(self, variables: Sequence[Variable], values: Values, block: Block) -> Values:
+        values = self._with_inputs(variables, values, block)
+        found = {x: values[x] if x in values else self.scratch.column(x.dtype) for x in variables}
+        self._compute(variables, list(found.values()), values, block)
+        return found
+
+    def _along_rows(self, wanted: Sequence[Variable], per_row: Values, block: Block) -> Values:
+        """Those of the columns with one value for each row that are `wanted`, for every step."""
+        repeated = {var: self.scratch.column(var.dtype) for var in wanted if var in per_row}
+        for var, column in repeated.items():
+            View.of_rows(per_row[var]).copy(self.builder, block, column, to_array=False)
+        return repeated
+
+    def _output_columns(self, results: dict[int, Variable], block: Block) -> list[Column]:
+        spares = {j: self.scratch.column(var.dtype) for j, var in results.items()}
+        return [
+            spare if self.op.summed[j] else self._output(j).column_for(self.builder, block, spare)
+            for j, spare in spares.items()
+        ]
+
+    def _write(
+        self,
+        results: dict[int, Variable],
+        values: Values,
+        block: Block,
+        columns: list[Column] | None = None,
+    ) -> list[Value]:
+        """Compute and store `results` for `block`, and return the sums of those that are summed."""
+        columns = columns or self._output_columns(results, block)
+        self._compute(list(results.values()), columns, values, block)
+        count, terms = self.builder.mul(block.steps, block.rows), []
+        for j, column in zip(results, columns, strict=True):
+            if self.op.summed[j]:
+                terms.append(_sum(self.frame, column, count))
+            else:
+                self._output(j).copy(self.builder, block, column, to_array=True)
+        return terms

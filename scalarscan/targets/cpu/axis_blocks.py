@@ -1,0 +1,222 @@
+"""Cut the rows of an axis kernel into blocks, and move those between arrays and columns.
+
+A block is some consecutive steps of some neighbouring rows. A column holds it step by step, so that
+the rows of one step lie side by side, and the steps of a block of one row do.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from llvmlite import ir
+
+from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.machine import MAX_LANES
+from scalarscan.targets.cpu.tiles import Column
+
+#: Bytes in a vector of the copy that reverses a line.
+_REVERSED_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Block:
+    first_step: Value
+    steps: Value
+    rows: Value
+
+
+@dataclass(frozen=True)
+class View:
+    """Neighbouring rows of an array: where they start, and the bytes between elements."""
+
+    data: Column
+    step_stride: Value
+    row_stride: Value
+
+    @classmethod
+    def of_rows(cls, column: Column) -> "View":
+        """A column with one value for each row, repeated along the rows."""
+        return cls(column, int64(0), _itemsize(column))
+
+    def column_for(self, builder: ir.IRBuilder, block: Block, spare: Column) -> Column:
+        """The array's own memory if that can serve as the column of `block`; else `spare`."""
+        itemsize, one = _itemsize(spare), int64(1)
+
+        def equal(a: Value, b: Value) -> Value:
+            return builder.icmp_signed("==", a, b)
+
+        # Vector loads and stores run on to the end of a group of lanes.
+        is_single = equal(block.rows, one)
+        run = builder.select(is_single, block.steps, block.rows)
+        is_whole = equal(builder.urem(run, int64(MAX_LANES)), int64(0))
+        steps_fit = equal(self.step_stride, builder.mul(block.rows, itemsize))
+        is_dense = builder.and_(
+            builder.or_(is_single, equal(self.row_stride, itemsize)),
+            builder.or_(equal(block.steps, one), steps_fit),
+        )
+        own = self._start(builder, block)
+        return Column(
+            builder.select(builder.and_(is_whole, is_dense), own, spare.address), spare.dtype
+        )
+
+    def copy(self, builder: ir.IRBuilder, block: Block, column: Column, *, to_array: bool) -> None:
+        """Copy `block` between the array and `column`, unless they are the same memory."""
+        start, itemsize = self._start(builder, block), _itemsize(column)
+        pitch = builder.mul(block.rows, itemsize)
+        by_steps = builder.icmp_signed(">=", block.steps, block.rows)
+
+        def ordered(of_steps: Value, of_rows: Value) -> list[Value]:
+            """The inner loop runs over the longer side."""
+            inner = builder.select(by_steps, of_steps, of_rows)
+            return [inner, builder.select(by_steps, of_rows, of_steps)]
+
+        length, lines = ordered(block.steps, block.rows)
+        sides = [
+            (column.address, *ordered(pitch, itemsize)),
+            (start, *ordered(self.step_stride, self.row_stride)),
+        ]
+
+        def one_line(i: Value) -> None:
+            arguments = [
+                value
+                for address, inner, outer in (sides[::-1] if to_array else sides)
+                for value in (builder.gep(address, [builder.mul(i, outer)]), inner)
+            ]
+            builder.call(_line_copier(builder.module, column.dtype), [*arguments, length])
+
+        with builder.if_then(builder.icmp_unsigned("!=", start, column.address)):
+            llvm_ir.for_range(builder, lines, one_line)
+
+    def _start(self, builder: ir.IRBuilder, block: Block) -> Value:
+        return builder.gep(self.data.address, [builder.mul(block.first_step, self.step_stride)])
+
+
+def _itemsize(column: Column) -> Value:
+    return int64(llvm_ir.bits(column.dtype) // 8)
+
+
+class RowIndex:
+    """Numbers the groups of rows. The rows of a group are neighbours on one other axis."""
+
+    def __init__(self, builder: ir.IRBuilder, shape: Sequence[Value], axis: int) -> None:
+        self.builder, self.shape, self.axis = builder, shape, axis
+        self.others = [other for other in range(len(shape)) if other != axis]
+        # The last axis that fills a vector, or else the longest.
+        self.across, self.n_across = int64(-1), int64(1)
+        for other in self.others:
+            enough = llvm_ir.minimum(builder, self.n_across, int64(16))
+            better = builder.icmp_signed(">=", shape[other], enough)
+            self.across = builder.select(better, int64(other), self.across)
+            self.n_across = builder.select(better, shape[other], self.n_across)
+
+    def stride_across(self, strides: Sequence[Value]) -> Value:
+        stride = int64(0)
+        for other in self.others:
+            stride = self.builder.select(self._is_across(other), strides[other], stride)
+        return stride
+
+    def _is_across(self, axis: int) -> Value:
+        return self.builder.icmp_signed("==", self.across, int64(axis))
+
+    def _group_lengths(self, size: Value) -> dict[int, Value]:
+        return {
+            other: self.builder.select(self._is_across(other), size, int64(1))
+            for other in self.others
+        }
+
+    def n_groups(self, size: Value) -> Value:
+        total = int64(1)
+        for other, length in self._group_lengths(size).items():
+            total = self.builder.mul(
+                total, llvm_ir.divide_up(self.builder, self.shape[other], length)
+            )
+        return total
+
+    def group(self, number: Value, size: Value) -> tuple[dict[int, Value], Value]:
+        """The index of a group's first row on each other axis, and its number of rows."""
+        builder, index, rows = self.builder, {}, int64(1)
+        for other, length in reversed(self._group_lengths(size).items()):
+            count = llvm_ir.divide_up(builder, self.shape[other], length)
+            index[other] = builder.mul(builder.urem(number, count), length)
+            number = builder.udiv(number, count)
+            left = builder.sub(self.shape[other], index[other])
+            rows = builder.mul(rows, llvm_ir.minimum(builder, left, length))
+        return index, rows
+
+    def view(
+        self, data: Column, strides: Sequence[Value], index: dict[int, Value], reverse: bool
+    ) -> View:
+        builder, step = self.builder, strides[self.axis]
+        if reverse:
+            index = index | {self.axis: builder.sub(self.shape[self.axis], int64(1))}
+            step = builder.neg(step)
+        address = data.address
+        for axis, position in index.items():
+            address = builder.gep(address, [builder.mul(position, strides[axis])])
+        return View(Column(address, data.dtype), step, self.stride_across(strides))
+
+    def dense_strides(self, dtype: str, *, has_axis: bool) -> list[Value]:
+        """Those of an output, which is in C order."""
+        strides, stride = [], int64(llvm_ir.bits(dtype) // 8)
+        for axis, length in reversed(list(enumerate(self.shape))):
+            is_present = has_axis or axis != self.axis
+            strides.append(stride if is_present else int64(0))
+            stride = self.builder.mul(stride, length) if is_present else stride
+        return strides[::-1]
+
+
+def _line_copier(module: ir.Module, dtype: str) -> ir.Function:
+    """``copy(target, target_stride, source, source_stride, count)``, with strides in bytes."""
+    bits = llvm_ir.bits(dtype)
+    if (name := f"copy_line_{bits}") in module.globals:
+        return module.globals[name]
+    signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64, POINTER, INT64, INT64])
+    function = ir.Function(module, signature, name)
+    function.linkage = "internal"
+    builder = ir.IRBuilder(function.append_basic_block())
+    target, target_stride, source, source_stride, count = function.args
+    element, itemsize, width = ir.IntType(bits), bits // 8, _REVERSED_BYTES * 8 // bits
+    vector = ir.VectorType(element, width)
+
+    def at(address: Value, stride: Value, i: Value, kind: ir.Type) -> Value:
+        return builder.bitcast(builder.gep(address, [builder.mul(i, stride)]), kind.as_pointer())
+
+    def strides_are(of_target: int, of_source: int) -> Value:
+        return builder.and_(
+            builder.icmp_signed("==", target_stride, int64(of_target * itemsize)),
+            builder.icmp_signed("==", source_stride, int64(of_source * itemsize)),
+        )
+
+    with builder.if_then(strides_are(1, 1)):
+        llvm_ir.call(builder, "memcpy", POINTER, target, source, builder.mul(count, target_stride))
+        builder.ret_void()
+
+    whole = builder.and_(count, int64(-width))
+    starts = [int64(0)]
+    for of_target, of_source in ((1, -1), (-1, 1), (1, 0)):
+
+        def one_vector(i: Value, of_target: int = of_target, of_source: int = of_source) -> None:
+            last = builder.add(i, int64(width - 1))
+            if of_source:
+                lowest = at(source, source_stride, i if of_source > 0 else last, vector)
+                values, order = builder.load(lowest, align=1), list(range(width))[::-1]
+            else:
+                value = builder.load(at(source, source_stride, i, element), align=1)
+                values, order = builder.insert_element(vector(None), value, INT32(0)), [0] * width
+            values = builder.shuffle_vector(values, values, ir.VectorType(INT32, width)(order))
+            lowest = at(target, target_stride, i if of_target > 0 else last, vector)
+            builder.store(values, lowest, align=1)
+
+        starts.append(builder.select(strides_are(of_target, of_source), whole, int64(0)))
+        llvm_ir.for_range(builder, starts[-1], one_vector, stride=width)
+    done = reduce(builder.or_, starts)
+
+    def one_element(i: Value) -> None:
+        i = builder.add(i, done)
+        value = builder.load(at(source, source_stride, i, element), align=1)
+        builder.store(value, at(target, target_stride, i, element), align=1)
+
+    llvm_ir.for_range(builder, builder.sub(count, done), one_element)
+    builder.ret_void()
+    return function
