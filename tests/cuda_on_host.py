@@ -5,6 +5,7 @@ of one thread each run it.
 """
 
 import ctypes
+import math
 import subprocess
 import tempfile
 from functools import cache
@@ -25,13 +26,16 @@ SHIM = f"""
 #include <string.h>
 #define __device__
 #define __global__
-#define __shared__
+#define __shared__ static
+#define __popc __builtin_popcount
 struct Index {{ unsigned x; }};
 static const Index threadIdx{{0}}, blockDim{{1}};
 static Index blockIdx, gridDim{{{BLOCKS}}};
 extern "C" void set_grid(unsigned x) {{ gridDim.x = x; }}
 extern "C" void set_block(unsigned x) {{ blockIdx.x = x; }}
 static void __syncthreads() {{}}
+static void __syncwarp() {{}}
+static unsigned __match_any_sync(unsigned, int) {{ return 1; }}
 static void atomicMax(int* at, int value) {{ if (value > *at) *at = value; }}
 """
 
@@ -63,6 +67,7 @@ class HostKernel(Kernel):
             *(0 if small else x.ctypes.data for x, small in zip(inputs, by_value, strict=True)),
             *map(bits_of, compress(inputs, by_value)),
             *(array.ctypes.data for array in (*outputs, failure)),
+            program.tile_for(math.prod(shape)),
             *layout(node, shape, inputs),
         ]
         library = load(program.source)

@@ -1,9 +1,11 @@
 """What only the CUDA target does. The rest of the suite runs on it through the `mode` fixture."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
@@ -111,3 +113,30 @@ def test_functions_of_cudas_own_library():
     names, xs = ["erfinv", "erfcinv", "j0", "j1", "i0", "i1"], np.linspace(0.1, 0.9, 9)
     outputs = ss.custom_derivative(lambda x: tuple(getattr(pt, name)(x) for name in names))(k)
     close(pytensor.function([k], outputs, cuda)(xs), [getattr(special, name)(xs) for name in names])
+
+
+def test_elements_are_sorted_by_costly_branches_and_keep_their_places(cuda):
+    y = ss.cond(k > 0, lambda: ss.cond(k > 5, lambda: sqrt(k), lambda: -sqrt(k)), lambda: k)
+    function = pytensor.function([k], [y, y.sum()], cuda)
+    assert "sorted by branch" in ss.explain(function)
+    values = np.random.default_rng(0).uniform(-5, 10, 300_001)
+    expected = np.where(values > 0, np.where(values > 5, 1, -1) * abs(values) ** 0.5, values)
+    elements, total = function(values)
+    close(elements, expected)
+    close(total, expected.sum(), rtol=1e-11)
+    assert function(values)[1] == total
+    close(function(values[7:200])[0], elements[7:200], rtol=0)
+
+
+def test_a_predicate_that_needs_a_loop_is_not_sorted_by(cuda):
+    function = pytensor.function([k], ss.cond(sqrt(k) > 2, lambda: sqrt(k + 1), lambda: k), cuda)
+    assert "sorted" not in ss.explain(function)
+    close(function(K), np.where(K > 4, (K + 1) ** 0.5, K))
+
+
+def test_calls_from_another_thread_and_after_pickling(cuda):
+    function = pytensor.function([k], sqrt(k), cuda)
+    close(function(K), K**0.5)
+    with ThreadPoolExecutor(1) as pool:
+        close(pool.submit(function, K).result(), K**0.5)
+    close(pickle.loads(pickle.dumps(function))(K), K**0.5)

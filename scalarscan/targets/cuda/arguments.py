@@ -27,25 +27,42 @@ def as_foreign(value: Any) -> Foreign | None:
 
     if isinstance(value, Foreign):
         return value
-    ours = cupy.cuda.get_current_stream()
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        if not value.is_cuda:
-            return None
-        theirs = torch.cuda.current_stream(value.device).cuda_stream
-
-        def hand_back() -> None:
-            if theirs != ours.ptr:
-                finished = ours.record()
-                cupy.cuda.runtime.streamWaitEvent(theirs, finished.ptr)
-
-        return Foreign(cupy.from_dlpack(value.detach()), hand_back)
+        return _from_torch(value, torch, cupy) if value.is_cuda else None
     # Other libraries do not say which stream will reuse the memory, so the host has to wait.
+    ours = cupy.cuda.get_current_stream()
     if hasattr(value, "__dlpack_device__"):
         is_cuda = value.__dlpack_device__()[0] in _DLPACK_CUDA
         return Foreign(cupy.from_dlpack(value), ours.synchronize) if is_cuda else None
     if hasattr(value, "__cuda_array_interface__"):
         return Foreign(cupy.asarray(value), ours.synchronize)
     return None
+
+
+def _from_torch(tensor: Any, torch: Any, cupy: Any) -> Foreign:
+    """By address, since PyTorch's side of DLPack takes several times as long as a launch."""
+    tensor, device = tensor.resolve_neg().resolve_conj(), tensor.get_device()
+    if (name := str(tensor.dtype).removeprefix("torch.")) not in np.sctypeDict:
+        raise TypeError(f"PyTensor has no dtype {name}. Cast the tensor, as with `.float()`.")
+    itemsize = tensor.element_size()
+    strides = [itemsize * stride for stride in tensor.stride()]
+    extent = itemsize + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
+    if not tensor.numel():
+        return Foreign(cupy.empty(tuple(tensor.shape), name), lambda: None)
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), extent, tensor, device)
+    array = cupy.ndarray(tuple(tensor.shape), name, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+    ours, theirs = cupy.cuda.get_current_stream().ptr, torch.cuda.current_stream(device).cuda_stream
+    _order_streams(theirs, ours, cupy)
+    return Foreign(array, lambda: _order_streams(ours, theirs, cupy))
+
+
+def _order_streams(first: int, then: int, cupy: Any) -> None:
+    """Make later work on the stream `then` wait for what `first` has been given so far."""
+    if first != then:
+        event = cupy.cuda.Event(disable_timing=True)
+        cupy.cuda.runtime.eventRecord(event.ptr, first)
+        cupy.cuda.runtime.streamWaitEvent(then, event.ptr)
 
 
 class ArgumentType(TensorType):

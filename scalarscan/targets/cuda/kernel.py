@@ -19,10 +19,10 @@ from scalarscan.targets.cuda.program import (
     TOTALS,
     Program,
     bits_of,
-    blocks_for,
     generate,
     layout,
 )
+from scalarscan.targets.cuda.regroup import sorting_key
 from scalarscan.targets.cuda.rewrites import fuse_device_scalars, is_shape_arithmetic
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
 
@@ -44,7 +44,8 @@ class CudaKernel(Kernel):
             cell[0] = array.get()
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
-        return f"cuda, {BLOCK} threads in a block", []
+        key = sorting_key(self.fgraph, tuple(not is_uniform(var) for var in node.inputs))
+        return f"cuda, {BLOCK} threads in a block{'' if key is None else ', sorted by branch'}", []
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
@@ -91,7 +92,11 @@ def _plan(node: Apply, program: Program, *examples: Any) -> DeviceFunction:
 
     new = cupy.ndarray
     shape = node.op.runtime_shape(node, examples)
-    blocks, fixed = blocks_for(math.prod(shape)), layout(node, shape, examples)
+    size = math.prod(shape)
+    blocks, fixed = (
+        program.blocks_for(size),
+        [program.tile_for(size), *layout(node, shape, examples)],
+    )
     scalars = [(i, var.dtype) for i, var in enumerate(node.inputs) if is_uniform(var)]
     sums = [(j, np.dtype(var.dtype)) for j, var in enumerate(node.outputs) if node.op.summed[j]]
     buffers = [

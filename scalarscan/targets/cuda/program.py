@@ -1,13 +1,15 @@
 """The `__global__` function of a kernel: one thread for each element, in a grid-stride loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from scalarscan._compat import Apply, Variable, ps
+from scalarscan._compat import Apply, Graph, Variable, ps
 from scalarscan.ops.graph import captured
 from scalarscan.ops.kernel import is_uniform
+from scalarscan.targets.cuda.regroup import MAX_ROUNDS, sorter_source, sorting_key
 from scalarscan.targets.cuda.source import C_TYPES, PRELUDE, Writer, literal
 from scalarscan.targets.legalize import legalize
 from scalarscan.targets.maths import PORTABLE
@@ -19,6 +21,8 @@ TOTALS = "scalarscan_totals"
 BLOCK = 128
 #: Enough blocks to balance uneven loops over any GPU; a thread beyond that takes more elements.
 MAX_BLOCKS = 16384
+#: Enough tiles to fill a large GPU.
+MIN_TILES = 1024
 
 _IN_CUDA_LIBRARY = {
     ps.Erfinv: "erfinv", ps.Erfcinv: "erfcinv", ps.J0: "j0", ps.J1: "j1",
@@ -33,7 +37,7 @@ class Program:
 
     Its parameters are 8 bytes each: the address of each input; the bits of each input that has one
     element, which are read if its address is 0; the address of each output; that of an int for
-    the number of a failed check's message; and the `layout`.
+    the number of a failed check's message; the length of a tile; and the `layout`.
 
     A summed output is one float64 for each block. `TOTALS` adds those up, in one block. It takes
     their number, the address of each summed output, and the address of each total.
@@ -41,6 +45,15 @@ class Program:
 
     source: str
     messages: tuple[str, ...]
+    is_sorted: bool
+
+    def tile_for(self, size: int) -> int:
+        """How many elements a block takes at a time. Longer tiles sort better, but are fewer."""
+        rounds = min(-(-size // (BLOCK * MIN_TILES)), MAX_ROUNDS) if self.is_sorted else 1
+        return BLOCK * max(rounds, 1)
+
+    def blocks_for(self, size: int) -> int:
+        return min(-(-size // self.tile_for(size)), MAX_BLOCKS)
 
 
 def blocks_for(size: int) -> int:
@@ -49,39 +62,72 @@ def blocks_for(size: int) -> int:
 
 def generate(node: Apply) -> Program:
     op = node.op
+    inputs_vary = tuple(not is_uniform(var) for var in node.inputs)
     graph = legalize(op.fgraph, DEFINITIONS)
-    varying = per_element(graph, tuple(not is_uniform(var) for var in node.inputs))
-    needed = set(captured(graph.outputs, ()))
+    key = sorting_key(op.fgraph, inputs_vary)
+    sums = [j for j, summed in enumerate(op.summed) if summed]
     writer = Writer()
-    names: dict[Variable, str] = {}
 
-    def emit(*, for_each_element: bool) -> None:
-        for i, var in enumerate(graph.inputs):
-            if var in needed and (var in varying) == for_each_element:
-                names[var] = writer.declare(var.dtype, _element(i, node.inputs[i]))
-        for inner in graph.toposort():
-            if varying.isdisjoint(inner.inputs) != for_each_element:
-                results = writer.visit(inner, [names.get(x) or literal(x) for x in inner.inputs])
-                names.update(zip(inner.outputs, results, strict=True))
+    def for_each(body: Graph) -> Callable[[], list[str]]:
+        """Write the work that all elements share; the result writes that of element `at`."""
+        varying, needed = per_element(body, inputs_vary), set(captured(body.outputs, ()))
+        names: dict[Variable, str] = {}
 
-    with writer.block(f'extern "C" __global__ void {ENTRY}({", ".join(_parameters(node))})'):
-        emit(for_each_element=False)
-        sums = [j for j, summed in enumerate(op.summed) if summed]
-        for j in sums:
-            writer.line(f"double sum{j} = 0;")
-        writer.line("const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x;")
-        writer.line("const long long stride = (long long)gridDim.x * blockDim.x;")
-        with writer.block("for (long long at = first; at < size; at += stride)"):
+        def emit(*, for_each_element: bool) -> None:
+            for i, var in enumerate(body.inputs):
+                if var in needed and (var in varying) == for_each_element:
+                    names[var] = writer.declare(var.dtype, _element(i, node.inputs[i]))
+            for inner in body.toposort():
+                if varying.isdisjoint(inner.inputs) != for_each_element:
+                    operands = [names.get(x) or literal(x) for x in inner.inputs]
+                    names.update(zip(inner.outputs, writer.visit(inner, operands), strict=True))
+
+        def element() -> list[str]:
             _unravel(writer, op.ndim)
             emit(for_each_element=True)
-            for j, var in enumerate(graph.outputs):
-                value = names.get(var) or literal(var)
-                writer.line(f"sum{j} += {value};" if j in sums else f"y{j}[at] = {value};")
+            return [names.get(var) or literal(var) for var in body.outputs]
+
+        emit(for_each_element=False)
+        return element
+
+    def store(values: list[str]) -> None:
+        for j, value in enumerate(values):
+            writer.line(f"sum{j} += {value};" if j in sums else f"y{j}[at] = {value};")
+
+    with writer.block(f'extern "C" __global__ void {ENTRY}({", ".join(_parameters(node))})'):
+        element = for_each(graph)
+        for j in sums:
+            writer.line(f"double sum{j} = 0;")
+        if key is None:
+            writer.line("const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x;")
+            writer.line("const long long stride = (long long)gridDim.x * blockDim.x;")
+            with writer.block("for (long long at = first; at < size; at += stride)"):
+                store(element())
+        else:
+            with _sorted_tiles(writer, for_each(legalize(key, DEFINITIONS))):
+                store(element())
         for j in sums:
             writer.line(f"store_block_sum(sum{j}, y{j});")
     if sums:
         _write_totals(writer, {j: node.outputs[j].dtype for j in sums})
-    return Program(PRELUDE + _BLOCK_SUM + "\n".join(writer.lines) + "\n", tuple(writer.messages))
+    helpers = PRELUDE + _BLOCK_SUM + ("" if key is None else sorter_source(BLOCK))
+    source = helpers + "\n".join(writer.lines) + "\n"
+    return Program(source, tuple(writer.messages), is_sorted=key is not None)
+
+
+@contextmanager
+def _sorted_tiles(writer: Writer, key: Callable[[], list[str]]) -> Iterator[None]:
+    """A loop over the elements `at`, in which each block takes a tile in the order of `key`."""
+    tiles = "for (long long first = blockIdx.x * tile; first < size; first += gridDim.x * tile)"
+    with writer.block(tiles):
+        writer.line("const int n = size - first < tile ? size - first : tile;")
+        with writer.block("const unsigned short* order = sort_tile(n, [&](int i)"):
+            writer.line("const long long at = first + i;")
+            writer.line(f"return {key()[0]};")
+        writer.line(");")
+        with writer.block("for (int i = threadIdx.x; i < n; i += blockDim.x)"):
+            writer.line("const long long at = first + order[i];")
+            yield
 
 
 #: A fixed tree and no atomics, so that a sum has the same bits in every run.
@@ -118,7 +164,7 @@ def _parameters(node: Apply) -> list[str]:
     parameters += [f"long long x{i}_bits" for i, var in inputs if is_uniform(var)]
     for j, (var, summed) in enumerate(zip(node.outputs, node.op.summed, strict=True)):
         parameters.append(f"{'double' if summed else C_TYPES[var.dtype]}* __restrict__ y{j}")
-    parameters += ["int* failure", "long long size", "long long dense"]
+    parameters += ["int* failure", "long long tile", "long long size", "long long dense"]
     parameters += [f"long long length{axis}" for axis in axes]
     parameters += [f"long long x{i}_{a}" for i, var in inputs if not is_uniform(var) for a in axes]
     return parameters
