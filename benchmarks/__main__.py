@@ -1,75 +1,93 @@
-"""Run workloads beside their peers, on one core, with an empty compile cache."""
+"""Run workloads beside their peers, check the answers, and keep the results as JSON."""
 
 import argparse
 import atexit
+import inspect
 import os
-import platform
 import shutil
+import sys
 import tempfile
+import time
+import traceback
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
-
-def workloads() -> dict:
-    from benchmarks import loops, models, special
-
-    return {
-        "gamma": special.gamma,
-        "gamma2": special.gamma_second_order,
-        "switch": special.lazy_switch,
-        "rk4": loops.rk4,
-        "rk4-gradient": partial(loops.rk4, gradient=True),
-        "lambert": loops.lambert,
-        "beta": special.beta,
-        "hyp2f1": special.hyp2f1,
-        "censored-gamma": partial(models.model, models.censored_gamma),
-        "censored-t": partial(models.model, models.censored_student_t),
-        "censored-beta": partial(models.model, models.censored_beta),
-        "truncated-counts": partial(models.model, models.truncated_negative_binomial),
-        "gamma-gpu": special.gamma_on_gpu,
-    }
+RESULTS = Path(__file__).parent / "results"
 
 
-def hardware() -> str:
-    from scalarscan.targets.cpu.machine import host
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help="workloads; by default all of them")
+    parser.add_argument("--gpu", action="store_true", help="the GPU's workloads, not the CPU's")
+    parser.add_argument("--ours", action="store_true", help="leave out the peers")
+    parser.add_argument("--no-sweep", action="store_true", help="leave out the sweep of sizes")
+    parser.add_argument("--size", type=int, help="the number of elements, in place of the usual")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="the JSON file to update; by default cpu.json or gpu.json in benchmarks/results/, "
+        "or none after --ours, --no-sweep or --size",
+    )
+    return parser
 
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    packages = ", ".join(f"{name} {version(name)}" for name in ("pytensor", "numba", "jax"))
-    processor = names[0] if names else platform.processor()
-    return f"{processor} ({host().cpu}, {host().register_bits}-bit vectors); {packages}"
+
+def configure(gpu: bool) -> Path:
+    """Set what must be set before NumPy, PyTensor and JAX are imported. Gives the empty cache."""
+    cache = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, cache)  # First, so that it runs after PyTensor's handlers.
+    flags = os.environ.get("PYTENSOR_FLAGS", "")
+    os.environ["PYTENSOR_FLAGS"] = f"{flags},base_compiledir={cache}".lstrip(",")
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if gpu else {"JAX_PLATFORMS": "cpu"}
+    return Path(cache)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads; by default all that need no GPU")
-    parser.add_argument("--warm", action="store_true", help="keep PyTensor's compile cache")
-    parser.add_argument("--ours", action="store_true", help="leave out the peers")
+    parser, start = make_parser(), time.monotonic()
     options = parser.parse_args()
-    if not any(name.endswith("gpu") for name in options.names):
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    cache = configure(options.gpu)
+    from benchmarks import catalog, report, runner, sweep
 
-    if not options.warm:
-        cache = tempfile.mkdtemp()
-        atexit.register(shutil.rmtree, cache)  # First, so that it runs after PyTensor's handlers.
-        flags = os.environ.get("PYTENSOR_FLAGS", "")
-        os.environ["PYTENSOR_FLAGS"] = f"{flags},base_compiledir={cache}".lstrip(",")
-    from benchmarks.harness import measure, report, warm_up
-
-    known = workloads()
-    if unknown := set(options.names) - set(known):
+    known = catalog.workloads(gpu=options.gpu)
+    if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no workload named {', '.join(unknown)}; choose from {', '.join(known)}")
-    print(hardware())
-    warm_up()
-    for name in options.names or [name for name in known if not name.endswith("gpu")]:
-        workload = known[name]()
-        if options.ours:
-            workload.contenders = dict([next(iter(workload.contenders.items()))])
-        print(report(workload, measure(workload)), flush=True)
+    chosen = {name: known[name] for name in options.names or known}
+    if options.size is not None:
+        fixed = [n for n, f in chosen.items() if "size" not in inspect.signature(f).parameters]
+        if options.size < 1:
+            parser.error(f"--size must be at least 1, got {options.size}")
+        if fixed:
+            parser.error(f"the size of {', '.join(fixed)} is fixed; name other workloads")
+        chosen = {name: partial(make, size=options.size) for name, make in chosen.items()}
+    output = options.output
+    if output is None and not (options.ours or options.no_sweep or options.size):
+        output = RESULTS / ("gpu.json" if options.gpu else "cpu.json")
+
+    if not options.no_sweep:
+        print(
+            "To keep the run short, the sweep leaves out sizes at which a call would take over "
+            f"{sweep.PEER_LIMIT_SECONDS} s for a peer, or {sweep.OUR_LIMIT_SECONDS:g} s for ours."
+        )
+    runner.warm_up()
+    settings = runner.Settings(options.gpu, not options.ours, not options.no_sweep, cache)
+    failed, machine = [], None
+    for number, (name, make) in enumerate(chosen.items(), 1):
+        print(f"\n[{number}/{len(chosen)}, {time.monotonic() - start:.0f} s] {name}", flush=True)
+        try:
+            record = runner.run(make, settings)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        machine = record["machine"]
+        print(report.describe(record), flush=True)
+        if output:
+            report.store(output, name, record)
+    if machine:
+        print(f"\n{report.describe_machine(machine)}")
+        print(f"Took {time.monotonic() - start:.0f} s.", f"Wrote {output}." if output else "")
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

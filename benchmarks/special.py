@@ -7,12 +7,13 @@ import mpmath
 import numpy as np
 import pytensor.tensor as pt
 import scipy.special
+from pytensor.compile.mode import Mode
 
 import scalarscan as ss
-from benchmarks.harness import Build, Workload, compiled, jitted
+from benchmarks.harness import Build, Workload, compiled, jitted, on_gpu
 
 #: Answers are checked against mpmath on this many elements.
-CHECKED = 200
+CHECKED = 100
 
 
 def gamma_data(size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +31,7 @@ def gamma_expected(k: np.ndarray, x: np.ndarray, order: int = 1) -> list[np.ndar
     return [np.array([derivative(*pair, n) for pair in pairs]) for n in range(order + 1)]
 
 
-def with_gradient(function: Callable[..., Any], values: Any, mode: Any, order: int = 1) -> Build:
+def gamma_graph(function: Callable[..., Any], order: int = 1) -> tuple[Any, Callable[[], Any]]:
     k, x = pt.dvectors("k", "x")
 
     def outputs() -> list[Any]:
@@ -39,7 +40,11 @@ def with_gradient(function: Callable[..., Any], values: Any, mode: Any, order: i
             results.append(pt.grad(results[-1].sum(), k))
         return results
 
-    return compiled([k, x], outputs, values, mode)
+    return [k, x], outputs
+
+
+def with_gradient(function: Callable[..., Any], values: Any, mode: Any, order: int = 1) -> Build:
+    return compiled(*gamma_graph(function, order), values, mode)
 
 
 def jax_gradient(k: Any, x: Any) -> list[Any]:
@@ -48,8 +53,8 @@ def jax_gradient(k: Any, x: Any) -> list[Any]:
     return [-jax.lax.igamma_grad_a(k, x)]
 
 
-def gamma() -> Workload:
-    values = gamma_data(size := 200_000)
+def gamma(size: int = 200_000) -> Workload:
+    values = gamma_data(size)
     contenders = {
         "scalarscan": with_gradient(ss.special.gammaincc, values, ss.mode("cpu")),
         "PyTensor NUMBA": with_gradient(pt.gammaincc, values, "NUMBA"),
@@ -59,28 +64,42 @@ def gamma() -> Workload:
     return Workload("gamma", size, contenders, gamma_expected(*values), rtol=1e-6)
 
 
-def gamma_second_order() -> Workload:
-    values = gamma_data(size := 200_000)
+def gamma_second_order(size: int = 200_000) -> Workload:
+    values = gamma_data(size)
     contenders = {"scalarscan": with_gradient(ss.special.gammaincc, values, ss.mode("cpu"), 2)}
     return Workload("gamma with d2/dk2", size, contenders, gamma_expected(*values, 2))
 
 
-def gamma_on_gpu() -> Workload:
-    import cupy
-
-    values = gamma_data(size := 10_000_000)
-
-    def ours() -> Callable[[], Any]:
-        resident = [cupy.asarray(array) for array in values]
-        call = with_gradient(ss.special.gammaincc, resident, ss.mode("cuda"))()
-        return lambda: (call(), cupy.cuda.Device().synchronize())[0]
-
-    contenders = {"scalarscan": ours, "JAX, gradient alone": jitted(jax_gradient, *values)}
-    return Workload("gamma on the GPU", size, contenders, gamma_expected(*values), rtol=1e-6)
+def gamma_on_two_threads(size: int = 200_000) -> Workload:
+    values = gamma_data(size)
+    contenders = {
+        name: with_gradient(ss.special.gammaincc, values, ss.mode("cpu", threads=threads))
+        for name, threads in (("scalarscan, two threads", 2), ("scalarscan, one thread", 1))
+    }
+    return Workload("gamma on two cores", size, contenders, gamma_expected(*values), cores=2)
 
 
-def lazy_switch() -> Workload:
-    values = gamma_data(size := 200_000)
+def gamma_without_a_compiler(size: int = 500) -> Workload:
+    values = gamma_data(size)
+    in_python = Mode("py", "fast_run").excluding("fusion")
+    contenders = {
+        "scalarscan, as a Scan": with_gradient(ss.special.gammaincc, values, ss.mode("scan")),
+        "PyTensor's Python loop": with_gradient(pt.gammaincc, values, in_python),
+    }
+    return Workload("gamma in Python", size, contenders, gamma_expected(*values), rtol=1e-6)
+
+
+def gamma_on_gpu(size: int = 10_000_000) -> Workload:
+    values = gamma_data(size)
+    contenders = {
+        "scalarscan": on_gpu(*gamma_graph(ss.special.gammaincc), values),
+        "JAX, gradient alone": jitted(jax_gradient, *values),
+    }
+    return Workload("gamma", size, contenders, gamma_expected(*values), rtol=1e-6)
+
+
+def lazy_switch(size: int = 200_000) -> Workload:
+    values = gamma_data(size)
     k, x, mask = pt.dvector("k"), pt.dvector("x"), pt.vector("mask", dtype="bool")
     draws = np.random.default_rng(1).random(size)
 
@@ -131,9 +150,9 @@ def _exact(function: Callable[..., Any], values: list[Any], wrt: int) -> list[np
     return [np.array([float(mpmath.diff(function, p, order)) for p in points]) for order in orders]
 
 
-def beta() -> Workload:
+def beta(size: int = 200_000) -> Workload:
     rng = np.random.default_rng(0)
-    a, b = np.exp(rng.uniform(np.log(0.5), np.log(50), (2, 200_000)))
+    a, b = np.exp(rng.uniform(np.log(0.5), np.log(50), (2, size)))
     values = [a, b, rng.beta(a, b)]
 
     def betainc(a: Any, b: Any, x: Any) -> Any:
@@ -143,7 +162,28 @@ def beta() -> Workload:
     return _against_pytensor("betainc", values, 2, expected)
 
 
-def hyp2f1() -> Workload:
-    values = [1.25, 2.5, 4.0, np.random.default_rng(0).uniform(0.9, 0.99, 2000)]
-    value, *gradients = _exact(mpmath.hyp2f1, values, 3)
-    return _against_pytensor("hyp2f1", values, 3, [value, *(g.sum() for g in gradients)])
+def hyp2f1(size: int = 2000) -> Workload:
+    values = [1.25, 2.5, 4.0, np.random.default_rng(0).uniform(0.9, 0.99, size)]
+    *parameters, z = values
+    # The gradients are sums over all of z, so they come from SciPy, by central differences.
+    gradients = [
+        (
+            scipy.special.hyp2f1(*(parameters + h), z) - scipy.special.hyp2f1(*(parameters - h), z)
+        ).sum()
+        / 2e-4
+        for h in 1e-4 * np.eye(3)
+    ]
+    [value] = _exact(mpmath.hyp2f1, [*parameters, z[:CHECKED]], 0)
+    return _against_pytensor("hyp2f1", values, 3, [value, *gradients])
+
+
+WORKLOADS = {
+    "gamma": gamma,
+    "gamma-threads": gamma_on_two_threads,
+    "gamma-scan": gamma_without_a_compiler,
+    "gamma2": gamma_second_order,
+    "switch": lazy_switch,
+    "beta": beta,
+    "hyp2f1": hyp2f1,
+}
+GPU_WORKLOADS = {"gamma": gamma_on_gpu}

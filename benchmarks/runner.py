@@ -1,0 +1,159 @@
+"""Measure a workload in processes of its own, so that it finds nothing compiled or traced."""
+
+import multiprocessing
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+import scalarscan as ss
+from benchmarks.floors import floor
+from benchmarks.harness import Workload, check, median_seconds, timed, to_numpy
+from benchmarks.memory import peak_device_bytes, peak_host_bytes
+from benchmarks.sweep import is_elementwise, sweep
+from scalarscan.targets.cpu.machine import host
+
+PACKAGES = ("pytensor", "pymc", "numpy", "numba", "llvmlite", "jax", "torch", "cupy-cuda13x")
+
+
+@dataclass(frozen=True)
+class Settings:
+    gpu: bool
+    with_peers: bool
+    with_sweep: bool
+    #: The compile cache, which belongs to this run alone.
+    cache: Path
+
+
+def warm_up() -> None:
+    """Start the compilers, so that no contender pays for that."""
+    x = pt.dvector()
+    for mode in ("NUMBA", "CVM"):
+        pytensor.function([x], x.cumsum() + 1, mode=mode)(np.ones(2))
+
+
+def run(make: Callable[[], Workload], settings: Settings) -> dict:
+    """All that is reported of one workload. The caller must not have started CUDA or JAX."""
+    with _restored(settings.cache):
+        record = _in_child(_measure, make, settings)
+        ours = next(iter(record["contenders"].values()))
+        first_call = _in_child(_compile_ours, make, settings.gpu)
+        ours["warm_compile_seconds"] = max(first_call - ours["seconds"], 0)
+    return record
+
+
+def _in_child(function: Callable[..., Any], *arguments: Any) -> Any:
+    # Inherited and not sent, since a workload's maker need not pickle.
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, context, _job.extend, ([function, *arguments],)) as pool:
+        return pool.submit(_do_job).result()
+
+
+_job: list[Any] = []
+
+
+def _do_job() -> Any:
+    function, *arguments = _job
+    return function(*arguments)
+
+
+@contextmanager
+def _restored(root: Path) -> Iterator[None]:
+    """Remove afterwards whatever is added under `root`."""
+    before = set(root.rglob("*"))
+    try:
+        yield
+    finally:
+        for path in sorted(set(root.rglob("*")) - before):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def _progress(text: str) -> None:
+    print(f"  ... {text}", file=sys.stderr, flush=True)
+
+
+def _prepare(make: Callable[[], Workload], gpu: bool) -> Workload:
+    workload = make()
+    if gpu:
+        import cupy
+
+        cupy.zeros(1).get()  # Creating the context is no part of compiling.
+    elif hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-workload.cores :])
+    return workload
+
+
+def _compile_ours(make: Callable[[], Workload], gpu: bool) -> float:
+    _progress("compiling ours again, from a warm cache")
+    build = next(iter(_prepare(make, gpu).contenders.values()))
+    return timed(lambda: build()())[1]
+
+
+def _measure(make: Callable[[], Workload], settings: Settings) -> dict:
+    gpu = settings.gpu
+    workload = _prepare(make, gpu)
+    calls, first_seconds, expected = {}, {}, workload.expected
+    for contender, build in list(workload.contenders.items())[: None if settings.with_peers else 1]:
+        _progress(f"compiling and checking {contender}")
+        calls[contender], building = timed(build)
+        results, calling = timed(calls[contender])
+        first_seconds[contender] = building + calling
+        expected = [np.array(to_numpy(y)) for y in results] if expected is None else expected
+        check(contender, results, expected, workload)
+
+    _progress("timing")
+    seconds, ours = median_seconds(calls), next(iter(calls.values()))
+    peak_bytes = peak_device_bytes if gpu else peak_host_bytes
+    record = {
+        "title": workload.name,
+        "size": workload.size,
+        "date": date.today().isoformat(),
+        "machine": machine(gpu),
+        "contenders": {
+            contender: {
+                "seconds": seconds[contender],
+                "cold_compile_seconds": max(first_seconds[contender] - seconds[contender], 0),
+                "peak_bytes": peak_bytes(call),
+            }
+            for contender, call in calls.items()
+        },
+        "floor": floor(workload, ours, ours(), gpu=gpu),
+    }
+    if settings.with_sweep and workload.expected and is_elementwise(workload, ours):
+        found = sweep(workload, calls, seconds, expected, _progress)
+        for contender, by_size in found.items():
+            record["contenders"][contender]["seconds_by_size"] = by_size
+    return record
+
+
+def machine(gpu: bool) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    found = {
+        "cpu": f"{names[0] if names else platform.processor()} ({host().cpu})",
+        "vector_bits": host().register_bits,
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+    }
+    if gpu:
+        import cupy
+
+        found["gpu"] = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        found["cuda_driver"] = cupy.cuda.runtime.driverGetVersion()
+    versions = {"python": platform.python_version(), "scalarscan": ss.__version__}
+    for package in PACKAGES:
+        if installed := next(iter(distributions(name=package)), None):
+            versions[package] = installed.version
+    return found | {"versions": versions}

@@ -1,0 +1,56 @@
+"""The benchmark command checks answers and keeps its records. No speed is asserted."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+
+import scalarscan as ss
+from benchmarks.floors import operations_per_element
+from benchmarks.harness import Workload, check, compiled
+
+
+def command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks", *map(str, arguments)],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_run_replaces_its_own_records_and_keeps_the_others(tmp_path):
+    output = tmp_path / "results.json"
+    output.write_text(json.dumps({"lambert": "old", "rk4": "kept"}))
+    done = command("lambert", "--ours", "--size", 1000, "--output", output)
+    assert done.returncode == 0, done.stderr
+    records = json.loads(output.read_text())
+    assert records["rk4"] == "kept"
+    record = records["lambert"]
+    assert (record["size"], record["floor"]["bytes"]) == (1000, 16_000)
+    assert record["machine"]["versions"]["numpy"] == np.__version__
+    [ours] = record["contenders"].values()
+    assert {"cold_compile_seconds", "warm_compile_seconds", "peak_bytes"} < ours.keys()
+    assert list(ours["seconds_by_size"])[:2] == ["10", "100"]
+
+
+def test_an_unknown_workload_is_refused_with_the_known_ones():
+    assert "no workload named gama; choose from" in command("gama").stderr
+
+
+def test_a_wrong_answer_names_its_contender():
+    workload = Workload("squares", 3, {}, [np.array([1.0, 4.0])])
+    check("right", [np.array([1.0, 4.0, 9.0])], workload.expected, workload)
+    with pytest.raises(AssertionError, match="doubling is wrong"):
+        check("doubling", [np.array([2.0, 4.0, 6.0])], workload.expected, workload)
+
+
+def test_multiplications_are_counted_for_the_steps_that_each_element_takes():
+    x, n = pt.dvector("x"), pt.lvector("n")
+    power = ss.fori_loop(0, n, lambda i, s: s * x, x)
+    call = compiled([x, n], lambda: [power], [np.ones(2), np.array([2, 10])], ss.mode("cpu"))()
+    assert operations_per_element(call) == 6
