@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from scalarscan._compat import Variable, ps, toposort
 from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.frontend.dtypes import Kind, join
@@ -146,7 +148,10 @@ def combine_from(
     trace = rows.trace
     members = flatten_like(rows.element, init, trace.role("identity"), "identity")
     start = trace.tensors(members, "identity")
-    kinds = [join(kind, trace.kind(var)) for kind, var in zip(rows.kinds, start, strict=True)]
+    kinds = [
+        kind if _is_number_of(kind.dtype, value) else join(kind, trace.kind(var))
+        for kind, value, var in zip(rows.kinds, members.values(), start, strict=True)
+    ]
     traced = _trace_combine(rows, combine, kinds)
     state = placeholders(traced.earlier)
     update = traced(state, traced.element)
@@ -154,6 +159,13 @@ def combine_from(
     summary = traced.summary(traced(state, traced.later), commutes=commutes)
     first = trace.read_as(start, traced.kinds, "identity")
     return rows.run(state, first, update, results, role, summary, op=op)
+
+
+def _is_number_of(dtype: str, value: Any) -> bool:
+    """Whether `value` is a Python integer that the integer `dtype` holds, and so need not widen."""
+    if type(value) is not int or np.dtype(dtype).kind not in "iu":
+        return False
+    return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
 @dataclass

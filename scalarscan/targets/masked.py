@@ -70,6 +70,13 @@ class MaskedArrays[T](ABC):
                 for coefficient in lower:
                     total = self.call(ps.add, self.call(ps.mul, total, operands[0]), coefficient)
                 return [total]
+            case ps.IntDiv() | ps.Mod() if not is_float(dtype):
+                # As in NumPy, and unlike in XLA, a divisor of zero gives zero.
+                a, b = operands
+                zero = self.number(0, dtype)
+                divides = self.call(ps.neq, b, zero)
+                result = self.call(op, a, self._or_one(divides, b, dtype))
+                return [self.call(ps.switch, divides, result, zero)]
         if mask is not None and _may_trap(op, dtype):
             operands = [
                 x if isinstance(var, Constant) else self._or_one(mask, x, var.dtype)

@@ -1,0 +1,21 @@
+// A thread for each row, which takes its steps in order.
+
+extern "C" __global__ void __launch_bounds__(THREADS) scalarscan_kernel(const Arguments arguments) {
+  Totals totals = {};
+  for (long long group = blockIdx.x; group < arguments.groups; group += gridDim.x) {
+    Row row(arguments, group * ACROSS + across(), totals);
+    State state = row.init();
+    for (long long step = 0; step < arguments.span; step += TEAM_STEPS)
+      with_elements(row, step, row.length, [&](const Held& held) {
+#pragma unroll
+        for (int round = 0; round < ROUNDS; ++round) {
+          Prepared prepared[ITEMS];
+          prepare(row, held, round, prepared);
+          state = take_steps(row, state, prepared, step + offset_in(round), held.count(round));
+        }
+      });
+    row.store_final(state);
+    second_pass(row, state, 0, arguments.span, row.length);
+  }
+  totals.store(arguments, blockIdx.x);
+}

@@ -1,0 +1,135 @@
+"""Choose how a GPU shares out the rows of an axis kernel. All the tuning constants are here."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+WARP = 32
+#: The widest load or store of one thread.
+VECTOR_BYTES = 16
+#: A thread loads this much before it computes, in at most `MAX_STEPS` steps.
+BYTES_IN_FLIGHT = 128
+MAX_STEPS = 16
+#: In multiplications. Unrolling more than this costs registers and compile time, and gains nothing.
+MAX_UNROLLED_COST = 1600
+#: Two arrays of summaries or states, one for each thread, must fit in static shared memory.
+SHARED_BYTES = 16384
+USUAL_THREADS, MAX_THREADS = 256, 1024
+#: Fewer threads than this for each multiprocessor leave its memory system idle.
+THREADS_TO_FILL = 1024
+#: A row that one block takes in this many tiles is not worth cutting between blocks.
+MIN_SPLIT_TILES = 8
+#: Beyond this a block takes several groups of rows.
+MAX_BLOCKS = 1 << 16
+
+
+class Strategy(StrEnum):
+    IN_ORDER = "in_order"
+    SCAN = "scan"
+    REDUCE = "reduce"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a plan needs to know of a recurrence."""
+
+    strategy: Strategy
+    has_second_pass: bool
+    #: Of one step, in multiplications.
+    cost: int
+    #: Those of the widest array that a step reads or writes, and of all that it holds at once.
+    itemsize: int
+    step_bytes: int
+    #: Upper bounds, with padding.
+    state_bytes: int
+    summary_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constants of `axis_threads.cuh`."""
+
+    threads: int
+    along: int
+    items: int
+    rounds: int
+    contiguous: bool
+    split: bool
+    min_blocks: int = 1
+
+    @property
+    def across(self) -> int:
+        return self.threads // self.along
+
+    @property
+    def teams(self) -> int:
+        spacing = 1 if self.contiguous else min(self.across, WARP)
+        return self.along // min(self.along, WARP // spacing)
+
+    @property
+    def tile_steps(self) -> int:
+        return self.along * self.items * self.rounds
+
+
+@dataclass(frozen=True)
+class Grid:
+    #: The groups of `Plan.across` rows, and the parts that each is cut into.
+    groups: int
+    parts: int
+    #: The steps that a team takes in one part of a reduction.
+    span: int
+    blocks: int
+
+
+def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocessors: int) -> Plan:
+    """The plan for `rows` rows of `length` steps.
+
+    `neighbours` rows lie side by side in memory. It is 1 if the steps of a row do.
+    """
+    contiguous = neighbours == 1
+    steps = _floor(
+        min(BYTES_IN_FLIGHT // traits.step_bytes, MAX_UNROLLED_COST // traits.cost, MAX_STEPS)
+    )
+    steps = min(steps, _ceil(length))
+    items = min(steps, VECTOR_BYTES // traits.itemsize) if contiguous else steps
+    if traits.strategy is Strategy.IN_ORDER:
+        # Small blocks spread a few rows over many multiprocessors.
+        threads = WARP if rows < multiprocessors * USUAL_THREADS else USUAL_THREADS
+        return Plan(threads, 1, items, steps // items, contiguous, split=False)
+
+    most = min(
+        _floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes, 1)), MAX_THREADS
+    )
+    usual = min(USUAL_THREADS, most)
+    side_by_side = min(_ceil(neighbours), WARP)
+    covering = _ceil(-(-length // steps))
+    filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // max(rows, 1)))
+    widest = max(most // side_by_side, 1)
+    split = filling > widest and covering > MIN_SPLIT_TILES * widest
+    if split:
+        along = min(2 * usual, most) // side_by_side
+    elif traits.has_second_pass:
+        along = min(covering, widest)  # Few rows at a time, so that they stay in the cache.
+    else:
+        along = min(covering, widest, max(filling, WARP if contiguous else 1))
+    return Plan(max(along * side_by_side, usual), along, items, steps // items, contiguous, split)
+
+
+def grid_for(traits: Traits, plan: Plan, rows: int, length: int, multiprocessors: int) -> Grid:
+    groups, tiles = -(-rows // plan.across), -(-length // plan.tile_steps)
+    parts = 1
+    if plan.split and traits.strategy is Strategy.SCAN:
+        return Grid(groups, tiles, 0, groups * tiles)
+    if plan.split:
+        wanted = 4 * multiprocessors * THREADS_TO_FILL // plan.threads
+        parts = -(-tiles // -(-tiles * groups // wanted))
+    span = -(-tiles // parts) * plan.tile_steps // plan.teams
+    return Grid(groups, parts, span, min(groups * parts, MAX_BLOCKS))
+
+
+def _floor(number: int) -> int:
+    """To a power of two, at least 1."""
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+def _ceil(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

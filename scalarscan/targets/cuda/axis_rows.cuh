@@ -1,0 +1,70 @@
+// What the strategies share. `Row`, generated for each kernel, holds the recurrence of one row.
+
+// The elements of one thread, from the `step` at which its team starts to at most `left` later.
+struct Held {
+  Element elements[ROUNDS][ITEMS];
+  int left;
+
+  __device__ Held(const Row& row, long long step, int left) : left(left) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round)
+      row.load(step + offset_in(round), count(round), elements[round]);
+  }
+  __device__ int count(int round) const {
+    return left == TEAM_STEPS ? ITEMS : clamped(left - offset_in(round), ITEMS);
+  }
+};
+
+// Calls `body(held)`. A whole team gets code of its own, in which no step is tested.
+template <class Body>
+__device__ inline void with_elements(const Row& row, long long step, long long end, Body body) {
+  const int left = clamped(end - step, TEAM_STEPS);
+  if (ROUNDS * ITEMS > 1 && __all_sync(0xffffffff, left == TEAM_STEPS))
+    body(Held(row, step, TEAM_STEPS));
+  else
+    body(Held(row, step, left));
+}
+
+// Takes `count` steps from `state` on, and stores what they emit.
+__device__ inline State take_steps(
+    Row& row, State state, const Prepared (&prepared)[ITEMS], long long step, int count) {
+  Emitted emitted[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i)
+    if (i < count) state = row.step(state, prepared[i], emitted[i]);
+  row.store(step, count, emitted);
+  return state;
+}
+
+__device__ inline void prepare(const Row& row, const Held& held, int round, Prepared (&prepared)[ITEMS]) {
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i)
+    if (i < held.count(round)) prepared[i] = row.prepare(held.elements[round][i]);
+}
+
+// The summary of the first `count` steps, which means nothing if there are none.
+__device__ inline Summary summarize(const Row& row, const Prepared (&prepared)[ITEMS], int count) {
+  Summary run = {};
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i)
+    if (i < count) run = i ? row.combine(run, row.lift(prepared[i])) : row.lift(prepared[i]);
+  return run;
+}
+
+// The results that need the final state, for the steps of one team from `first` to `end`.
+// It runs backwards, as the first pass left the last steps in the cache.
+__device__ inline void second_pass(const Row& row, State final, long long first, long long span, long long end) {
+  if (!HAS_SECOND_PASS) return;
+  const Settled settled = row.settle(final);
+  for (long long step = first + span - TEAM_STEPS; step >= first; step -= TEAM_STEPS)
+    with_elements(row, step, end, [&](const Held& held) {
+#pragma unroll
+      for (int round = 0; round < ROUNDS; ++round) {
+        Finished finished[ITEMS];
+#pragma unroll
+        for (int i = 0; i < ITEMS; ++i)
+          if (i < held.count(round)) finished[i] = row.finish(settled, held.elements[round][i]);
+        row.store(step + offset_in(round), held.count(round), finished);
+      }
+    });
+}

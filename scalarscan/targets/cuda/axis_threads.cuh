@@ -1,0 +1,101 @@
+// Where a thread stands in a block of a loop along an axis, and how it moves its elements.
+//
+// The constants in capitals come from a `Plan`. ALONG threads of a block share each of its ACROSS
+// rows. Those of them that are in one warp form a team, which exchanges values by shuffles. In each
+// of ROUNDS rounds a thread holds ITEMS consecutive steps, and its team holds TEAM * ITEMS.
+
+constexpr int ACROSS = THREADS / ALONG;
+constexpr int SPACING = CONTIGUOUS ? 1 : ACROSS < 32 ? ACROSS : 32;
+constexpr int TEAM = ALONG < 32 / SPACING ? ALONG : 32 / SPACING;
+constexpr int TEAMS = ALONG / TEAM;
+constexpr int TEAM_STEPS = ROUNDS * TEAM * ITEMS;
+
+// Neighbouring threads take whatever is adjacent in memory: steps if CONTIGUOUS, or else rows.
+__device__ inline int along() { return CONTIGUOUS ? threadIdx.x % ALONG : threadIdx.x / ACROSS; }
+__device__ inline int across() { return CONTIGUOUS ? threadIdx.x / ALONG : threadIdx.x % ACROSS; }
+__device__ inline int member() { return along() % TEAM; }
+__device__ inline int team() { return along() / TEAM; }
+
+// The first step of this thread in a round, counted from the first of its team.
+__device__ inline int offset_in(int round) { return (round * TEAM + member()) * ITEMS; }
+
+template <class T> __device__ inline T clamped(long long value, T limit) {
+  return value < 0 ? 0 : value < limit ? value : limit;
+}
+
+template <class T> struct Words {
+  static constexpr int size = (sizeof(T) + 3) / 4;
+  unsigned words[size];
+
+  __device__ static Words of(const T& value) {
+    Words result = {};
+    memcpy(result.words, &value, sizeof(T));
+    return result;
+  }
+  __device__ T value() const {
+    T result;
+    memcpy(&result, words, sizeof(T));
+    return result;
+  }
+};
+
+// The `value` of the member of this team whose number is `source`. The whole warp must call it.
+template <class T> __device__ inline T from_member(const T& value, int source) {
+  if (TEAM == 1) return value;
+  auto packed = Words<T>::of(value);
+  const int lane = threadIdx.x % 32 + (source - member()) * SPACING;
+#pragma unroll
+  for (auto& word : packed.words) word = __shfl_sync(0xffffffff, word, lane);
+  return packed.value();
+}
+
+// Steps of one row of an array. If PACKED they are adjacent and aligned, and move as one vector.
+template <class T, bool PACKED> struct Line {
+  struct alignas(sizeof(T) * ITEMS < 16 ? sizeof(T) * ITEMS : 16) Pack { T items[ITEMS]; };
+  char* first;
+  long long stride;
+
+  __device__ T* at(long long step) const {
+    const long long bytes = !PACKED ? stride : REVERSE ? -(long long)sizeof(T) : sizeof(T);
+    return (T*)(first + step * bytes);
+  }
+  __device__ Pack* pack_at(long long step) const { return (Pack*)at(REVERSE ? step + ITEMS - 1 : step); }
+
+  template <class Item>
+  __device__ void load(long long step, int count, Item (&items)[ITEMS], T Item::*field) const {
+    if (PACKED && count == ITEMS) {
+      const Pack pack = *pack_at(step);
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) items[i].*field = pack.items[REVERSE ? ITEMS - 1 - i : i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) items[i].*field = i < count ? *at(step + i) : T();
+    }
+  }
+
+  template <class Item>
+  __device__ void store(long long step, int count, const Item (&items)[ITEMS], T Item::*field) const {
+    if (PACKED && count == ITEMS) {
+      Pack pack;
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) pack.items[REVERSE ? ITEMS - 1 - i : i] = items[i].*field;
+      *pack_at(step) = pack;
+    } else {
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i)
+        if (i < count) *at(step + i) = items[i].*field;
+    }
+  }
+};
+
+// A sum over the block by a fixed tree, so that it has the same bits in every run.
+__device__ inline void store_block_sum(double term, double* sum) {
+  __shared__ double terms[THREADS];
+  terms[threadIdx.x] = term;
+  for (int half = THREADS / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) terms[threadIdx.x] += terms[threadIdx.x + half];
+  }
+  if (threadIdx.x == 0) *sum = terms[0];
+  __syncthreads();
+}

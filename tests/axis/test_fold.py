@@ -1,0 +1,192 @@
+import pickle
+import tracemalloc
+from collections import namedtuple
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+import scipy.special
+from pytensor.graph import vectorize_graph
+
+import scalarscan as ss
+from tests.axis import reference
+from tests.helpers import close, run
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (-1, False), (2, True)])
+def test_any_axis_and_direction(mode, axis, reverse):
+    x, u = pt.dtensor3("x"), pt.dvector("u")
+
+    def step(state, element, tanh=pt.tanh):
+        (h, count), (x, u) = state, element
+        return tanh(h + x) * u, count + (h > 0)
+
+    options = {"axis": axis, "reverse": reverse}
+    states = ss.accumulate(step, (0.5, 0), (x, u), **options)
+    final = ss.fold(step, (0.5, 0), (x, u), **options)
+    function = pytensor.function([x, u], [*states, *final], mode=mode)
+    for shape in [(3, 37, 5), (2, 1, 41)]:
+        values = rng.normal(size=shape[::-1]).T, rng.normal(size=2 * shape[-1])[::-2]
+        expected = reference.accumulate(
+            lambda s, x: step(s, x, np.tanh), (0.5, 0), *values, **options
+        )
+        expected += [np.take(array, 0 if reverse else -1, axis) for array in expected]
+        for got, want in zip(function(*values), expected, strict=True):
+            close(got, want, rtol=1e-11, atol=1e-15)
+
+
+def test_structures_and_closures(mode):
+    Filter = namedtuple("Filter", "level variance")
+    y, noise, start = pt.dmatrix("y"), pt.dvector("noise"), pt.dvector("start")
+    drift = pytensor.shared(np.float64(0.1))
+
+    def kalman(state, x, noise=noise, drift=drift, where=pt.switch):
+        gain = where(x["seen"], (state.variance + drift) / (state.variance + drift + noise), 0)
+        return Filter(
+            state.level + gain * (x["y"] - state.level), (1 - gain) * (state.variance + drift)
+        )
+
+    result = ss.fold(kalman, Filter(start, 1.0), {"y": y, "seen": y > -1})
+    assert isinstance(result, Filter)
+    values = {y: rng.normal(size=(5, 20)), noise: rng.uniform(1, 2, 5), start: rng.normal(size=5)}
+    state = Filter(values[start], 1.0)
+    for column in values[y].T:
+        state = kalman(state, {"y": column, "seen": column > -1}, values[noise], 0.1, np.where)
+    close(run(list(result), values, mode), list(state), rtol=1e-12)
+
+
+@pytest.mark.parametrize(("axis", "shape"), [(-1, (3, 4)), (0, (4, 3))])
+def test_a_state_may_have_more_dimensions_than_a_slice(mode, axis, shape):
+    x, decay = pt.dvector("x"), pt.dvector("decay")
+    values = {x: np.arange(4.0), decay: np.array([0.0, 0.5, 1.0])}
+    got = run(ss.accumulate(lambda h, x: decay * h + x, 0, x, axis=axis), values, mode)
+    expected = np.array([[0, 1, 2, 3], [0, 1, 2.5, 4.25], [0, 1, 3, 6]])
+    assert got.shape == shape
+    close(got, expected.T if axis == 0 else expected)
+
+
+def test_bodies_hold_loops_and_special_functions(mode):
+    x = pt.dmatrix("x")
+
+    def step(total, x):
+        root = ss.converge(lambda s: (s + (total + x) / s) / 2, 1.0)
+        return root + ss.special.gammaincc(2.5, x)
+
+    def exact(state, x):
+        return [np.sqrt(state[0] + x[0]) + scipy.special.gammaincc(2.5, x[0])]
+
+    value = rng.uniform(0.5, 5, (6, 4))
+    [expected] = reference.accumulate(exact, (0.0,), value)
+    close(run(ss.accumulate(step, 0, x), {x: value}, mode), expected, rtol=1e-12)
+
+
+def test_empty_rows_and_no_rows(mode):
+    x, start = pt.dmatrix("x"), pt.dscalar("start")
+    final = ss.fold(lambda s, x: s * x, start, x)
+    outputs = [final, ss.accumulate(lambda s, x: s * x, start, x), pt.grad(final.sum(), start)]
+    function = pytensor.function([x, start], outputs, mode=mode)
+    for shape in [(3, 0), (0, 3)]:
+        final, states, slope = function(np.zeros(shape), 2.0)
+        close(final, np.full(shape[0], 2.0))
+        assert states.shape == shape and slope == shape[0]
+
+
+def test_steps_are_not_reassociated(kernel_mode):
+    def kahan(state, x):
+        total, lost = state
+        term = x - lost
+        return total + term, ((total + term) - total) - term
+
+    x = pt.fvector("x")
+    total, _ = ss.fold(kahan, (0, 0), x)
+    value = np.array([2.0**24] + [1.0] * 1000, "float32")
+    assert total.dtype == "float32"
+    assert run(total, {x: value}, kernel_mode) == 2**24 + 1000
+
+
+def test_a_failed_check_in_a_step_raises(kernel_mode):
+    x = pt.lmatrix("x")
+
+    def step(total, x):
+        return total + ss.while_loop(lambda n: n > 0, lambda n: n - 1, x, max_steps=5)
+
+    function = pytensor.function([x], ss.fold(step, 0, x), mode=kernel_mode)
+    assert function(np.full((5, 3), 5)).tolist() == [0] * 5
+    with pytest.raises(RuntimeError, match="did not finish within max_steps"):
+        function(np.full((5, 3), 6))
+
+
+def test_fold_keeps_only_the_state():
+    x, rate = pt.dvector("x"), pt.dvector("rate")
+    function = pytensor.function([x, rate], ss.fold(lambda s, x: s + pt.exp(rate * x), 0, x))
+    values = np.linspace(0, 1, 5000), np.linspace(0, 1, 1000)
+    function(*values)
+    tracemalloc.start()
+    result = function(*values)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    close(result, np.exp(np.outer(*values)).sum(0), rtol=1e-12)
+    assert peak < 5000 * 1000 * 8 / 50
+
+
+def test_it_is_an_ordinary_op():
+    x, k = pt.dvector("x"), pt.dscalar("k")
+    states = ss.accumulate(lambda h, x: k * h + x, 0, x, axis=0)
+    shape = pytensor.function([x, k], states.shape, on_unused_input="ignore")
+    assert shape(np.ones(7), 1) == [7] and "no scalarscan loops" in ss.explain(shape)
+    assert "accumulate{axis=0}" in pytensor.dprint(states, file="str")
+
+    x, k, states = pickle.loads(pickle.dumps((x, k, states)))
+    ks = pt.dvector("ks")
+    batched = vectorize_graph(states, {k: ks})
+    close(run(batched, {x: np.ones(3), ks: np.array([0.0, 2.0])}), [[1, 1, 1], [1, 3, 7]])
+
+
+def test_with_no_lowering_python_runs_it():
+    x = pt.dmatrix("x")
+    value = rng.normal(size=(2, 5))
+    mode = ss.mode("scan").excluding("scalarscan_scan").including("scalarscan_axis_fuse")
+    outputs = [ss.special.softmax(x, axis=0), ss.cumsum(x).sum(), ss.cummax(x[:, ::-1])]
+    softmax, total, top = run(outputs, {x: value}, mode)
+    close(softmax, scipy.special.softmax(value, 0))
+    close(total, value.cumsum(1).sum())
+    close(top, np.maximum.accumulate(value[:, ::-1], 1))
+
+
+def add(state, x):
+    return state + x
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda x: ss.fold(add, 0, x, axis=2), ValueError, "is 2, but .* 2 dimensions.* -2 to 1"),
+        (lambda x: ss.cummax(x, axis=-3), ValueError, "`axis` of cummax is -3"),
+        (lambda x: ss.special.softmax(x, axis=None), TypeError, "one Python integer, got None"),
+        (lambda x: ss.cumsum(x, axis=(0, 1)), TypeError, "reshape them into one"),
+        (lambda x: ss.cumsum(x[0, 0]), ValueError, "has 0 dimensions"),
+        (lambda x: ss.fold(add, 0, ()), TypeError, "has no values"),
+        (lambda x: ss.fold(add, 0, x, reverse=x > 0), TypeError, "True or False"),
+        (lambda x: ss.fold(lambda s: s, 0, x), TypeError, "called with 2 arguments"),
+        (lambda x: ss.fold(lambda s, x: (s, x), 0, x), TypeError, "changes the structure"),
+        (lambda x: ss.fold(lambda s, x: s + x.sum(), 0, x), TypeError, "not an elementwise"),
+        (lambda x: ss.associative_scan(lambda a, b: a[0], (x, x)), TypeError, "`combine` of"),
+        (lambda x: ss.associative_reduce(add, (0, 0), x), TypeError, "identity should be a single"),
+        (lambda x: ss.linear_recurrence(np.ones(3), np.ones(4)), ValueError, r"match, \[3, 4\]"),
+        (lambda x: ss.linear_recurrence(x, 1j * x), TypeError, "`b` of .* complex"),
+    ],
+)
+def test_bad_input_is_refused_while_building(build, error, message):
+    with pytest.raises(error, match=message):
+        build(pt.dmatrix("x"))
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (2, 4), 2], [(2, 3), (2, 1), 2], [(2, 3), (2, 3), 5]])
+def test_lengths_that_do_not_match_raise(mode, shapes):
+    a, b, init = pt.dmatrix("a"), pt.dmatrix("b"), pt.dvector("init")
+    function = pytensor.function([a, b, init], ss.linear_recurrence(a, b, init), mode=mode)
+    with pytest.raises(ValueError, match="lengths that do not match"):
+        function(*map(np.ones, shapes))

@@ -1,0 +1,177 @@
+import math
+from functools import reduce
+from itertools import accumulate
+
+import mpmath
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.gradient import NullTypeGradError
+
+import scalarscan as ss
+from tests.axis import reference
+from tests.helpers import close, run
+
+rng = np.random.default_rng(0)
+LENGTH = 5
+
+
+def garch(state, x, k, m):
+    return k * state[0] + m.sin(x * state[1]), m.exp(-(state[0] ** 2)) + x
+
+
+def mobius(a, b):
+    """Products of 2 x 2 triangular matrices."""
+    return a[0] * b[0], a[0] * b[1] + a[1] * b[2], a[2] * b[2]
+
+
+def log_sum(xs):
+    return mpmath.log(sum(map(mpmath.exp, xs)))
+
+
+def moments(xs):
+    mean = sum(xs) / len(xs)
+    return [mean, sum((x - mean) ** 2 for x in xs) / len(xs)]
+
+
+#: From a row `x` and a parameter `k`: our results, and the same from Python lists.
+CASES = {
+    "fold": (
+        lambda x, k: pt.stack(ss.fold(lambda s, x: garch(s, x, k, pt), (k * k, 1), x)),
+        lambda x, k: reduce(lambda s, x: garch(s, x, k, mpmath), x, (k * k, 1)),
+    ),
+    "accumulate in reverse": (
+        lambda x, k: ss.accumulate(lambda s, x: garch(s, x, k, pt), (k, 1), x, reverse=True)[1],
+        lambda x, k: [
+            s[1] for s in accumulate(x[::-1], lambda s, x: garch(s, x, k, mpmath), initial=(k, 1))
+        ][:0:-1],
+    ),
+    "a loop in the step": (
+        lambda x, k: ss.accumulate(lambda s, x: ss.root(lambda y: y * y - s - k * x, 1.0), 1, x),
+        lambda x, k: list(accumulate(x, lambda s, x: mpmath.sqrt(s + k * x), initial=1))[1:],
+    ),
+    "associative_scan": (
+        lambda x, k: ss.associative_scan(mobius, (x, k * x, k))[1],
+        lambda x, k: [s[1] for s in accumulate([(v, k * v, k) for v in x], mobius)],
+    ),
+    "associative_reduce": (
+        lambda x, k: ss.associative_reduce(lambda a, b: a + b + k * a * b, 0, x)[None],
+        lambda x, k: [reduce(lambda a, b: a + b + k * a * b, x)],
+    ),
+    "linear_recurrence": (
+        lambda x, k: ss.linear_recurrence(k * x, x, k),
+        lambda x, k: list(accumulate(x, lambda h, x: k * x * h + x, initial=k))[1:],
+    ),
+    "logcumsumexp": (
+        lambda x, k: ss.logcumsumexp(k * x),
+        lambda x, k: [log_sum([k * v for v in x[: n + 1]]) for n in range(LENGTH)],
+    ),
+    "mean_var": (
+        lambda x, k: pt.stack(ss.mean_var(k * x)),
+        lambda x, k: moments([k * v for v in x]),
+    ),
+    "softmax and its kin": (
+        lambda x, k: (
+            ss.special.softmax(k * x) + ss.special.log_softmax(x) * ss.special.logsumexp(x)
+        ),
+        lambda x, k: [
+            mpmath.exp(k * v - log_sum([k * v for v in x])) + (v - log_sum(x)) * log_sum(x)
+            for v in x
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradient_and_hessian(mode, case):
+    ours, exact = CASES[case]
+    point, direction = rng.uniform(0.5, 1.5, (2, LENGTH + 1))
+    point[:2] = point[:LENGTH].max()  # A tie for the maximum.
+    p = pt.dvector("p")
+    y = ours(p[:-1], p[-1])
+    gradient = pt.grad(pt.sin(y).sum(), p)
+    outputs = [gradient, pt.grad(gradient @ direction, p)]
+    expected = reference.exact_derivatives(
+        lambda p: sum(map(mpmath.sin, exact(p[:-1], p[-1]))), point, direction
+    )
+    close(run(outputs, {p: point}, mode), expected, rtol=1e-10, atol=1e-12)
+
+
+def test_long_rows_and_shared_parameters(kernel_mode):
+    a, b, init = pt.dvector("a"), pt.dmatrix("b"), pt.dscalar("init")
+    values = {a: rng.uniform(0.9, 1, 3), b: rng.normal(size=(3, 2500)), init: 2.0}
+    weights = rng.normal(size=2500)
+    h = ss.linear_recurrence(a[:, None], b, init)
+    got = run(pt.grad((h * weights).sum(), list(values)), values, kernel_mode)
+
+    def step(h, x):
+        return [values[a] * h[0] + x[0]]
+
+    [states] = reference.accumulate(step, [2.0], values[b])
+    [adjoint] = reference.accumulate(step, [0.0], np.tile(weights, (3, 1)), reverse=True)
+    before = np.column_stack([np.full(3, 2.0), states[:, :-1]])
+    expected = [(adjoint * before).sum(1), adjoint, values[a] @ adjoint[:, 0]]
+    for pair in zip(got, expected, strict=True):
+        close(*pair, rtol=1e-9, atol=1e-12)
+
+
+def test_zeros_ties_and_minus_infinity(mode):
+    x, y, z = pt.dvectors("x", "y", "z")
+    values = {x: [1.5, 0, 2, 5], y: [1.0, 3, 3, 2], z: [-np.inf, -np.inf, 0, math.log(3)]}
+    slope = pt.grad(ss.special.logsumexp(z), z)
+    outputs = [
+        pt.grad(ss.cumprod(x).sum(), x),
+        pt.grad(ss.cummax(y).sum(), y),
+        slope,
+        pt.grad(slope[2], z),
+        pt.grad(ss.logcumsumexp(z)[2:].sum(), z),
+        pt.grad(ss.special.softmax(z)[2], z),
+        pt.grad(ss.special.log_softmax(z)[2], z),
+    ]
+    expected = [
+        [1, 19.5, 0, 0],
+        [1, 3, 0, 0],
+        [0, 0, 1 / 4, 3 / 4],
+        [0, 0, 3 / 16, -3 / 16],
+        [0, 0, 5 / 4, 3 / 4],
+        [0, 0, 3 / 16, -3 / 16],
+        [0, 0, 3 / 4, -3 / 4],
+    ]
+    with np.errstate(all="ignore"):
+        close(run(outputs, values, mode), expected, atol=1e-15)
+
+
+def test_a_row_of_minus_infinity_spoils_no_other_gradient(mode):
+    x = pt.dmatrix("x")
+    total = ss.special.logsumexp(ss.special.logsumexp(x))
+    with np.errstate(all="ignore"):
+        got = run(pt.grad(total, x), {x: [[-np.inf, -np.inf], [1.0, 1.0]]}, mode)
+    close(got, [[0, 0], [0.5, 0.5]])
+
+
+def test_an_untaken_arm_puts_no_nan_in_a_gradient(mode):
+    x = pt.dvector("x")
+    total = ss.fold(lambda s, x: s + pt.switch(x > 0, pt.sqrt(x), 0), 0, x)
+    with np.errstate(all="ignore"):
+        close(run(pt.grad(total, x), {x: [4.0, -1.0, 0.0]}, mode), [0.25, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "case", ["fold", "associative_scan", "linear_recurrence", "softmax and its kin"]
+)
+def test_jax_differentiates_the_function_itself(case):
+    jax = pytest.importorskip("jax")
+    ours, exact = CASES[case]
+    p, point = pt.dvector("p"), rng.uniform(0.5, 1.5, LENGTH + 1)
+    function = pytensor.function([p], ours(p[:-1], p[-1]).sum(), mode="JAX").vm.jit_fn
+    expected, _ = reference.exact_derivatives(lambda p: sum(exact(p[:-1], p[-1])), point, point)
+    close(jax.grad(lambda p: function(p)[0])(point), expected, rtol=1e-10, atol=1e-13)
+
+
+def test_a_derivative_that_does_not_exist_is_refused():
+    x, n = pt.dvector("x"), pt.lvector("n")
+    with pytest.raises(NullTypeGradError, match="It is int64"):
+        pt.grad(ss.fold(lambda s, e: s + e[0] * e[1], 0, (x, n)), n)
+    with pytest.raises(NullTypeGradError, match="has no gradient"):
+        pt.grad(ss.fold(lambda s, x: s + pt.jv(x, 2.0), 0, x), x)
