@@ -10,6 +10,7 @@ from scalarscan.autodiff.tangents import Tangents, differentiate
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.block import Block, CustomDerivative
 from scalarscan.ops.branch import Branch
+from scalarscan.ops.flow import feeders
 from scalarscan.ops.loop import ScalarLoop
 
 
@@ -45,7 +46,9 @@ def extend_body(
     body: Graph, init: list[Variable], constant: list[Variable], d: Tangents, orders: Orders
 ) -> ExtendedBody:
     """Differentiate `body` again and again, until no step makes a new tangent non-zero."""
-    slots = _slots(init, d, orders)
+    # An enclosing loop comes here in each of its own rounds, and need not pay for ours again.
+    given = body, orders, tuple(_slots([*init, *constant], d, orders))
+    slots = d.carried.setdefault(given, _slots(init, d, orders))
     while True:
         state = {slot: placeholder(init[slot[1]].dtype) for slot in slots}
         outputs = d.propagate(body, [*record(state, d), *constant], orders)
@@ -58,6 +61,15 @@ def extend_body(
                 outputs,
             )
         slots += reached
+        present = set(slots)
+        slots += [
+            (order, j)
+            for j, sources in enumerate(
+                feeders(body.inputs[: len(init)], body.outputs[: len(init)])
+            )
+            for order in orders
+            if (order, j) not in present and any((order, k) in present for k in sources)
+        ]
 
 
 @differentiate.register

@@ -13,6 +13,7 @@ from scalarscan.autodiff.orders import plus
 from scalarscan.autodiff.rules import partial_graph
 from scalarscan.ops.algebra import call, cast, constant
 from scalarscan.ops.base import BodyOp, nested_nodes, scalar_pullback
+from scalarscan.ops.capacity import check_derivative_order
 from scalarscan.ops.graph import dtypes_of, freeze
 from scalarscan.ops.primitives import ELEMENTARY, Dtypes, RaiseIf, chain, is_float
 from scalarscan.ops.prune import prune
@@ -20,6 +21,8 @@ from scalarscan.ops.prune import prune
 
 @scalar_pullback.register
 def _pullback(op: BodyOp, inputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Variable]:
+    known = Derivative.of(op)
+    check_derivative_order(str(known.base), len(known.orders[-1]) + 1)
     seeds = {
         j: cast(grad, dtype)
         for j, (grad, dtype) in enumerate(zip(grads, op.output_dtypes, strict=True))

@@ -4,11 +4,11 @@ Every variable gets one tangent for each `Order`. Tangents of higher orders come
 rule on ``dy = sum(partial * dx)`` and reuse the lower ones, so the graph grows polynomially.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce, singledispatch
 
 from scalarscan._compat import Apply, Constant, Graph, Variable, ps
-from scalarscan.autodiff.derivative import partials_in
+from scalarscan.autodiff.derivative import Slot, partials_in
 from scalarscan.autodiff.orders import Order, Orders, closure, plus, splits
 from scalarscan.autodiff.rules import partial_graph
 from scalarscan.ops.algebra import call, cast, constant, is_constant, rebuild
@@ -42,6 +42,8 @@ class Tangents:
 
     def __init__(self) -> None:
         self._known: dict[tuple[Variable, Order], Tangent] = {}
+        #: The tangents that each loop was found to carry, by its body and the tangents it is given.
+        self.carried: dict[Hashable, list[Slot]] = {}
 
     def __getitem__(self, key: tuple[Variable, Order]) -> Tangent:
         return self._known.get(key) if key[1] else key[0]

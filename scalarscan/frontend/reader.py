@@ -29,8 +29,13 @@ def _skip_ahead() -> None:
     Variable.__count__ = itertools.count(now() + secrets.randbits(48))
 
 
+def dummy_makers(var: Variable) -> set[int | None]:
+    """The traces whose dummies `var` depends on, each by the time at which it began."""
+    return {getattr(ancestor.tag, "dummy_of", None) for ancestor in ancestors([var])} - {None}
+
+
 def depends_on_dummy(var: Variable) -> bool:
-    return any(getattr(ancestor.tag, "is_dummy", False) for ancestor in ancestors([var]))
+    return bool(dummy_makers(var))
 
 
 def _only_broadcasts(node: Apply) -> bool:

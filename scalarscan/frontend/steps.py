@@ -9,6 +9,9 @@ from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
 from scalarscan.frontend.trace import Trace
+from scalarscan.ops.capacity import check_state_size
+from scalarscan.ops.flow import feeders
+from scalarscan.ops.primitives import is_float
 
 
 @dataclass
@@ -35,8 +38,11 @@ def trace_step(
     members = flatten(init)
     if not members:
         raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
+    check_state_size(trace.role("init"), len(members))
     initial = trace.tensors(members, "init")
     kinds = [trace.kind(var) for var in initial]
+    key = argument, getattr(function, "__code__", None), *members
+    kinds = list(map(join, kinds, trace.history.kinds.get(key, kinds)))
     while True:
         dummies = [trace.dummy(kind, path) for kind, path in zip(kinds, members, strict=True)]
         state = unflatten(init, dummies)
@@ -46,6 +52,7 @@ def trace_step(
         update = trace.tensors(returned, argument)
         widened = [join(kind, trace.kind(var)) for kind, var in zip(kinds, update, strict=True)]
         if widened == kinds:
+            trace.history.kinds[key] = kinds
             return Step(
                 state,
                 kinds,
@@ -53,4 +60,7 @@ def trace_step(
                 trace.read(dummies),
                 trace.read_as(update, kinds, argument),
             )
-        kinds = widened
+        kinds = [
+            join(kind, *(widened[k] for k in sources if is_float(widened[k].dtype)))
+            for kind, sources in zip(widened, feeders(dummies, update), strict=True)
+        ]

@@ -9,21 +9,23 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
 
-from scalarscan._compat import Constant, Variable, ancestors
+from scalarscan._compat import Constant, Variable
 from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind, convert, join
-from scalarscan.frontend.reader import Reader, is_literal, now, postorder
+from scalarscan.frontend.history import History
+from scalarscan.frontend.reader import Reader, dummy_makers, is_literal, now, postorder
 from scalarscan.frontend.stabilize import stabilize
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.ops.algebra import build, cast, placeholder
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.block import Block
+from scalarscan.ops.capacity import check_nesting_depth
 from scalarscan.ops.contract import contract
 from scalarscan.ops.graph import captured, freeze
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize, tensor_constant
 
-_reader: ContextVar[Reader | None] = ContextVar("scalarscan_reader", default=None)
+_current: ContextVar["Trace | None"] = ContextVar("scalarscan_trace", default=None)
 
 
 class Trace:
@@ -35,21 +37,24 @@ class Trace:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._nested = _reader.get() is not None
-        self._reader = _reader.get() or Reader()
+        outer = _current.get()
+        self._nested = outer is not None
+        self._depth: int = outer._depth + 1 if outer else 1
+        check_nesting_depth(name, self._depth)
+        self._reader: Reader = outer._reader if outer else Reader()
+        self.history: History = outer.history.next_nested() if outer else History()
         self._start = now()
-        self._token: Token[Reader | None]
-        self._dummies: set[Variable] = set()
+        self._token: Token[Trace | None]
         self._scalars: dict[Variable, Variable] = {}
         self._inputs: dict[Variable, Variable] = {}
         self._ndim = 0
 
     def __enter__(self) -> Self:
-        self._token = _reader.set(self._reader)
+        self._token = _current.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _reader.reset(self._token)
+        _current.reset(self._token)
 
     def role(self, argument: str) -> str:
         return f"`{argument}` of {self.name}"
@@ -78,12 +83,12 @@ class Trace:
     def dummy(self, kind: Kind, name: str) -> Variable:
         """A 0-d tensor that stands for one element of an argument of a callable."""
         var = pt.scalar(name, dtype=kind.dtype)
-        var.tag.weak, var.tag.is_dummy = kind.weak, True
-        self._dummies.add(var)
+        var.tag.weak, var.tag.dummy_of = kind.weak, self._start
         self._scalars[var] = placeholder(kind.dtype)
         return var
 
     def call(self, argument: str, function: Callable[..., Any], *args: Any) -> Any:
+        self.history.begin_call(argument)
         return errors.call_traced(self.role(argument), function, *args)
 
     def read(self, tensors: Sequence[Variable], argument: str = "") -> list[Variable]:
@@ -114,7 +119,7 @@ class Trace:
     def _leaf(self, var: Variable, argument: str) -> Variable:
         if is_literal(var, self._reader.start):
             return scalar_constant(var)
-        if var.owner and not self._dummies.isdisjoint(ancestors([var])):
+        if var.owner and self._start in dummy_makers(var):
             raise errors.not_elementwise(self.role(argument), var.owner)
         scalar = placeholder(self.kind(var).dtype)
         self._inputs[scalar] = var.astype(scalar.dtype)
@@ -142,6 +147,8 @@ class Trace:
             and isinstance(node.op, BodyOp)
             and all(var.owner is node for var in outputs)
             and all(var.owner is None for var in node.inputs)
+            # `pt.grad` builds a term for each float input, even one that is a number.
+            and not any(isinstance(var, Constant) and is_float(var.dtype) for var in node.inputs)
             and Counter(x for x in node.inputs if x in self._inputs) == Counter(list(self._inputs))
         ):
             # `Elemwise` needs an input even if the result is a constant.

@@ -1,12 +1,18 @@
 """Carry the dummy scalar Ops in tensor graphs."""
 
 from collections.abc import Sequence
+from itertools import chain
 
+import numpy as np
+import pytensor.tensor as pt
 from pytensor import config
+from pytensor.assumptions import UNIT_MAGNITUDE, FactState, register_assumption
 from pytensor.gradient import grad_undefined
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.type import TensorType
 
-from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
+from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ancestors, ps, toposort
+from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.primitives import Primitive, is_float
 
@@ -35,8 +41,43 @@ class LoopElemwise(Elemwise):
                 terms[i] = grad_undefined(self, i, var, f"It is {var.dtype}. {remedy}")
         return terms
 
+    def _bgrad(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
+    ) -> list[Variable]:
+        """Lift the scalar pullback to tensors. Upstream lifts a shared node again for each use."""
+        groups = (inputs, outputs, grads)
+        scalars = [
+            [placeholder(var.dtype) if isinstance(var.type, TensorType) else var for var in group]
+            for group in groups
+        ]
+        tensors = dict(zip(chain(*scalars), chain(*groups), strict=True))
+
+        def read(var: Variable) -> Variable:
+            if isinstance(var, Constant):
+                return pt.constant(np.full((1,) * outputs[0].ndim, var.data, var.dtype))
+            return tensors.get(var, var)
+
+        terms = self.scalar_op.pullback(*scalars)
+        for node in toposort(terms, blockers=tensors):
+            lifted = elemwise(node.op, *map(read, node.inputs))
+            tensors.update(zip(node.outputs, lifted, strict=True))
+        return list(map(read, terms))
+
     def __str__(self) -> str:
         return str(self.scalar_op)
+
+
+@register_assumption(UNIT_MAGNITUDE, LoopElemwise)
+def _unit_magnitude(
+    key: object, op: LoopElemwise, feature: object, fgraph: FunctionGraph, node: Apply, _: object
+) -> list[FactState]:
+    """The rule for `Elemwise` answers for one output, and is an error if there are more."""
+    return [FactState.UNKNOWN] * len(node.outputs)
+
+
+def elemwise(op: ps.ScalarOp, *inputs: Variable) -> list[Variable]:
+    lifted = LoopElemwise(op) if isinstance(op, BodyOp | Primitive) else Elemwise(op)
+    return lifted.make_node(*inputs).outputs[:]
 
 
 def is_dummy(node: Apply) -> bool:

@@ -1,5 +1,6 @@
 """Walk, inline and freeze scalar graphs."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ from scalarscan._compat import (
 from scalarscan.ops.algebra import placeholder, rebuild
 
 type Visit[T] = Callable[[Apply, list[T]], Sequence[T]]
+
+#: How far back `known_with` looks. Simplifications, such as of ``-(-x)``, reach a few generations.
+MIN_GENERATIONS, ENOUGH_KNOWN = 4, 200
 
 
 def walk[T](
@@ -82,12 +86,20 @@ def dtypes_of(variables: Iterable[Variable]) -> tuple[str, ...]:
 
 
 def known_with(variables: Iterable[Variable]) -> set[Variable]:
-    """Everything that has been computed by the time `variables` are."""
-    return {
-        sibling
-        for var in ancestors(list(variables))
-        for sibling in (var.owner.outputs if var.owner else [var])
-    }
+    """`variables`, and the nearest of what has been computed by the time they are.
+
+    A body that needs a more distant value computes it again. To find them all would take a pass
+    over the whole graph for each loop and branch in it.
+    """
+    known: set[Variable] = set()
+    generation = set(variables)
+    for age in itertools.count():
+        if not generation or (age > MIN_GENERATIONS and len(known) > ENOUGH_KNOWN):
+            break
+        nodes = {var.owner for var in generation} - {None}
+        known.update(generation, *(node.outputs for node in nodes))
+        generation = {var for node in nodes for var in node.inputs} - known
+    return known
 
 
 def captured(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from scalarscan._compat import Constant, Graph, UpstreamLoop, Variable, ancestors, ps
 from scalarscan.ops.algebra import apply
 from scalarscan.ops.base import BodyOp
+from scalarscan.ops.capacity import check_state_size
 from scalarscan.ops.contract import contract
 from scalarscan.ops.graph import captured, dtypes_of, freeze, interpret
 
@@ -131,6 +132,7 @@ def _validate(
             f"{name} needs one update for each of its one or more init variables, "
             f"got {len(init)} init and {len(update)} update."
         )
+    check_state_size(f"`init` of {name}", len(init))
     for var in (*inputs, *outputs):
         if not isinstance(getattr(var, "type", None), ps.ScalarType):
             raise TypeError(

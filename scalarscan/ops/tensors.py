@@ -4,19 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, Constant, UpstreamLoop, Variable, ps
 from scalarscan.ops.algebra import build, constant
-from scalarscan.ops.base import BodyOp
-from scalarscan.ops.elemwise import LoopElemwise
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import dtypes_of, inline
-from scalarscan.ops.primitives import Dtypes, Primitive
+from scalarscan.ops.primitives import Dtypes
 
-
-def elemwise(op: ps.ScalarOp, *inputs: Variable) -> list[Variable]:
-    lifted = LoopElemwise(op) if isinstance(op, BodyOp | Primitive) else Elemwise(op)
-    return lifted.make_node(*inputs).outputs[:]
+__all__ = ["elemwise", "scalar_constant", "scalarize", "tensor_constant"]
 
 
 def tensor_constant(var: Constant) -> Variable:

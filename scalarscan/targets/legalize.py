@@ -4,7 +4,7 @@ from functools import cache
 
 from pytensor import config
 
-from scalarscan._compat import Apply, Graph, Variable, ps
+from scalarscan._compat import Apply, Constant, Graph, Variable, ps
 from scalarscan.ops.algebra import call, placeholder
 from scalarscan.ops.graph import dtypes_of, freeze, inline, substitute, transform
 from scalarscan.ops.nesting import rebuild_nested
@@ -34,6 +34,8 @@ def legalize(graph: Graph, definitions: Definitions) -> Graph:
         define = definitions.get(type(op))
         if define is None or (template := _template(define, dtypes_of(inputs))) is None:
             return rebuild_nested(node, inputs, visit)
+        if not any(isinstance(var, Constant) for var in inputs):
+            return inline(template, inputs, visit)
         specialized = inline(template, inputs, _specialize)
         return substitute(specialized, {var: var for var in inputs}, visit)
 

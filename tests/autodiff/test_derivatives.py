@@ -181,3 +181,9 @@ def test_upstreams_gammaincc_in_a_body_has_a_second_derivative():
     y = ss.fori_loop(0, 1, lambda i, s: pt.gammaincc(s, 1.75), k)
     results = run(derivatives(y, k, 2)[1:], {k: [2.5]})
     close(results, [[0.268941112825706], [-0.102814511154674]], rtol=1e-9)
+
+
+def test_gradient_through_the_absolute_value_of_one_of_several_results():
+    x = pt.dvector("x")
+    y, _ = ss.fori_loop(0, 2, lambda i, s: (s[0] * s[1], s[1]), (x, x))
+    close(run(pt.grad(abs(y).sum(), x), {x: [-2.0, 3.0]}), [-12, 27])

@@ -148,7 +148,9 @@ def _extremum(pick):
     def apply(a, b):
         a, b = promote(a, b)
         chosen = pick(a, b, key=lambda x: x.value)
-        return a.like(chosen.value, max(a.error, b.error)) if a.is_float and a.is_near(b) else chosen
+        return (
+            a.like(chosen.value, max(a.error, b.error)) if a.is_float and a.is_near(b) else chosen
+        )
 
     return apply
 

@@ -171,7 +171,7 @@ class Writer:
 
     def block(self):
         """Nested constructs, whose results are left in scope."""
-        for _ in range(self.choose(0, 0, 1, 1, 2) if self.depth == 1 else self.choose(0, 0, 0, 1)):
+        for _ in range(self.choose(0, 1, 1, 1, 2) if self.depth == 1 else self.choose(0, 0, 1)):
             if self.depth < MAX_DEPTH:
                 self.construct()
 
@@ -262,7 +262,9 @@ class Writer:
             self.emit(f"return {_tuple([f'{left} - 1', *self.update(dict([member]))])}")
         self.declare(body, ["int32", dtype])
         init = _tuple([n, self.leaf(dtype)])
-        loop = f"ss.while_loop(lambda s: s[0] > 0, {body}, {init}, max_steps=3, on_max_steps='raise')"
+        loop = (
+            f"ss.while_loop(lambda s: s[0] > 0, {body}, {init}, max_steps=3, on_max_steps='raise')"
+        )
         return self.assign(["int32", dtype], f"ss.cond({n} < 4, lambda: {loop}, lambda: {init})")
 
     def limit(self):

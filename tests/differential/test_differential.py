@@ -1,0 +1,60 @@
+"""A fixed sample of the random programs agrees with plain Python, and faulty code does not."""
+
+from functools import cache
+
+import pytest
+
+import scalarscan as ss
+from scalarscan.targets.masked import MaskedArrays
+from tests.differential.cases import draw_case
+from tests.differential.compare import check
+from tests.differential.expectation import Expectation
+
+SEED = 0
+NUMBERS = range(16)
+
+
+@cache
+def expectation(number):
+    return Expectation(draw_case(SEED, number))
+
+
+@pytest.mark.parametrize("number", NUMBERS)
+def test_random_program(number, mode):
+    print(f"python -m tests.differential --seed {SEED} --first {number} --count 1 --shrink")
+    print(expectation(number).case)
+    check(expectation(number), mode)
+
+
+def test_few_elements_escape_the_comparison():
+    assert sum(expectation(n).is_defined.mean() for n in NUMBERS) > 0.95 * len(NUMBERS)
+    assert sum(expectation(n).is_smooth.mean() for n in NUMBERS) > 0.7 * len(NUMBERS)
+
+
+def check_all_that_use(construct):
+    for number in NUMBERS:
+        if construct in expectation(number).case.source:
+            check(expectation(number), ss.mode("scan"))
+
+
+def test_it_catches_a_mask_dropped_from_the_state(monkeypatch):
+    """Elements that have finished take the steps of those that have not."""
+    loop = MaskedArrays._loop
+
+    def unmasked(self, op, operands, mask):
+        n_steps, *rest = operands
+        return loop(self, op, [n_steps.max(keepdims=True), *rest], mask)
+
+    monkeypatch.setattr(MaskedArrays, "_loop", unmasked)
+    with pytest.raises(AssertionError, match="is wrong in"):
+        check_all_that_use("_loop")
+
+
+def test_it_catches_a_mask_dropped_from_an_arm(monkeypatch):
+    """An error counts even in an element that does not take the arm."""
+    evaluate = MaskedArrays.evaluate
+    monkeypatch.setattr(
+        MaskedArrays, "evaluate", lambda self, graph, xs, mask=None: evaluate(self, graph, xs)
+    )
+    with pytest.raises(RuntimeError, match="did not finish"):
+        check_all_that_use("'raise'")
