@@ -3,24 +3,69 @@
 PYTHON ?= python3 python python3.12 python3.13 python3.14
 BIN := .venv/bin
 
-.PHONY: demo test lint bench clean
+PYTEST := $(BIN)/python -m pytest -n auto
+
+# What each configuration of test-portability runs. For all of it: make test-generic TESTS=tests
+SEMANTICS := tests/ops tests/autodiff tests/frontend
+MACHINE_CODE := tests/targets/test_operations.py tests/targets/test_maths.py \
+  tests/promises/test_same_bits.py tests/promises/test_masking.py tests/special/test_gamma.py \
+  tests/differential
+PORTABILITY := test-avx2 test-generic test-float32 test-no-fastmath test-debugmode
+
+.PHONY: demo test test-portability $(PORTABILITY) test-workers test-packaging test-differential \
+  lint bench bench-gpu clean
 
 demo: .venv/.base
 	$(BIN)/python -m scalarscan
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n auto
+	$(PYTEST)
+
+test-portability: $(PORTABILITY)
+
+# On x86-64 only.
+test-avx2: .venv/.dev
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma \
+	  $(PYTEST) --target=cpu $(or $(TESTS),$(MACHINE_CODE))
+
+test-generic: .venv/.dev
+	NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES= $(PYTEST) --target=cpu $(or $(TESTS),$(MACHINE_CODE))
+
+test-no-fastmath: .venv/.dev
+	PYTENSOR_FLAGS=$$PYTENSOR_FLAGS,numba__fastmath=False \
+	  $(PYTEST) --target=cpu $(or $(TESTS),$(MACHINE_CODE))
+
+test-float32: .venv/.dev
+	PYTENSOR_FLAGS=$$PYTENSOR_FLAGS,floatX=float32 $(PYTEST) --target=cpu $(or $(TESTS),$(SEMANTICS))
+
+test-debugmode: .venv/.dev
+	$(PYTEST) --target=debug $(or $(TESTS),$(SEMANTICS))
+
+test-workers: .venv/.dev
+	$(PYTEST) --dist=loadfile -m workers tests/workers
+
+test-packaging: .venv/.dev
+	$(PYTEST) -m packaging tests/packaging
+
+# For example: make test-differential OPTIONS='--count 200 --seed 7 --jobs 2'
+test-differential: .venv/.dev
+	$(BIN)/python -m tests.differential $(OPTIONS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks
 
+bench-gpu: .venv/.gpu
+	$(BIN)/python -m benchmarks --gpu
+
 clean:
-	rm -rf .venv build *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis \
+	  .import_linter_cache
 
 $(BIN)/pip:
 	@for python in $(PYTHON); do \
@@ -39,3 +84,7 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.base
+
+.venv/.gpu: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	touch $@

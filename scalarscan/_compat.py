@@ -1,5 +1,8 @@
 """The PyTensor internals that move between releases, imported in one place."""
 
+import scalarscan._requirements  # noqa: F401  Explains what would be an obscure ImportError below.
+
+# isort: split
 import pytensor.scalar as ps
 from pytensor.compile.builders import OpFromGraph, SymbolicOp
 from pytensor.graph.basic import Apply, Constant, FrozenApply, NominalVariable, Variable

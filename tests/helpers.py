@@ -1,20 +1,28 @@
 """Compile on a target, and look at what was compiled."""
 
+import atexit
 import shutil
 
 import numpy as np
 import pytensor
 import pytest
+from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.compile.mode import get_mode
 
 import scalarscan as ss
+from scalarscan._compat import FrozenApply
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.kernel import Kernel
 
 TARGETS = ["cpu", "scan", "jax", "cuda-on-host", "cuda"]
 
+# PyTensor prints an error for each interned node that outlives its modules.
+atexit.register(FrozenApply._cache.clear)
+
 
 def mode_for(target):
+    if target == "debug":
+        return DebugMode(check_isfinite=False)
     if target == "jax":
         pytest.importorskip("jax")
         return get_mode("JAX")

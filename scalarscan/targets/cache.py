@@ -1,7 +1,6 @@
 """Compiled kernels on disk, under a hash of everything that went into them."""
 
-import os
-import tempfile
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
@@ -27,8 +26,16 @@ def cached_binary(name: str, compile_binary: Callable[[], bytes]) -> bytes:
 
     binary = compile_binary()
     with suppress(OSError):  # A cache that cannot be written only costs time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(sha256(binary).digest() + binary)
-        os.replace(file.name, path)
+        _write_at_once(path, sha256(binary).digest() + binary)
     return binary
+
+
+def _write_at_once(path: Path, data: bytes) -> None:
+    """No reader sees part of the file. Unlike one from `tempfile`, other users may read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(uuid.uuid4().hex)
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

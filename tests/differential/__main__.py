@@ -1,7 +1,6 @@
 """The long mode: check many random programs against plain Python, and list those that differ."""
 
 import argparse
-import gc
 import os
 import subprocess
 import sys
@@ -108,6 +107,4 @@ def main():
 
 
 if __name__ == "__main__":
-    status = main()
-    gc.freeze()  # PyTensor prints an error for each interned node that is collected during exit.
-    sys.exit(status)
+    sys.exit(main())

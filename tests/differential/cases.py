@@ -151,7 +151,8 @@ def cases(draw, along_axis):
 def examine(seed, number, test, *, shrink=False):
     """Call `test` with the simplest case and with the one that `seed` and `number` name.
 
-    One search for each case keeps them unrelated, and lets any of them be drawn by itself.
+    One search for each case keeps them unrelated, and lets any of them be drawn by itself. Every
+    third has loops along an axis.
     """
 
     @hypothesis.seed(f"{seed}/{number}")
@@ -164,15 +165,11 @@ def examine(seed, number, test, *, shrink=False):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @hypothesis.given(cases(along_axis=is_along_axis(number)))
+    @hypothesis.given(cases(along_axis=number % 3 == 2))
     def search(case):
         test(case)
 
     search()
-
-
-def is_along_axis(number):
-    return False
 
 
 def draw_case(seed, number):

@@ -5,13 +5,14 @@ from functools import cache
 import pytest
 
 import scalarscan as ss
+from scalarscan.frontend import axis
 from scalarscan.targets.masked import MaskedArrays
 from tests.differential.cases import draw_case
 from tests.differential.compare import check
 from tests.differential.expectation import Expectation
 
 SEED = 0
-NUMBERS = range(16)
+NUMBERS = range(18)
 
 
 @cache
@@ -58,3 +59,14 @@ def test_it_catches_a_mask_dropped_from_an_arm(monkeypatch):
     )
     with pytest.raises(RuntimeError, match="did not finish"):
         check_all_that_use("'raise'")
+
+
+def test_it_catches_swapped_combine_operands(monkeypatch):
+    trace_combine = axis._trace_combine
+
+    def swapped(rows, combine, kinds):
+        return trace_combine(rows, lambda earlier, later: combine(later, earlier), kinds)
+
+    monkeypatch.setattr(axis, "_trace_combine", swapped)
+    with pytest.raises(AssertionError, match="is wrong in"):
+        check_all_that_use("ss.associative_")

@@ -1,0 +1,72 @@
+"""The public names and their signatures. A change here is a change that users will notice."""
+
+import inspect
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import scalarscan as ss
+from scalarscan._requirements import OLDEST, TOO_NEW
+
+STEPS = "max_steps=10000, on_max_steps='nan'"
+PACKAGE = {
+    "fori_loop": "lower, upper, body, init",
+    "while_loop": f"cond, body, init, *, {STEPS}",
+    "cond": "pred, if_true, if_false",
+    "converge": f"step, init, *, watch=None, rtol=None, atol=0, {STEPS}",
+    "root": "f, x0, *, bracket=None, rtol=None, atol=0, max_steps=100, on_max_steps='nan'",
+    "custom_derivative": "f, *partials",
+    "ScalarLoop": "init, update, constant=None, until=None, name='ScalarLoop'",
+    "fold": "step, init, xs, *, axis=-1, reverse=False",
+    "accumulate": "step, init, xs, *, axis=-1, reverse=False",
+    "associative_scan": "combine, xs, *, axis=-1, reverse=False",
+    "associative_reduce": "combine, identity, xs, *, axis=-1",
+    "linear_recurrence": "a, b, init=0, *, axis=-1, reverse=False",
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "logcumsumexp"], "x, *, axis=-1"),
+    "mean_var": "x, *, axis=-1, ddof=0",
+    "mode": "target, *, threads=1",
+    "enable": "",
+    "disable": "",
+    "explain": "function",
+}
+SPECIAL = {
+    **dict.fromkeys(["gammainc", "gammaincc", "log_gammainc", "log_gammaincc"], "k, x"),
+    **dict.fromkeys(["betainc", "betaincc", "log_betainc", "log_betaincc"], "a, b, x"),
+    "gammaincinv": "k, p",
+    "gammainccinv": "k, q",
+    "betaincinv": "a, b, p",
+    "hyp2f1": "a, b, c, z",
+    **dict.fromkeys(["softmax", "log_softmax", "logsumexp"], "x, *, axis=-1"),
+}
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in found]))[1:-1]
+
+
+@pytest.mark.parametrize(("module", "expected"), [(ss, PACKAGE), (ss.special, SPECIAL)])
+def test_names_and_signatures(module, expected):
+    public = {name: getattr(module, name) for name in module.__all__ if name != "special"}
+    assert {name: parameters(function) for name, function in public.items()} == expected
+    assert [name for name, function in public.items() if not function.__doc__] == []
+
+
+def test_the_supported_pytensor_is_the_one_that_pip_installs():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert f"pytensor>={OLDEST},<{TOO_NEW}" in project["dependencies"]
+
+
+@pytest.mark.parametrize("version", ["2.38.2", "3.4.0", "3.10.0+2.g1234567"])
+def test_another_pytensor_is_refused_before_its_internals_are_missed(version):
+    script = f"""
+import pytensor.graph.basic
+pytensor.__version__ = {version!r}
+del pytensor.graph.basic.FrozenApply
+import scalarscan
+"""
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert f"but found {version}. Run: pip install 'pytensor>={OLDEST}" in error

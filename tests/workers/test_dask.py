@@ -1,0 +1,78 @@
+"""Compiled functions run on a `distributed` cluster, here one of two processes on loopback."""
+
+import re
+
+import dask.array as da
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+import scipy.special
+import scipy.stats
+import xarray as xr
+from distributed import Client, LocalCluster
+
+import scalarscan as ss
+from tests.helpers import close
+
+pytestmark = [pytest.mark.workers, pytest.mark.usefixtures("cluster")]
+
+K, X = np.random.default_rng(0).uniform(0.5, 9, (2, 40, 30))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # Without a dashboard the scheduler still serves HTTP, on a port that may be taken.
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs=quiet,
+        ) as local,
+        Client(local) as client,
+    ):
+        yield client
+
+
+def test_map_blocks(cluster):
+    k, x = pt.dmatrices("k", "x")
+    function = pytensor.function([k, x], ss.special.gammaincc(k, x))
+    blocks = (da.from_array(array, chunks=(10, 15)) for array in (K, X))
+    result = da.map_blocks(function, *blocks, meta=np.empty((0, 0))).persist()
+    close(result.compute(), scipy.special.gammaincc(K, X), rtol=1e-12)
+    assert sum(map(len, cluster.has_what().values())) >= result.npartitions
+
+
+def test_apply_ufunc_with_a_loop_along_an_axis():
+    x = pt.dmatrix("x")
+    function = pytensor.function([x], ss.cumsum(ss.converge(lambda s: (s + x / s) / 2, 1.0)))
+    result = xr.apply_ufunc(
+        function,
+        xr.DataArray(X, dims=["time", "site"]).chunk(site=10),
+        input_core_dims=[["time"]],
+        output_core_dims=[["time"]],
+        dask="parallelized",
+        output_dtypes=[float],
+    )
+    close(result.values, np.sqrt(X).cumsum(0).T)
+
+
+def test_the_manuals_sharded_log_likelihood(request):
+    page = (request.config.rootpath / "docs" / "dask.md").read_text()
+    manual = {"__name__": "manual"}  # The cluster is the fixture's.
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), manual)
+    data = manual["times"].persist(), manual["is_censored"].persist()
+    times, is_censored = da.compute(*data)
+
+    def expected(theta):
+        gamma = scipy.stats.gamma(np.exp(theta[0]), scale=np.exp(-theta[1]))
+        return np.where(is_censored, gamma.logsf(times), gamma.logpdf(times)).sum()
+
+    for theta in np.log([[2.0, 1.5], [4.0, 0.5]]):
+        logp, gradient = manual["logp_and_gradient"](theta, *data)
+        close(logp, expected(theta), rtol=1e-12)
+        slopes = [(expected(theta + h) - expected(theta - h)) / 2e-5 for h in 1e-5 * np.eye(2)]
+        close(gradient, slopes, rtol=1e-7)
