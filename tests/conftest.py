@@ -10,24 +10,26 @@ from tests.helpers import TARGETS, mode_for
 
 pytensor.config.on_opt_error = "raise"
 
-KERNEL_TARGETS = ["cpu", "cuda-on-host", "cuda"]
+SELECTABLE = [*TARGETS, "debug"]
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--target",
-        choices=[*TARGETS, "debug"],
+        choices=SELECTABLE,
         help="run the tests that take any target on this one alone; debug is PyTensor's DebugMode",
     )
 
 
-def pytest_generate_tests(metafunc):
-    chosen = metafunc.config.getoption("target")
-    if "mode" in metafunc.fixturenames:
-        metafunc.parametrize("mode", [chosen] if chosen else TARGETS, indirect=True)
-    if "kernel_mode" in metafunc.fixturenames:
-        targets = [target for target in KERNEL_TARGETS if chosen in (None, target)]
-        metafunc.parametrize("kernel_mode", targets, indirect=True)
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("target")
+    unwanted = [target for target in SELECTABLE if target != chosen] if chosen else ["debug"]
+
+    def is_wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return not any(parameters.get(name) in unwanted for name in ("mode", "kernel_mode"))
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +39,13 @@ def _float64_where_assumed(request):
         yield
 
 
-@pytest.fixture
+@pytest.fixture(params=SELECTABLE)
 def mode(request):
     """Every target. "cuda" needs a GPU; "cuda-on-host" runs the same source without one."""
     return mode_for(request.param)
 
 
-@pytest.fixture
+@pytest.fixture(params=["cpu", "cuda-on-host", "cuda"])
 def kernel_mode(request):
     """The targets that generate their own code."""
     return mode_for(request.param)
