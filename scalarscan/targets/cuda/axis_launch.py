@@ -14,7 +14,8 @@ from scalarscan.targets.cuda.axis_source import AxisSource
 
 
 class AxisLaunch:
-    """
+    """The plan for some inputs, and what the caller must allocate and pass.
+
     Attributes
     ----------
     buffers
@@ -79,7 +80,7 @@ class AxisLaunch:
             self.layout += [-along if op.reverse else along, *rest]
 
     def text(self, *, is_aligned: bool) -> str:
-        """The source for inputs whose addresses all are, or are not, multiples of `VECTOR_BYTES`."""
+        """The source, given whether every input's address is a multiple of `VECTOR_BYTES`."""
         return self._source.text(self.plan, [is_aligned and packed for packed in self._packed])
 
 

@@ -6,6 +6,7 @@
 // its bits do not depend on timing.
 
 constexpr int TILE_STEPS = TEAMS * TEAM_STEPS;
+using TeamRuns = const Summary (*)[ACROSS];
 
 // A value that one block posts and others wait for. Each word carries its own flag, so no fence is
 // needed, and no value of the data can be taken for "not yet".
@@ -39,7 +40,7 @@ struct Posted {
 // The state before `tile`. `posted` is this row's record of it, `pitch` records after the previous
 // tile's. The summaries of the tile's teams are `runs`.
 __device__ inline State look_back(
-    const Row& row, long long tile, Posted* posted, long long pitch, const Summary (*runs)[ACROSS]) {
+    const Row& row, long long tile, Posted* posted, long long pitch, TeamRuns runs) {
   constexpr int WINDOW = ALONG < 256 ? ALONG : 256;
   __shared__ Summary summaries[WINDOW][ACROSS];
   __shared__ State found[ACROSS];
@@ -147,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     const long long pitch = arguments.groups * ACROSS;
     Posted* const posted = (Posted*)(arguments.workspace + 8) + tile * pitch + index;
     Row row(arguments, index, totals);
-    scan_tile(row, tile * TILE_STEPS, [&](auto runs) { return look_back(row, tile, posted, pitch, runs); });
+    scan_tile(row, tile * TILE_STEPS, [&](TeamRuns runs) { return look_back(row, tile, posted, pitch, runs); });
     totals.store(arguments, ticket);
     return;
   }
@@ -156,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     State state = row.init();
     if (arguments.length == 0 && along() == 0) row.store_final(state);
     for (long long first = 0; first < arguments.length; first += TILE_STEPS)
-      state = scan_tile(row, first, [&](auto) { return state; });
+      state = scan_tile(row, first, [&](TeamRuns) { return state; });
   }
   totals.store(arguments, blockIdx.x);
 }

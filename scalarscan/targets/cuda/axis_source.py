@@ -34,7 +34,7 @@ class AxisSource:
     def __init__(self, node: Apply) -> None:
         self._node, self._writer = node, Writer()
         self._stages = stages = Stages(node, DEFINITIONS)
-        self._loop = loop = stages.loop
+        self._loop = stages.loop
         self._fixed = [*stages.shared, *stages.per_row]
         emitted, second_pass = [*stages.emitted.values()], [*stages.second_pass.values()]
         known = {*self._fixed, *stages.prepared, *stages.carried}
@@ -164,7 +164,7 @@ class AxisSource:
 
     @contextmanager
     def _method(self, head: str, **arguments: Sequence[Variable]) -> Iterator[Names]:
-        """Opens a method whose `arguments` are structs of those variables; yields all it can read."""
+        """Open a method whose `arguments` are structs of variables; yield all that it can read."""
         names = {var: f"fixed{i}" for i, var in enumerate(self._fixed)}
         for argument, members in arguments.items():
             names |= {var: f"{argument}.m{i}" for i, var in enumerate(members)}

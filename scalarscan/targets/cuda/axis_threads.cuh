@@ -56,7 +56,8 @@ template <class T, bool PACKED> struct Line {
   long long stride;
 
   __device__ T* at(long long step) const {
-    const long long bytes = !PACKED ? stride : REVERSE ? -(long long)sizeof(T) : sizeof(T);
+    constexpr long long size = sizeof(T);
+    const long long bytes = !PACKED ? stride : REVERSE ? -size : size;
     return (T*)(first + step * bytes);
   }
   __device__ Pack* pack_at(long long step) const { return (Pack*)at(REVERSE ? step + ITEMS - 1 : step); }
