@@ -68,6 +68,16 @@ def split(value: mp.mpf, *bits: int) -> tuple[float, ...]:
     return tuple(parts)
 
 
+def exp_tail(r: mp.mpf) -> mp.mpf:
+    return (mp.expm1(r) - r) / r**2
+
+
+def sixteenths(bits: int) -> tuple[tuple[float, ...], ...]:
+    """``2**(j / 16)`` rounded to `bits`, and the relative errors of that."""
+    parts = [split(mp.mpf(2) ** (mp.mpf(j) / 16), bits, 53) for j in range(16)]
+    return tuple(high for high, _ in parts), tuple(low / high for high, low in parts)
+
+
 def atanh_tail(z: mp.mpf, first: int) -> mp.mpf:
     """The series of ``atanh(s) / s`` in ``z = s**2`` from term `first`, over ``z**first``."""
     return mp.hyp2f1(1, first + 0.5, first + 1.5, z) / (2 * first + 1)
@@ -101,7 +111,13 @@ def elementary_tables() -> dict[str, object]:
 
     return {
         "LN2": {"float32": split(+mp.ln2, 16, 24), "float64": split(+mp.ln2, 42, 53)},
-        "EXP": by_dtype(lambda r: (mp.expm1(r) - r) / r**2, -reduced, reduced, 0.17),
+        "EXP": by_dtype(exp_tail, -reduced, reduced, 0.17),
+        # These tolerances give even degrees, and so an exponential that is nowhere negative.
+        "EXP_NEAR_ZERO": {
+            dtype: fit(exp_tail, -reduced / 16, reduced / 16, tolerance)
+            for dtype, tolerance in (("float32", 1e-6), ("float64", 1e-13))
+        },
+        "SIXTEENTHS": {"float32": sixteenths(24), "float64": sixteenths(53)},
         "LOG": by_dtype(lambda z: 2 * atanh_tail(z, 1), 0, s_squared, 0.015),
         "TWO_THIRDS": split(mp.mpf(2) / 3, 53, 53),
         "PRECISE_LOG": fit(lambda z: 2 * atanh_tail(z, 2), 0, s_squared, 3e-17),

@@ -28,3 +28,17 @@ def test_gamma_functions_of_negative_arguments(kernel_mode):
     )
     exact = [lambda x: float(mpmath.loggamma(x).real), lambda x: float(mpmath.digamma(x))]
     close(results, [each(f, xs) for f in exact], rtol=1e-14, atol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_and_log_at_every_magnitude(kernel_mode, dtype):
+    info, x = np.finfo(dtype), pt.vector(dtype=dtype)
+    exponents = np.linspace(info.minexp - info.nmant, info.maxexp - 0.001, 20_000)
+    sizes = np.exp2(exponents).astype(dtype)
+    functions = ss.custom_derivative(lambda x: (pt.exp(x), pt.exp(-x), pt.log(x)))(x)
+    results = run(functions, {x: sizes}, kernel_mode)
+    wide = sizes.astype("float64")
+    with np.errstate(over="ignore"):
+        expected = np.array([np.exp(wide), np.exp(-wide), np.log(wide)]).astype(dtype)
+    close(results, expected, rtol=4 * info.eps, atol=2 * info.smallest_subnormal)
+    assert not np.signbit(results[:2]).any()

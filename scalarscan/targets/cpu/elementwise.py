@@ -9,22 +9,22 @@ from scalarscan._compat import Apply
 from scalarscan.ops.graph import captured
 from scalarscan.ops.kernel import is_uniform
 from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.columns import Column, Operand
 from scalarscan.targets.cpu.group import Frame, Group
 from scalarscan.targets.cpu.llvm_ir import BIT, INT64, POINTER, Value, int64
-from scalarscan.targets.cpu.machine import TILE
+from scalarscan.targets.cpu.machine import TILE, host
 from scalarscan.targets.cpu.program import Program, ProgramBuilder
 from scalarscan.targets.cpu.tasks import Task
-from scalarscan.targets.cpu.tiles import Column, Operand, Tile
+from scalarscan.targets.cpu.tiles import Tile
 from scalarscan.targets.cpu.work import expected_cost
 from scalarscan.targets.legalize import legalize
-from scalarscan.targets.maths import VECTOR
 
 #: Partial sums within a tile. It is fixed, so that a sum has the same bits on every processor.
 SUM_LANES = 16
 
 
 def generate(node: Apply) -> Program:
-    graph = legalize(node.op.fgraph, VECTOR)
+    graph = legalize(node.op.fgraph, host().definitions)
     kernel = ProgramBuilder(node)
     builder, frame, scratch = kernel.builder, kernel.frame, kernel.scratch
     targets = list(zip(kernel.outputs, node.op.summed, strict=True))
@@ -45,15 +45,21 @@ def generate(node: Apply) -> Program:
         def one_tile(index: Value) -> list[Value]:
             start = builder.mul(index, int64(TILE))
             count = llvm_ir.minimum(builder, builder.sub(kernel.size, start), int64(TILE))
-            for array, column in sources:
-                array.copy_to(column, start, count)
+            # Stages read and write whole groups of lanes, which only a full tile has room for.
+            is_full = builder.icmp_signed("==", count, int64(TILE))
+            tile.relocate({own: array.tile(own, start, count, is_full) for array, own in sources})
             results = [scratch.column(var.dtype) for var in node.outputs]
+            for i, (target, summed) in enumerate(targets):
+                if not summed:
+                    in_place = Column(target.at(builder, start), target.dtype)
+                    results[i] = results[i].unless(builder, is_full, in_place)
             tile.run(results, count)
             parts = []
             for result, (target, summed) in zip(results, targets, strict=True):
                 if summed:
                     parts.append(_sum(frame, result, count))
-                else:
+                    continue
+                with builder.if_then(builder.not_(is_full)):
                     _copy(builder, target.at(builder, start), result.address, result.dtype, count)
             return parts
 
@@ -96,7 +102,8 @@ class _Array:
     strides: Sequence[Value]
     dtype: str
 
-    def copy_to(self, column: Column, start: Value, count: Value) -> None:
+    def tile(self, own: Column, start: Value, count: Value, is_full: Value) -> Column:
+        """`count` elements from `start` on: where they lie if that serves, or copied to `own`."""
         builder = self.builder
         step = itemsize = int64(llvm_ir.bits(self.dtype) // 8)
         is_dense = ir.Constant(BIT, 1)
@@ -106,12 +113,13 @@ class _Array:
                 is_dense, builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
             )
             step = builder.mul(step, length)
-        with builder.if_else(is_dense) as (dense, strided):
-            with dense:
-                source = builder.gep(self.data, [builder.mul(start, itemsize)])
-                _copy(builder, column.address, source, self.dtype, count)
+        dense = Column(builder.gep(self.data, [builder.mul(start, itemsize)]), self.dtype)
+        with builder.if_else(is_dense) as (contiguous, strided):
+            with contiguous, builder.if_then(builder.not_(is_full)):
+                _copy(builder, own.address, dense.address, self.dtype, count)
             with strided:
-                self._copy_rows(column, start, count)
+                self._copy_rows(own, start, count)
+        return own.unless(builder, builder.and_(is_dense, is_full), dense)
 
     def _copy_rows(self, column: Column, start: Value, count: Value) -> None:
         builder = self.builder

@@ -5,6 +5,7 @@ Code is only reached while at least one lane is active, so what all lanes share 
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -19,6 +20,7 @@ from scalarscan.ops.primitives import Dtypes, RaiseIf
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.lanes import NATIVE, Lanes
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64, is_vector
+from scalarscan.targets.cpu.machine import MAX_REGISTERS_PER_VALUE, host
 from scalarscan.targets.maths.instructions import Unlikely
 from scalarscan.targets.uniform import branch_varies, loop_varies
 
@@ -56,6 +58,16 @@ class Frame:
     widths: list[int] = field(default_factory=list)
 
 
+class Progress(NamedTuple):
+    """Where a loop stands."""
+
+    #: Those of the Op, for the lanes that have finished.
+    outputs: list[Value]
+    #: That from which the others go on.
+    state: list[Value]
+    unfinished: Value
+
+
 class Group(Lanes):
     def __init__(self, frame: Frame, width: int, element_bits: int) -> None:
         super().__init__(frame.builder, width, element_bits)
@@ -66,6 +78,28 @@ class Group(Lanes):
     def run(self, graph: Graph, inputs: Sequence[Value], mask: Value) -> list[Value]:
         used = used_variables(graph)
         return walk(graph, inputs, lambda node, xs: self.visit(node, xs, mask, used), self.literal)
+
+    def _run_in_halves(self, graph: Graph, inputs: Sequence[Value], mask: Value) -> list[Value]:
+        """`run`, for one half of a wide group after the other.
+
+        The processor overlaps the halves, one dividing while the other multiplies, say, and only
+        one's temporaries need registers at a time.
+        """
+        if self.width < host().lanes(self.element_bits, MAX_REGISTERS_PER_VALUE):
+            return self.run(graph, inputs, mask)
+        builder, width = self.builder, self.width // 2
+        half = Group(self.frame, width, self.element_bits)
+        halves = []
+        for first in (0, width):
+            *xs, active = (
+                llvm_ir.lanes_of(builder, x, first, width) if is_vector(x) else x
+                for x in (*inputs, mask)
+            )
+            halves.append(half.run(graph, xs, active))
+        return [
+            llvm_ir.concatenate(builder, parts) if is_vector(parts[0]) else parts[0]
+            for parts in zip(*halves, strict=True)
+        ]
 
     def visit(
         self, node: Apply, operands: list[Value], mask: Value, used: Container[Variable]
@@ -91,13 +125,27 @@ class Group(Lanes):
     def _loop(
         self, op: ScalarLoop, operands: list[Value], mask: Value, used: list[bool]
     ) -> list[Value]:
+        return self.steps(op, operands, mask, used, int64(0), None).outputs
+
+    def steps(
+        self,
+        op: ScalarLoop,
+        operands: list[Value],
+        mask: Value,
+        used: list[bool],
+        first: Value,
+        pause: Value | None,
+    ) -> Progress:
+        """Run a loop from step `first`, with the state in `operands`, up to step `pause` if any."""
         state_varies, length_varies = loop_varies(op, list(map(is_vector, operands)))
         n_steps, init, constant = op.split_inputs(operands)
         init = self._widen(init, state_varies)
         builder, n = self.builder, op.n_state
 
         def body(state: list[Value], active: Value) -> tuple[list[Value], Value]:
-            update, until = op.split_outputs(self.run(op.fgraph, state + constant, active))
+            update, until = op.split_outputs(
+                self._run_in_halves(op.fgraph, state + constant, active)
+            )
             return self._widen(update, state_varies), until
 
         def before(i: Value, limit: Value) -> Value:
@@ -111,10 +159,14 @@ class Group(Lanes):
         if length_varies:
             running = self.both(mask, running)
             n_steps = self._limits.get(id(n_steps), n_steps)
+        bounds = [x for x in (n_steps, pause) if x is not None and not is_vector(x)]
+
+        def has_steps_left(i: Value, running: Value) -> Value:
+            return self.both(running, before(i, n_steps)) if is_vector(n_steps) else running
 
         def step(carried: list[Value]) -> tuple[list[Value], Value]:
             i, running, *state = carried
-            active = self.both(running, before(i, n_steps)) if is_vector(n_steps) else running
+            active = has_steps_left(i, running)
             update, until = body(state[:n], active if length_varies else mask)
             copies = [
                 self.select(active, update[j], x) for j, x in zip(copied, state[n:], strict=True)
@@ -125,18 +177,19 @@ class Group(Lanes):
                 stops = self.both(active, until) if is_vector(n_steps) else until
                 running = self.both(running, self.invert(stops))
             i = builder.add(i, int64(1))
-            if is_vector(n_steps):
-                again = self.any(self.both(running, before(i, n_steps)))
-            else:
-                again = builder.and_(self.any(running), before(i, n_steps))
+            again = self.any(has_steps_left(i, running))
+            for bound in bounds:
+                again = builder.and_(again, before(i, bound))
             return [i, running, *update, *copies], again
 
-        start = [int64(0), running, *init, *(self.spread(init[j]) for j in copied)]
-        _, running, *final = llvm_ir.repeat(builder, self.any(running), start, step)
+        start = [first, running, *init, *(self.spread(init[j]) for j in copied)]
+        i, running, *final = llvm_ir.repeat(builder, self.any(running), start, step)
+        results = final[:n]
         for j, copy in zip(copied, final[n:], strict=True):
-            final[j] = copy
-        final = self._widen(final[:n], [length_varies] * n)
-        return [*final, self.invert(running)] if op.is_while else final
+            results[j] = copy
+        results = self._widen(results, [length_varies] * n)
+        outputs = [*results, self.invert(running)] if op.is_while else results
+        return Progress(outputs, final[:n], self.both(running, before(i, n_steps)))
 
     def _branch(self, op: Branch, operands: list[Value], mask: Value) -> list[Value]:
         pred, *args = operands

@@ -6,10 +6,10 @@ from typing import Any
 from llvmlite import ir
 
 from scalarscan._compat import Apply, Constant, ps
-from scalarscan.ops.algebra import constant
+from scalarscan.ops.algebra import constant, is_constant
 from scalarscan.ops.primitives import is_float
-from scalarscan.targets.cpu import llvm_ir
-from scalarscan.targets.cpu.llvm_ir import BIT, INT32, INT64, Value, filled, is_vector, shaped_like
+from scalarscan.targets.cpu import avx512, llvm_ir
+from scalarscan.targets.cpu.llvm_ir import BIT, INT32, Value, filled, int64, is_vector, shaped_like
 from scalarscan.targets.cpu.machine import host
 from scalarscan.targets.maths import instructions as machine_ops
 
@@ -41,7 +41,7 @@ _INTRINSICS = {
 _COMPARISONS = {ps.LT: "<", ps.LE: "<=", ps.GT: ">", ps.GE: ">=", ps.EQ: "==", ps.NEQ: "!="}
 _OTHERS = (ps.Invert, ps.Switch, ps.Cast, machine_ops.Bitcast, machine_ops.LibraryCall)
 
-NATIVE = frozenset({*_INSTRUCTIONS, *_INTRINSICS, *_COMPARISONS, *_OTHERS})
+NATIVE = frozenset({*_INSTRUCTIONS, *_INTRINSICS, *_COMPARISONS, *_OTHERS, *avx512.OPS})
 
 
 class Lanes:
@@ -111,19 +111,20 @@ class Lanes:
         if not is_vector(flag):
             return flag
         builder = self.builder
-        while flag.type.count * self.element_bits > host().register_bits:
+        limit = 64 if flag.type.element == BIT else host().register_bits // self.element_bits
+        while flag.type.count > limit:
             half = flag.type.count // 2
-            indices = [
-                ir.Constant(ir.VectorType(INT32, half), list(range(start, start + half)))
-                for start in (0, half)
-            ]
-            flag = builder.or_(*(builder.shuffle_vector(flag, flag, part) for part in indices))
+            flag = builder.or_(*(llvm_ir.lanes_of(builder, flag, i, half) for i in (0, half)))
         packed = builder.bitcast(self.to_bits(flag), ir.IntType(flag.type.count))
         return builder.icmp_unsigned("!=", packed, filled(packed.type, 0))
 
     def first(self, count: Value) -> Value:
         """The mask of the first `count` lanes."""
         builder, index = self.builder, ir.IntType(max(self.element_bits, 16))
+        if self.mask_type.element == BIT and self.width <= 64:
+            ones = builder.not_(builder.shl(int64(-1), llvm_ir.maximum(builder, count, int64(0))))
+            ones = builder.select(builder.icmp_signed("<", count, int64(64)), ones, int64(-1))
+            return builder.bitcast(builder.trunc(ones, ir.IntType(self.width)), self.mask_type)
         limit = self.spread(builder.trunc(count, index))
         positions = ir.Constant(self.vector(index), list(range(self.width)))
         below = builder.icmp_signed("<", positions, limit)
@@ -147,6 +148,13 @@ class Lanes:
             return self.select(*operands)
         operands = self.alike(*operands)
         x = operands[0]
+        if kind is machine_ops.FastFma and host().has_spare_adders:
+            # Multipliers are what most bodies wait for, and doubling is as exact without one.
+            for factor, other in zip(node.inputs, operands[1::-1], strict=False):
+                if is_constant(factor, 2):
+                    return builder.fadd(builder.fadd(other, other), operands[2])
+        if kind in avx512.OPS:
+            return avx512.apply(builder, op, dtype, operands)
         if kind in _INSTRUCTIONS:
             method = _INSTRUCTIONS[kind][0 if is_float(dtype) else 1 if dtype[0] == "i" else 2]
             return getattr(builder, method)(*operands)
@@ -217,4 +225,4 @@ class Lanes:
             return llvm_ir.choose(builder, wanted, compute, lambda: partial)
 
         zeros: list[Any] = [filled(self.vector(kind), 0) for kind in results]
-        return llvm_ir.for_range(builder, ir.Constant(INT64, self.width), one_lane, zeros)
+        return llvm_ir.for_range(builder, int64(self.width), one_lane, zeros)

@@ -71,6 +71,26 @@ def element_pointer(builder: ir.IRBuilder, base: Value, element: ir.Type, index:
     return builder.gep(builder.bitcast(base, element.as_pointer()), [index], inbounds=True)
 
 
+def lanes_of(builder: ir.IRBuilder, vector: Value, first: int, count: int) -> Value:
+    """`count` lanes of `vector` from `first` on, starting over at its end."""
+    if (first, count) == (0, vector.type.count):
+        return vector
+    indices = [i % vector.type.count for i in range(first, first + count)]
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT32, count), indices))
+
+
+def concatenate(builder: ir.IRBuilder, vectors: Sequence[Value]) -> Value:
+    """`vectors`, a power of two of them, as one."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = concatenate(builder, vectors[:half]), concatenate(builder, vectors[half:])
+    count = 2 * low.type.count
+    return builder.shuffle_vector(
+        low, high, ir.Constant(ir.VectorType(INT32, count), [*range(count)])
+    )
+
+
 def minimum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
     return builder.select(builder.icmp_signed("<", a, b), a, b)
 

@@ -5,10 +5,14 @@ from functools import cache
 
 from numba.core.registry import cpu_target
 
+from scalarscan.targets.maths import SCALING, VECTOR, Definitions
+
 #: Elements in a tile. It is large so that a rare arm of a branch still fills its groups of lanes.
 TILE = 2048
 #: Every lane count divides this, so buffers padded to it hold whole groups.
 MAX_LANES = 128
+#: The most that `registers_per_value` gives.
+MAX_REGISTERS_PER_VALUE = 8
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,22 @@ class Machine:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
     def has_mask_registers(self) -> bool:
         return self.has("avx512vl")
+
+    @property
+    def has_spare_adders(self) -> bool:
+        """Whether vector additions run beside multiplications, instead of competing with them."""
+        return self.cpu.startswith("znver")
+
+    @property
+    def definitions(self) -> Definitions:
+        """What to `legalize` a graph with."""
+        return SCALING if self.has("avx512vl") else VECTOR
 
     @property
     def register_bits(self) -> int:
@@ -30,7 +48,7 @@ class Machine:
 
     @property
     def n_registers(self) -> int:
-        return 32 if self.has("avx512vl") or not self.triple.startswith("x86") else 16
+        return 32 if self.has("avx512vl") or not self.is_x86 else 16
 
     def lanes(self, element_bits: int, registers: int) -> int:
         return min(self.register_bits // element_bits * registers, MAX_LANES)

@@ -7,12 +7,13 @@ from llvmlite import ir
 
 from scalarscan._compat import Apply
 from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Scratch
 from scalarscan.targets.cpu.group import Foreign, Frame, Group, numba_function_type
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.machine import host
 from scalarscan.targets.cpu.native import ENTRY
 from scalarscan.targets.cpu.tasks import Board, Task
 from scalarscan.targets.cpu.threads import N_KERNEL_ARGUMENTS, recruit
-from scalarscan.targets.cpu.tiles import CACHE_LINE, Column, Scratch
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class ProgramBuilder:
     def __init__(self, node: Apply) -> None:
         self.node = node
         function = ir.Function(ir.Module(), numba_function_type(N_KERNEL_ARGUMENTS), ENTRY)
+        # Unless told, LLVM spills vectors wherever the caller left the stack, across cache lines.
+        function.attributes.alignstack = host().register_bits // 8
         failure, exception, arrays, self._layout, functions, *rest = function.args
         self._board, memory, self._team = rest
         self.builder = builder = ir.IRBuilder(function.append_basic_block("entry"))

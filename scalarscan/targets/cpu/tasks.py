@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.columns import Column
 from scalarscan.targets.cpu.llvm_ir import INT64, Value, int64
-from scalarscan.targets.cpu.tiles import Column
 
 #: Emits the task of the given number, and returns its float64 term of each sum.
 type Task = Callable[[Value], Sequence[Value] | None]

@@ -4,9 +4,7 @@ Each loop is a stage with its own lane count. A costly branch sorts the elements
 and runs each arm on a dense tile of its own, so that no group of lanes runs both.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from llvmlite import ir
 
@@ -19,62 +17,18 @@ from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import is_float
 from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.group import Frame, Group, is_cheap, is_gated_limit
-from scalarscan.targets.cpu.llvm_ir import BIT, BYTE, INT32, INT64, Value, int64
-from scalarscan.targets.cpu.machine import TILE, host, registers_per_value
+from scalarscan.targets.cpu.llvm_ir import BIT, Value, int64
+from scalarscan.targets.cpu.machine import host, registers_per_value
+from scalarscan.targets.cpu.rounds import Rounds, needs_rounds
+from scalarscan.targets.cpu.selection import Selection, select
 from scalarscan.targets.maths.instructions import Unlikely
 from scalarscan.targets.uniform import loop_varies, per_element
 
 #: A cheaper branch computes both arms in registers, which beats moving its elements.
 MIN_SORTED_COST = 120
-CACHE_LINE = 64
 
-
-@dataclass(frozen=True)
-class Column:
-    """One value for each element of a tile."""
-
-    address: Value
-    dtype: str
-
-    def at(self, builder: ir.IRBuilder, index: Value) -> Value:
-        element = llvm_ir.stored_type(self.dtype)
-        return llvm_ir.element_pointer(builder, self.address, element, index)
-
-    def load(self, lanes: Group, index: Value) -> Value:
-        kind = lanes.vector(llvm_ir.stored_type(self.dtype)).as_pointer()
-        address = lanes.builder.bitcast(self.at(lanes.builder, index), kind)
-        return lanes.from_memory(lanes.builder.load(address, align=1), self.dtype)
-
-    def store(self, lanes: Group, index: Value, value: Value) -> None:
-        value = lanes.to_memory(lanes.spread(value), self.dtype)
-        address = lanes.builder.bitcast(self.at(lanes.builder, index), value.type.as_pointer())
-        lanes.builder.store(value, address, align=1)
-
-
-class Scratch:
-    """A stack of columns in one block of memory."""
-
-    def __init__(self, builder: ir.IRBuilder, base: Value) -> None:
-        self.builder, self.base = builder, base
-        self.top = self.size = 0
-
-    def column(self, dtype: str) -> Column:
-        address = self.builder.gep(self.base, [int64(self.top)], inbounds=True)
-        # The extra line keeps columns from sharing the same sets of the cache.
-        self.top += TILE * llvm_ir.bits(dtype) // 8 + CACHE_LINE
-        self.size = max(self.size, self.top)
-        return Column(address, dtype)
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        top = self.top
-        yield
-        self.top = top
-
-
-#: A column, or the scalar that all elements share.
-type Operand = Column | Value
 
 EVERY_LANE = ir.Constant(BIT, 1)
 
@@ -101,6 +55,12 @@ class Tile:
             else:
                 self.pending.append(node)
 
+    def relocate(self, columns: Mapping[Column, Column]) -> None:
+        """Read these inputs from other columns."""
+        for var in self.graph.inputs:
+            if isinstance(operand := self.values[var], Column):
+                self.values[var] = columns.get(operand, operand)
+
     def run(self, outputs: Sequence[Column], count: Value) -> None:
         self.destination = dict(zip(self.graph.outputs, outputs, strict=True))
         for node in [node for node in self.pending if _is_stage(node)]:
@@ -110,6 +70,8 @@ class Tile:
             self._stage(self._producers(needs), count)
             if isinstance(node.op, Branch):
                 self._sorted_branch(node, count)
+            elif needs_rounds(node, self.varying):
+                self._rounds(members, count)
             else:
                 self._stage(members, count)
         copies = [
@@ -173,6 +135,15 @@ class Tile:
         llvm_ir.for_range(self.builder, count, one_group, stride=lanes.width)
         self.values.update(results)
 
+    def _rounds(self, nodes: list[Apply], count: Value) -> None:
+        reads = [var for node in nodes for var in node.inputs if var.owner not in nodes]
+        operands = {var: self._operand(var) for var in reads}
+        results = self._columns_for(nodes)
+        lanes = self._lanes_for(nodes, list(results))
+        with self.scratch.scope():
+            Rounds(lanes, self.scratch, nodes, operands, results, self.used).run(count)
+        self.values.update(results)
+
     def _lanes_for(self, nodes: list[Apply], results: list[Variable]) -> Group:
         variables = [*results, *(var for node in nodes for var in node.inputs)]
         dtypes = {var.dtype for var in variables if var in self.varying}
@@ -208,66 +179,42 @@ class Tile:
         else:
             # A cheap arm runs for every element, and the other one overwrites its own.
             for taken, arm in sorted(
-                zip((1, 0), arms, strict=True), key=lambda a: not is_cheap(a[1])
+                zip((True, False), arms, strict=True), key=lambda a: not is_cheap(a[1])
             ):
                 if is_cheap(arm):
                     dense(arm)
                     continue
                 with self.scratch.scope():
-                    positions, size = self._positions(pred, taken, count)
-                    with builder.if_then(builder.icmp_signed(">", size, int64(0))):
-                        self._sparse(arm, args, outputs, positions, size, count)
+                    selection = select(self.scratch, pred, taken, count)
+                    with builder.if_then(builder.icmp_signed(">", selection.size, int64(0))):
+                        self._sparse(arm, args, outputs, selection, count)
         self.values.update(results)
-
-    def _positions(self, pred: Column, wanted: int, count: Value) -> tuple[Column, Value]:
-        """The indices of the elements whose `pred` is `wanted`, and their number."""
-        builder, positions = self.builder, self.scratch.column("int32")
-
-        def append(i: Value, size: Value) -> list[Value]:
-            builder.store(builder.trunc(i, INT32), positions.at(builder, size))
-            relation = "!=" if wanted else "=="
-            matches = builder.icmp_unsigned(relation, builder.load(pred.at(builder, i)), BYTE(0))
-            return [builder.add(size, builder.zext(matches, INT64))]
-
-        [size] = llvm_ir.for_range(builder, count, append, [int64(0)])
-        return positions, size
 
     def _sparse(
         self,
         arm: Graph,
         args: list[Operand],
         outputs: list[Column],
-        positions: Column,
-        size: Value,
+        selection: Selection,
         count: Value,
     ) -> None:
-        """Run `arm` on the `size` elements at `positions`: gather, compute, scatter."""
+        """Run `arm` on the selected elements: gather, compute, scatter."""
         builder, reads = self.builder, set(captured(arm.outputs, ()))
-        is_whole = builder.icmp_signed("==", size, count)
-        moved = builder.select(is_whole, int64(0), size)
+        is_whole = builder.icmp_signed("==", selection.size, count)
 
         def packed(column: Column) -> Column:
-            own = self.scratch.column(column.dtype)
-            return Column(builder.select(is_whole, column.address, own.address), column.dtype)
-
-        def move(pairs: list[tuple[Column, Column]], *, gather: bool) -> None:
-            def one(i: Value) -> None:
-                position = builder.zext(builder.load(positions.at(builder, i)), INT64)
-                for sparse, dense in pairs:
-                    source, target = sparse.at(builder, position), dense.at(builder, i)
-                    source, target = (source, target) if gather else (target, source)
-                    builder.store(builder.load(source), target)
-
-            llvm_ir.for_range(builder, moved, one)
+            return self.scratch.column(column.dtype).unless(builder, is_whole, column)
 
         inputs = [
             packed(x) if isinstance(x, Column) and var in reads else x
             for var, x in zip(arm.inputs, args, strict=True)
         ]
         results = list(map(packed, outputs))
-        move([(x, y) for x, y in zip(args, inputs, strict=True) if x is not y], gather=True)
-        Tile(self.frame, self.scratch, arm, inputs).run(results, size)
-        move(list(zip(outputs, results, strict=True)), gather=False)
+        with builder.if_then(builder.not_(is_whole)):
+            selection.gather([(x, y) for x, y in zip(args, inputs, strict=True) if x is not y])
+        Tile(self.frame, self.scratch, arm, inputs).run(results, selection.size)
+        with builder.if_then(builder.not_(is_whole)):
+            selection.scatter(list(zip(outputs, results, strict=True)))
 
 
 def _is_stage(node: Apply) -> bool:

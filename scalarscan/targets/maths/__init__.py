@@ -1,13 +1,21 @@
 """Scalar Ops defined in machine instructions, once for all compiled targets.
 
 `PORTABLE` is what neither a processor nor its C library offers. `VECTOR` adds the functions that
-the C library has but cannot run on many lanes at once.
+the C library has but cannot run on many lanes at once. `SCALING` is for processors that also have
+the instructions `Scale`, `Exponent`, `Mantissa` and `Lookup`.
 """
 
 from collections.abc import Callable
 
 from scalarscan._compat import Variable, ps
-from scalarscan.targets.maths import arithmetic, error_function, exponential, gamma, trigonometric
+from scalarscan.targets.maths import (
+    arithmetic,
+    error_function,
+    exponential,
+    gamma,
+    scaling,
+    trigonometric,
+)
 from scalarscan.targets.maths.instructions import library
 
 #: An Op written in simpler ones. It returns None for dtypes for which the Op is an instruction.
@@ -64,3 +72,5 @@ VECTOR: Definitions = {
     ps.Erf: error_function.erf,
     ps.Erfc: error_function.erfc,
 }
+
+SCALING: Definitions = {**VECTOR, ps.Exp: scaling.exp, ps.Log: scaling.log, ps.Log1p: scaling.log1p}

@@ -78,15 +78,15 @@ def _split_log(x: Variable) -> tuple[Variable, Variable]:
     return mantissa - 1, where(subnormal, exponent - (bias + info.nmant), exponent - bias)
 
 
-def _log(x: Variable, correction: Variable | None = None) -> Variable:
+def log_of_parts(f: Variable, n: Variable, correction: Variable | None = None) -> Variable:
+    """``log((1 + f) * 2**n) + correction``, for ``1 + f`` between sqrt(1/2) and sqrt(2)."""
     # log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2s = f - f**2 / 2 + s f**2 / 2.
-    f, n = _split_log(x)
     s = f / (2 + f)
     half_square = 0.5 * f * f
-    rest = madd(s * s, evaluate_polynomial(coefficients.LOG[x.dtype], s * s), half_square)
-    ln2_high, ln2_low = coefficients.LN2[x.dtype]
+    rest = madd(s * s, evaluate_polynomial(coefficients.LOG[f.dtype], s * s), half_square)
+    ln2_high, ln2_low = coefficients.LN2[f.dtype]
     small = n * ln2_low if correction is None else madd(n, ln2_low, correction)
-    return _with_log_limits(x, madd(n, ln2_high, f - (half_square - madd(s, rest, small))))
+    return madd(n, ln2_high, f - (half_square - madd(s, rest, small)))
 
 
 def _with_log_limits(x: Variable, result: Variable) -> Variable:
@@ -95,12 +95,18 @@ def _with_log_limits(x: Variable, result: Variable) -> Variable:
 
 
 def log(x: Variable) -> Variable:
-    return _log(x)
+    return _with_log_limits(x, log_of_parts(*_split_log(x)))
+
+
+def one_plus(x: Variable) -> tuple[Variable, Variable]:
+    """``1 + x``, and its relative rounding error."""
+    rounded = 1 + x
+    return rounded, (x - (rounded - 1)) / rounded
 
 
 def log1p(x: Variable) -> Variable:
-    rounded = 1 + x
-    return copysign(_log(rounded, (x - (rounded - 1)) / rounded), x)
+    rounded, error = one_plus(x)
+    return copysign(_with_log_limits(rounded, log_of_parts(*_split_log(rounded), error)), x)
 
 
 def tanh(x: Variable) -> Variable:

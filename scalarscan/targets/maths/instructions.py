@@ -28,6 +28,35 @@ class CopySign(Primitive):
     nin = 2
 
 
+class Scale(Primitive):
+    """``x * 2**floor(n)`` for a float `n` of any size, rounded once."""
+
+    nin = 2
+
+
+class Exponent(Primitive):
+    """``floor(log2(abs(x)))`` as a float, also for subnormals, zero and infinity."""
+
+    nin = 1
+
+
+class Mantissa(Primitive):
+    """``x / 2**Exponent(x)``: 1 for zero and infinity, and NaN for a negative `x`."""
+
+    nin = 1
+
+
+class Lookup(Primitive):
+    """The one of 16 `entries` that the lowest four bits of a float choose."""
+
+    __props__ = ("entries",)
+    nin = 1
+
+    def __init__(self, entries: Sequence[float]) -> None:
+        self.entries = tuple(entries)
+        super().__init__()
+
+
 class ShiftLeft(Primitive):
     nin = 2
 
