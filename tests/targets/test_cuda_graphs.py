@@ -5,6 +5,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import scipy.special
+import scipy.stats
 from pytensor.raise_op import Assert
 
 import scalarscan as ss
@@ -109,6 +110,24 @@ def test_work_stays_on_the_device(cupy, name):
         close(array.get(), values, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(8192, 3), (2, 600_001)])
+def test_a_few_long_reductions(cupy, shape):
+    values, axis = 1 + RNG.normal(size=shape) * 1e-3, int(np.argmax(shape))
+    outputs = [x.sum(axis), x.prod(axis), x.max(axis), (x > 1.004).any(axis), (x > 1).sum(axis)]
+    expected = [values.sum(axis), values.prod(axis), values.max(axis)]
+    expected += [(values > 1.004).any(axis), (values > 1).sum(axis)]
+    results = pytensor.function([x], outputs, ss.mode("cuda"))(values)
+    for got, want in zip(results, expected, strict=True):
+        assert got.dtype == want.dtype
+        close(got, want, rtol=1e-11)
+
+
+def test_the_gradient_of_a_product_with_zeros(cupy):
+    function = pytensor.function([x], pt.grad(x.prod(1).sum(), x), ss.mode("cuda"))
+    assert "Transfer to the host" not in ss.explain(function)
+    close(function([[2, 3, 4], [2, 0, 4], [0, 0, 4]]), [[12, 8, 6], [0, 8, 0], [0, 0, 0]])
+
+
 @pytest.mark.parametrize("index", [40, -41])
 def test_an_index_out_of_bounds_raises(cupy, index):
     for y in (v[rows], v[rows].inc(1), v[np.array([0, 3, index])] + rows.sum()):
@@ -198,3 +217,26 @@ class TestSharedVariables:
         assert ("to device", 40) not in copies_in(lambda: [step(), step(), read()])
         close(read(), 4 * V.sum())
         close(w.get_value(), np.full(40, 4.0))
+
+
+def test_a_hierarchical_censored_model_keeps_its_data_on_the_device(cupy):
+    pm = pytest.importorskip("pymc")
+    times = np.minimum(np.random.default_rng(0).gamma(2.5, size=GROUPS.size), 2)
+
+    def logp(point):
+        rate, shape = np.exp(point[:5])[GROUPS], point[5]
+        rows = scipy.stats.gamma(shape, scale=1 / rate)
+        terms = np.where(times < 2, rows.logpdf(times), rows.logsf(times))
+        return terms.sum() + scipy.stats.norm.logpdf(point, [0] * 5 + [2]).sum()
+
+    with ss.enable(), pm.Model() as model:
+        rate = pt.exp(pm.Normal("effects", shape=5))[pm.Data("groups", GROUPS)]
+        pm.Censored("y", pm.Gamma.dist(pm.Normal("shape", 2), rate), None, 2, observed=times)
+        function = model.logp_dlogp_function(ravel_inputs=True, mode=ss.mode("cuda"))
+    function.set_extra_values({})
+    point = np.array([0.1, -0.2, 0.3, 0.0, 0.2, 2.5])
+    value, gradient = function(point)
+    close(value, logp(point))
+    differences = [(logp(point + h) - logp(point - h)) / 2e-5 for h in 1e-5 * np.eye(6)]
+    close(gradient, differences, rtol=1e-7)
+    assert all(size <= point.size for _, size in copies_in(lambda: function(point)))

@@ -10,7 +10,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, extra_ops
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
-from pytensor.tensor.math import Argmax, Dot, MulWithoutZeros
+from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
@@ -21,9 +21,9 @@ from pytensor.tensor.subtensor import (
 )
 from pytensor.tensor.type import TensorType
 
-from scalarscan._compat import Apply, Variable, ps
+from scalarscan._compat import Apply, Variable
 from scalarscan.ops.primitives import is_supported
-from scalarscan.targets.cuda import indexing
+from scalarscan.targets.cuda import indexing, reductions
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.runtime import DeviceFunction
 
@@ -215,26 +215,9 @@ def _matmul(op: Dot | Blockwise, node: Apply, cupy: Any) -> Callable[..., Any]:
     return matmul
 
 
-_REDUCTIONS: dict[type, Callable[..., Any]] = {
-    ps.Add: lambda x, axes, dtype: x.sum(axes, dtype),
-    ps.Mul: lambda x, axes, dtype: x.prod(axes, dtype),
-    MulWithoutZeros: lambda x, axes, dtype: (x + (x == 0)).prod(axes, dtype) * x.any(axes),
-    ps.Maximum: lambda x, axes, dtype: x.max(axes),
-    ps.Minimum: lambda x, axes, dtype: x.min(axes),
-    ps.AND: lambda x, axes, dtype: x.all(axes),
-    ps.OR: lambda x, axes, dtype: x.any(axes),
-}
-
-
-def _can_reduce(node: Apply) -> bool:
-    kind = type(node.op.scalar_op)
-    return node.outputs[0].dtype == "bool" if kind in (ps.AND, ps.OR) else kind in _REDUCTIONS
-
-
-@_implements(CAReduce, only_if=_can_reduce)
+@_implements(CAReduce, only_if=reductions.can_reduce)
 def _reduce(op: CAReduce, node: Apply, cupy: Any) -> Callable[..., Any]:
-    reduce, dtype = _REDUCTIONS[type(op.scalar_op)], node.outputs[0].dtype
-    return lambda x: reduce(x, op.axis, op.acc_dtype or dtype).astype(dtype, copy=False)
+    return reductions.reduction(node)
 
 
 @_implements(Argmax)
