@@ -8,7 +8,6 @@ import shutil
 import sys
 import tempfile
 import time
-import traceback
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +36,13 @@ def configure(gpu: bool) -> Path:
     atexit.register(shutil.rmtree, cache)  # First, so that it runs after PyTensor's handlers.
     flags = os.environ.get("PYTENSOR_FLAGS", "")
     os.environ["PYTENSOR_FLAGS"] = f"{flags},base_compiledir={cache}".lstrip(",")
+    for name in (
+        "CUDA_CACHE_PATH",
+        "CUPY_CACHE_DIR",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+    ):
+        os.environ[name] = os.path.join(cache, name.lower())
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if gpu else {"JAX_PLATFORMS": "cpu"}
     return Path(cache)
@@ -75,8 +81,7 @@ def main() -> None:
         print(f"\n[{number}/{len(chosen)}, {time.monotonic() - start:.0f} s] {name}", flush=True)
         try:
             record = runner.run(make, settings)
-        except Exception:
-            traceback.print_exc()
+        except ChildProcessError:  # Which has printed its own traceback.
             failed.append(name)
             continue
         machine = record["machine"]

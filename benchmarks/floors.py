@@ -7,7 +7,7 @@ import numpy as np
 from pytensor.compile import Function
 from pytensor.tensor.elemwise import DimShuffle
 
-from benchmarks.harness import Applied, Call, Workload, median_seconds, to_numpy
+from benchmarks.harness import Applied, Call, Workload, timed, to_numpy
 from scalarscan._compat import Apply, Graph, ps
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.branch import Branch
@@ -41,8 +41,8 @@ def floor(workload: Workload, ours: Call, results: Sequence[Any], *, gpu: bool) 
 
 
 def _best_seconds(call: Callable[[], Any]) -> float:
-    call()
-    return min(median_seconds({"": call}, rounds=1)[""] for _ in range(3))
+    """The least of many times, since anything else that runs can only add to one."""
+    return min(timed(call)[1] for _ in range(30))
 
 
 def _copy_rate(moved: int, gpu: bool) -> float:
@@ -67,7 +67,7 @@ def _gpu_operation_rate(size: int = 2**22, steps: int = 4096) -> float:
     """The same in a plain loop, since a matrix product would use units that kernels do not."""
     import cupy
 
-    body = f"y = x; for (int step = 0; step < {steps}; ++step) y = fma(y, x, x);"
+    body = f"double a = x, b = x; for (int n = 0; n < {steps}; ++n) b = fma(b, a, a); y = b;"
     chain, x = cupy.ElementwiseKernel("float64 x", "float64 y", body), cupy.linspace(0.1, 0.9, size)
     return size * steps / _best_seconds(lambda: (chain(x), cupy.cuda.runtime.deviceSynchronize()))
 

@@ -6,7 +6,6 @@ import platform
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -55,18 +54,17 @@ def run(make: Callable[[], Workload], settings: Settings) -> dict:
 
 
 def _in_child(function: Callable[..., Any], *arguments: Any) -> Any:
-    # Inherited and not sent, since a workload's maker need not pickle.
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, context, _job.extend, ([function, *arguments],)) as pool:
-        return pool.submit(_do_job).result()
-
-
-_job: list[Any] = []
-
-
-def _do_job() -> Any:
-    function, *arguments = _job
-    return function(*arguments)
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(function(*arguments)))
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        raise ChildProcessError("The process that measured it failed, as shown above.") from None
+    finally:
+        child.join()
 
 
 @contextmanager
