@@ -5,16 +5,18 @@ from collections.abc import Iterator
 
 from pytensor.compile import Function
 
-from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph
+from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Scan
+from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.elemwise import is_dummy
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.recurrence import Role
 from scalarscan.rewrites.lazy_switch import Guard
 from scalarscan.targets.cuda.linker import CudaLinker
 from scalarscan.targets.cuda.placement import describe_transfers
-from scalarscan.targets.scan import is_lowered_loop
+from scalarscan.targets.scan import is_lowered_loop, why_left_to_pytensor
 
 
 def explain(function: Function) -> str:
@@ -38,6 +40,9 @@ def explain(function: Function) -> str:
         elif is_lowered_loop(node.op):
             lines.append(f"Scan: {node.op.name}, keeping only its last state")
             lines.append("  slow: each step passes over whole tensors, as this mode has no kernels")
+        elif isinstance(node.op, Scan):
+            lines.append(f"Scan: {node.op.name.partition(' <')[0]}, run by PyTensor")
+            lines.append(f"  slow: {why_left_to_pytensor(node.op)}")
         elif is_dummy(node):
             lines.append(f"Elemwise: {node.op}")
             lines.append("  slow: it runs in Python, as the scalarscan rewrites were excluded")
@@ -62,12 +67,19 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
     op = node.op
     target, slow = op.describe(node)
     inner = [each.op for each in nested_nodes(op.fgraph)]
-    sums = sum(op.summed)
+    sums, rows = sum(op.summed), getattr(op, "roles", ()).count(Role.ROW)
+    full_size = len(op.summed) - sums - rows
     lines = [
         f"Kernel {number}: {target}",
         f"  fused: {_tally(op.sources)}",
-        f"  inputs: {len(node.inputs)}; full-size outputs: {len(op.summed) - sums}; sums: {sums}",
+        f"  inputs: {len(node.inputs)}; full-size outputs: {full_size}; sums: {sums}",
     ]
+    if isinstance(op, AxisKernel):
+        order = "reassociated" if op.recurrence.summary else "in order"
+        lines.append(
+            f"  along axis {op.axis}{' in reverse' * op.reverse}: {order}, carrying {op.n_state} "
+            f"values; outputs for each row: {rows}"
+        )
     lines += [
         f"  loop: {each.name}, carrying {each.n_state} values"
         for each in inner

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Self
 
-from scalarscan.integration import state, takeover
+from scalarscan.integration import scans, state, takeover
 from scalarscan.integration.imports import when_imported
 
 
@@ -27,14 +27,16 @@ class _Enabled:
 def enable() -> _Enabled:
     """Make unchanged PyTensor and PyMC code use scalarscan, in graphs built from now on.
 
-    PyTensor's incomplete gamma and beta functions, their logarithms and inverses, `hyp2f1` and its
-    own `ScalarLoop` then run in our kernels and have all their derivatives, and PyMC's log-CDFs
-    are accurate in both tails. PyMC may be imported before or after.
+    PyTensor's incomplete gamma and beta functions, their logarithms and inverses, `hyp2f1`, its
+    own `ScalarLoop` and each `scan` with an elementwise step then run in our kernels and have all
+    their derivatives, and PyMC's log-CDFs are accurate in both tails. PyMC may be imported before
+    or after.
 
     It can be repeated, and used as ``with ss.enable():``, which nests. It holds for the process.
     """
     was_enabled, state.enabled = state.enabled, True
     takeover.install()
+    scans.install()
     when_imported("pymc", _extend_pymc)
     return _Enabled(was_enabled)
 
@@ -43,6 +45,7 @@ def disable() -> None:
     """Restore PyTensor's and PyMC's own behaviour. Graphs and functions made so far still work."""
     state.enabled = False
     takeover.uninstall()
+    scans.uninstall()
 
 
 def _extend_pymc() -> None:

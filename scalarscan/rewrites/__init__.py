@@ -10,7 +10,12 @@ from pytensor.graph.rewriting.db import SequenceDB
 from scalarscan.autodiff import expand
 from scalarscan.autodiff.expand import _merge_derivatives
 from scalarscan.ops.prune import prune
-from scalarscan.rewrites.axis import lazy_step, local_axis_kernel, prune_axis_kernels
+from scalarscan.rewrites.axis import (
+    lazy_step,
+    local_axis_kernel,
+    local_last_state,
+    prune_axis_kernels,
+)
 from scalarscan.rewrites.broadcast import split_by_shape
 from scalarscan.rewrites.fuse import fuse_into_kernels
 from scalarscan.rewrites.hoist import hoist
@@ -35,6 +40,7 @@ optdb.register("scalarscan_mark", dfs_rewriter(local_mark_dummy), *OPTIONAL, pos
 rewrites = SequenceDB()
 optdb.register("scalarscan", rewrites, *REQUIRED, position=47)
 
+rewrites.register("scalarscan_last_state", dfs_rewriter(local_last_state), *OPTIONAL, position=0.55)
 rewrites.register(
     "scalarscan_axis_kernels", dfs_rewriter(local_axis_kernel), *REQUIRED, position=0.6
 )

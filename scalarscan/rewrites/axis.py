@@ -6,16 +6,38 @@ from dataclasses import replace
 from pytensor.graph.rewriting.basic import graph_rewriter, node_rewriter
 from pytensor.tensor import atleast_Nd
 from pytensor.tensor.basic import Alloc
+from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
-from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan._compat import Apply, Constant, FunctionGraph, Variable
 from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.ops.algebra import placeholder
-from scalarscan.ops.graph import captured, freeze, inline
+from scalarscan.ops.graph import captured, freeze, inline, substitute
 from scalarscan.ops.kernel import Kernel
+from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.tensors import scalar_constant
 from scalarscan.rewrites.kernels import is_open_axis_kernel, replace_all
 from scalarscan.rewrites.lazy_switch import lazy_switch
+
+
+@node_rewriter([Subtensor])
+def local_last_state(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """``accumulate(...)[-1]`` is the final state, which needs no trace."""
+    states, *bounds = node.inputs
+    if not (states.owner and isinstance(op := states.owner.op, AxisLoop)):
+        return None
+    index, loop = list(indices_from_subtensor(bounds, node.op.idx_list)), op.recurrence
+    last = index[op.axis] if op.axis < len(index) else None
+    if not (
+        isinstance(last, Constant)
+        and last.data == (0 if op.reverse else -1)
+        and loop.roles[states.index] is Role.STEP
+        and loop.results[states.index] in loop.update
+    ):
+        return None
+    _, _, final = op.split_outputs(states.owner.outputs)
+    index[op.axis] = 0
+    return [final[loop.update.index(loop.results[states.index])][tuple(index)]]
 
 
 @node_rewriter([AxisLoop])
@@ -35,11 +57,36 @@ def prune_axis_kernels(fgraph: FunctionGraph) -> None:
         if node in fgraph.apply_nodes:
             kept = [j for j, var in enumerate(node.outputs) if fgraph.clients[var]]
             loop, inputs = with_needed_inputs(node.op.recurrence.narrow(kept), node.inputs)
-            op = node.op.running(loop)
-            if not loop.state and set(loop.roles) == {Role.STEP}:
-                op = Kernel(freeze(loop.operands, loop.results), op.summed, op.ndim, op.sources)
-            pairs = zip(kept, op.make_node(*inputs).outputs, strict=True)
+            pruned = node.op.running(loop).make_node(*inputs)
+            pairs = zip(kept, (_as_elementwise(pruned) or pruned).outputs, strict=True)
             replace_all(fgraph, {node.outputs[j]: var for j, var in pairs})
+
+
+def _as_elementwise(node: Apply) -> Apply | None:
+    """A plain kernel for a loop that carries nothing, or reads and emits nothing on its way."""
+    op, loop = node.op, node.op.recurrence
+    if not loop.state and set(loop.roles) == {Role.STEP}:
+        graph = freeze(loop.operands, loop.results)
+        return Kernel(graph, op.summed, op.ndim, op.sources).make_node(*node.inputs)
+
+    tensors = dict(zip(loop.operands, node.inputs, strict=True))
+    running = {x: var for x, var in tensors.items() if not var.type.broadcastable[op.axis]}
+    if (
+        not loop.state
+        or set(loop.roles) != {Role.ROW}
+        or len(running) != 1
+        or not running.keys().isdisjoint(captured(loop.expressions, ()))
+    ):
+        return None
+    [(operand, counter)] = running.items()
+    if counter.type.broadcastable.count(False) > 1:
+        return None
+    del tensors[operand]
+    tensors[n_steps := placeholder("int64")] = atleast_Nd(counter.shape[op.axis], n=op.ndim)
+    final = ScalarLoop.build(n_steps, loop.init, loop.state, loop.update, None, (), op.sources[0])
+    results = substitute(loop.results, dict(zip(loop.state, final, strict=True)))
+    kernel = Kernel(freeze(list(tensors), results), op.summed, op.ndim, op.sources)
+    return kernel.make_node(*tensors.values())
 
 
 def with_needed_inputs(

@@ -13,7 +13,12 @@
 #define __device__
 #define __global__
 #define __shared__ static thread_local
+#define __forceinline__ inline
 #define __launch_bounds__(...)
+
+struct alignas(16) uint4 { unsigned words[4]; };
+static uint4 __ldcs(const uint4* at) { return *at; }
+static void __stcs(uint4* at, uint4 value) { *at = value; }
 
 struct Index { unsigned x; };
 static thread_local Index threadIdx, blockIdx;

@@ -17,6 +17,7 @@ from scalarscan.ops.recurrence import Role, reading
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block, RowIndex, View
 from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
+from scalarscan.targets.cpu.columns import Column, Operand
 from scalarscan.targets.cpu.dispatch import describe_program, funcify_kernel
 from scalarscan.targets.cpu.elementwise import _sum
 from scalarscan.targets.cpu.group import Group
@@ -25,7 +26,7 @@ from scalarscan.targets.cpu.llvm_ir import Value, int64
 from scalarscan.targets.cpu.machine import TILE
 from scalarscan.targets.cpu.program import Program, ProgramBuilder
 from scalarscan.targets.cpu.tasks import Task
-from scalarscan.targets.cpu.tiles import EVERY_LANE, Column, Operand, Tile
+from scalarscan.targets.cpu.tiles import EVERY_LANE, Tile
 from scalarscan.targets.cpu.work import expected_cost
 from scalarscan.targets.maths import VECTOR
 from scalarscan.targets.stages import Stages, cost_of
@@ -37,7 +38,7 @@ MAX_ROWS_ACROSS = 1024
 #: Rows that lie far apart are taken this many at a time. More would evict each other's lines.
 DISTANT_ROWS = 32
 #: A shorter contiguous row does not repay the tree of combinations within it.
-MIN_LENGTH_WITHIN = 128
+MIN_LENGTH_WITHIN = 256
 #: A scan within a row repeats its combination, so a costlier one runs across rows if it can.
 MAX_COST_WITHIN = 20
 
@@ -136,6 +137,7 @@ class _Emitter:
 
         per_row = self._computed(stages.per_row, shared, one_step)
         state = [self.scratch.column(var.dtype) for var in loop.state]
+        runs = [self.scratch.column(var.dtype) for var in loop.summary.lifted]
         self._compute(loop.init, state, shared | per_row, one_step)
         stepping = [*loop.update, *stages.emitted.values(), *stages.second_pass.values()]
         stepping += [*loop.summary.lifted, *loop.summary.combined, *loop.summary.applied]
@@ -144,7 +146,7 @@ class _Emitter:
         zeros = [ir.DoubleType()(0)] * sum(self.op.summed)
         with self.scratch.scope():
             totals = self._for_blocks(
-                longest, lambda block: self._steps(block, values, state), zeros
+                longest, lambda block: self._steps(block, values, state, runs), zeros
             )
 
         final = shared | per_row | dict(zip(loop.state, state, strict=True))
@@ -173,7 +175,9 @@ class _Emitter:
         is_long = builder.icmp_signed(">", self.length, int64(0))
         return llvm_ir.repeat(builder, is_long, [int64(0), *totals], one_block)[1:]
 
-    def _steps(self, block: Block, values: Values, state: list[Column]) -> list[Value]:
+    def _steps(
+        self, block: Block, values: Values, state: list[Column], runs: list[Column]
+    ) -> list[Value]:
         stages = self.stages
         emitted = list(stages.emitted.values())
         values = self._with_inputs([*stages.prepared, *emitted], values, block)
@@ -181,7 +185,9 @@ class _Emitter:
         columns = self._output_columns(stages.emitted, block)
         destination = dict(zip(emitted, columns, strict=True))
         carried = {x: destination.get(x) or self.scratch.column(x.dtype) for x in stages.carried}
-        Steps(self.frame, self.scratch, stages, values, state, carried).run(block)
+        end = self.builder.add(block.first_step, block.steps)
+        is_last = self.builder.icmp_signed("==", end, self.length)
+        Steps(self.frame, stages, values, state, runs, carried).run(block, is_last)
         return self._write(stages.emitted, values | carried, block, columns)
 
     def _input(self, var: Variable) -> View:

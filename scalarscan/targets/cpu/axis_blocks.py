@@ -11,9 +11,9 @@ from functools import reduce
 from llvmlite import ir
 
 from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.columns import Column
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.machine import MAX_LANES
-from scalarscan.targets.cpu.tiles import Column
 
 #: Bytes in a vector of the copy that reverses a line.
 _REVERSED_BYTES = 64

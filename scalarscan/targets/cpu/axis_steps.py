@@ -1,23 +1,32 @@
 """Advance the state over one block, whose prepared values are in columns."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 
 from llvmlite import ir
 
 from scalarscan._compat import Variable
+from scalarscan.ops.graph import captured
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.recurrence import reading
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block
+from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Operand
 from scalarscan.targets.cpu.group import Frame, Group
-from scalarscan.targets.cpu.llvm_ir import INT32, Value, int64
-from scalarscan.targets.cpu.machine import host
-from scalarscan.targets.cpu.tiles import EVERY_LANE, Column, Operand, Scratch
+from scalarscan.targets.cpu.llvm_ir import INT32, POINTER, Value, int64
+from scalarscan.targets.cpu.machine import TILE, host
+from scalarscan.targets.cpu.tiles import EVERY_LANE
 from scalarscan.targets.stages import Stages
 
 #: Registers for each value. Independent rows, or pairs of a row, hide the latency of a step.
 REGISTERS_ACROSS_ROWS = 2
-REGISTERS_IN_PAIRS = 2
+REGISTERS_IN_PAIRS = 1
+REGISTERS_IN_ANY_ORDER = 4
+#: More steps make the scan across the lanes rarer, and the code longer.
+STEPS_IN_A_LANE = 4
+#: Rounding errors grow with the steps that a lane summarises one after another.
+MAX_STEPS_IN_LANES = 16 * TILE
+PREFETCH_BYTES = 2048
 
 type Bindings = dict[Variable, Value]
 
@@ -32,29 +41,34 @@ def lanes_across_rows(stages: Stages) -> int:
 
 
 class Steps:
-    """Reads `values`, updates the `state` of each row in place, and fills the `carried` columns."""
+    """Reads `values`, updates the `state` of each row in place, and fills the `carried` columns.
+
+    `runs` are columns in which a reduction keeps summaries, from one block to the next too.
+    """
 
     def __init__(
         self,
         frame: Frame,
-        scratch: Scratch,
         stages: Stages,
         values: Mapping[Variable, Operand],
         state: Sequence[Column],
+        runs: Sequence[Column],
         carried: Mapping[Variable, Column],
     ) -> None:
-        self.frame, self.builder, self.scratch = frame, frame.builder, scratch
+        self.frame, self.builder = frame, frame.builder
         self.stages, self.loop, self.summary = stages, stages.loop, stages.loop.summary
-        self.values, self.state, self.carried = values, state, carried
+        self.values, self.state, self.runs, self.carried = values, state, runs, carried
         self.scalars = Group(frame, 1, 64)
 
-    def run(self, block: Block) -> None:
+    def run(self, block: Block, is_last: Value) -> None:
         with self.builder.if_else(self.builder.icmp_signed("==", block.rows, int64(1))) as arms:
             with arms[0]:
                 if not self.summary:
                     self._row_in_order(int64(0), block.steps)
                 elif self.carried:
                     self._scan_row(block.steps)
+                elif self.summary.commutes:
+                    self._reduce_row_in_any_order(block, is_last)
                 else:
                     self._reduce_row(block.steps)
             with arms[1]:
@@ -69,6 +83,7 @@ class Steps:
         if not isinstance(operand, Column):
             return operand
         if lanes is not self.scalars:
+            _prefetch(lanes, operand, index)
             return operand.load(lanes, index)
         value = self.builder.load(operand.at(self.builder, index), align=1)
         return lanes.from_memory(value, operand.dtype)
@@ -138,83 +153,146 @@ class Steps:
         llvm_ir.for_range(builder, block.rows, one_group, stride=lanes.width)
 
     def _scan_row(self, steps: Value) -> None:
-        """Scan the summaries of each group of steps within its lanes (Hillis and Steele, 1986)."""
+        """Each lane summarises a few steps, then takes them from the state that a scan gives."""
         builder, lanes, loop = self.builder, self._lanes(1), self.loop
-        width = lanes.width
+        width, n = lanes.width, len(self.state)
+        stepping = [*loop.update, *self.carried]
+        reads = captured([*stepping, *self.summary.lifted], self.values)
+        columns = {x: self.values[x] for x in reads if isinstance(self.values.get(x), Column)}
 
         def shifted(values: Value, fill: Value, distance: int) -> Value:
             order = [width + i if i < distance else i - distance for i in range(width)]
             return _shuffle(builder, values, lanes.spread(fill), order)
 
-        def last_lane(values: Value, var: Variable) -> Value:
-            value = builder.extract_element(lanes.to_memory(values, var.dtype), INT32(width - 1))
-            return lanes.from_memory(value, var.dtype)
-
         def one_group(index: Value, *state: Value) -> list[Value]:
-            runs = self._evaluate(lanes, self.summary.lifted, index, EVERY_LANE, {})
+            starts = [builder.add(index, int64(k * width)) for k in range(STEPS_IN_A_LANE)]
+            dealt = {
+                var: _deal(builder, [self._load(lanes, column, start) for start in starts])
+                for var, column in columns.items()
+            }
+            elements = [{var: dealt[var][k] for var in dealt} for k in range(STEPS_IN_A_LANE)]
+            runs = reduce(
+                lambda earlier, later: self._combine(lanes, earlier, later, EVERY_LANE),
+                (
+                    self._evaluate(lanes, self.summary.lifted, index, EVERY_LANE, x)
+                    for x in elements
+                ),
+            )
             for distance in (1 << level for level in range(width.bit_length() - 1)):
                 reached = lanes.invert(lanes.first(int64(distance)))
-                longer = self._combine(
-                    lanes, [shifted(x, x, distance) for x in runs], runs, reached
-                )
+                earlier = [shifted(x, x, distance) for x in runs]
+                longer = self._combine(lanes, earlier, runs, reached)
                 runs = [lanes.select(reached, *pair) for pair in zip(longer, runs, strict=True)]
             after = self._apply(lanes, state, runs)
-            before = [shifted(*pair, 1) for pair in zip(after, state, strict=True)]
-            bound = _bind(loop.update, after) | _bind(loop.state, before)
-            results = self._evaluate(lanes, [*self.carried], index, EVERY_LANE, bound)
-            self._store(lanes, [*self.carried.values()], index, results)
-            return [last_lane(*pair) for pair in zip(after, loop.state, strict=True)]
 
-        whole = builder.and_(steps, int64(-width))
-        self._with_state(
-            lambda state: llvm_ir.for_range(builder, whole, one_group, state, stride=width)
-        )
+            current, carried = [shifted(*pair, 1) for pair in zip(after, state, strict=True)], []
+            for element in elements:
+                bound = element | _bind(loop.state, current)
+                results = self._evaluate(lanes, stepping, index, EVERY_LANE, bound)
+                current = results[:n]
+                carried.append(results[n:])
+            for column, by_step in zip(
+                self.carried.values(), zip(*carried, strict=True), strict=True
+            ):
+                for start, values in zip(starts, _collect(builder, by_step), strict=True):
+                    _prefetch(lanes, column, start)
+                    column.store(lanes, start, values)
+            return [_shuffle(builder, values, values, [width - 1] * width) for values in after]
+
+        def whole_groups(state: list[Value]) -> list[Value]:
+            start = list(map(lanes.spread, state))
+            final = llvm_ir.for_range(builder, whole, one_group, start, STEPS_IN_A_LANE * width)
+            return [_first_lane(lanes, *pair) for pair in zip(final, loop.state, strict=True)]
+
+        whole = builder.and_(steps, int64(-STEPS_IN_A_LANE * width))
+        self._with_state(whole_groups)
         self._row_in_order(whole, builder.sub(steps, whole))
 
     def _reduce_row(self, steps: Value) -> None:
-        """Combine neighbours pairwise until one summary is left, which keeps the order."""
-        builder, lanes, scalars = self.builder, self._lanes(REGISTERS_IN_PAIRS), self.scalars
-        work = [self.scratch.column(var.dtype) for var in self.summary.lifted]
+        """Combine neighbours pairwise, which keeps their order."""
+        self._settle(self._halve(steps, self._lifted))
 
-        def halve(count: Value, read: Callable[[Group, Value], list[Value]]) -> Value:
-            pairs = builder.lshr(count, int64(1))
-            unpaired = read(scalars, builder.sub(count, int64(1)))
+    def _reduce_row_in_any_order(self, block: Block, is_last: Value) -> None:
+        """Each lane keeps a summary of its own from block to block, in the `runs` columns."""
+        builder, lanes = self.builder, self._lanes(REGISTERS_IN_ANY_ORDER)
+        width, earlier = (
+            int64(lanes.width),
+            builder.urem(block.first_step, int64(MAX_STEPS_IN_LANES)),
+        )
+        is_fresh = builder.icmp_signed("==", earlier, int64(0))
+        skipped = builder.select(is_fresh, width, int64(0))
 
-            def one_group(index: Value) -> None:
-                low = builder.shl(index, int64(1))
-                halves = read(lanes, low), read(lanes, builder.add(low, int64(lanes.width)))
-                earlier, later = (
-                    [
-                        _shuffle(builder, a, b, range(parity, 2 * lanes.width, 2))
-                        for a, b in zip(*halves, strict=True)
-                    ]
-                    for parity in (0, 1)
-                )
-                mask = lanes.first(builder.sub(pairs, index))
-                self._store(lanes, work, index, self._combine(lanes, earlier, later, mask))
+        def one_group(offset: Value, *runs: Value) -> list[Value]:
+            index = builder.add(offset, skipped)
+            return self._combine(lanes, runs, self._lifted(lanes, index), EVERY_LANE)
 
-            llvm_ir.for_range(builder, pairs, one_group, stride=lanes.width)
-            self._store(scalars, work, pairs, unpaired)
-            return builder.sub(count, pairs)
+        def last_group(runs: list[Value], index: Value) -> list[Value]:
+            mask = lanes.first(builder.sub(block.steps, index))
+            longer = self._combine(lanes, runs, self._lifted(lanes, index), mask)
+            return [lanes.select(mask, *pair) for pair in zip(longer, runs, strict=True)]
 
-        def from_elements(group: Group, index: Value) -> list[Value]:
-            return self._evaluate(group, self.summary.lifted, index, EVERY_LANE, {})
+        starts = (partial(read, lanes, int64(0)) for read in (self._lifted, self._stored_runs))
+        whole = llvm_ir.maximum(builder, builder.and_(block.steps, builder.neg(width)), skipped)
+        runs = llvm_ir.choose(builder, is_fresh, *starts)
+        runs = llvm_ir.for_range(builder, builder.sub(whole, skipped), one_group, runs, lanes.width)
+        has_rest = builder.icmp_signed("<", whole, block.steps)
+        runs = llvm_ir.choose(builder, has_rest, partial(last_group, runs, whole), lambda: runs)
+        self._store(lanes, self.runs, int64(0), runs)
 
-        def from_work(group: Group, index: Value) -> list[Value]:
-            return [self._load(group, column, index) for column in work]
+        taken = builder.add(earlier, block.steps)
+        is_full = builder.icmp_signed("==", taken, int64(MAX_STEPS_IN_LANES))
+        with builder.if_then(builder.or_(is_last, is_full)):
+            self._settle(llvm_ir.minimum(builder, taken, width))
+
+    def _lifted(self, lanes: Group, index: Value) -> list[Value]:
+        return self._evaluate(lanes, self.summary.lifted, index, EVERY_LANE, {})
+
+    def _stored_runs(self, lanes: Group, index: Value) -> list[Value]:
+        return [self._load(lanes, column, index) for column in self.runs]
+
+    def _halve(self, count: Value, read: Callable[[Group, Value], list[Value]]) -> Value:
+        """Store the combination of each pair of `count` summaries, and return how many are left."""
+        builder, lanes = self.builder, self._lanes(REGISTERS_IN_PAIRS)
+        pairs = builder.lshr(count, int64(1))
+        unpaired = read(self.scalars, builder.sub(count, int64(1)))
+
+        def one_group(index: Value) -> None:
+            low = builder.shl(index, int64(1))
+            halves = read(lanes, low), read(lanes, builder.add(low, int64(lanes.width)))
+            dealt = [_deal(builder, pair) for pair in zip(*halves, strict=True)]
+            earlier, later = zip(*dealt, strict=True)
+            mask = lanes.first(builder.sub(pairs, index))
+            self._store(lanes, self.runs, index, self._combine(lanes, earlier, later, mask))
+
+        llvm_ir.for_range(builder, pairs, one_group, stride=lanes.width)
+        self._store(self.scalars, self.runs, pairs, unpaired)
+        return builder.sub(count, pairs)
+
+    def _settle(self, count: Value) -> None:
+        """Combine `count` stored summaries, and apply the result to the state."""
 
         def next_level(carried: list[Value]) -> tuple[list[Value], Value]:
-            count = halve(carried[0], from_work)
-            return [count], builder.icmp_signed(">", count, int64(1))
+            left = self._halve(carried[0], self._stored_runs)
+            return [left], self.builder.icmp_signed(">", left, int64(1))
 
-        count = halve(steps, from_elements)
-        llvm_ir.repeat(builder, builder.icmp_signed(">", count, int64(1)), [count], next_level)
-        self._with_state(lambda state: self._apply(scalars, state, from_work(scalars, int64(0))))
+        several = self.builder.icmp_signed(">", count, int64(1))
+        llvm_ir.repeat(self.builder, several, [count], next_level)
+        run = self._stored_runs(self.scalars, int64(0))
+        self._with_state(lambda state: self._apply(self.scalars, state, run))
 
     def _with_state(self, advance: Callable[[list[Value]], list[Value]]) -> None:
         """Replace the state of the only row."""
         state = [self._load(self.scalars, column, int64(0)) for column in self.state]
         self._store(self.scalars, self.state, int64(0), advance(state))
+
+
+def _prefetch(lanes: Group, column: Column, index: Value) -> None:
+    """A column may be an array's own memory, and the steps are too long to wait for it."""
+    builder = lanes.builder
+    address = builder.bitcast(column.at(builder, index), POINTER)
+    for offset in range(0, lanes.width * llvm_ir.bits(column.dtype) // 8, CACHE_LINE):
+        ahead = builder.gep(address, [int64(PREFETCH_BYTES + offset)])
+        llvm_ir.call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(INT32, (0, 3, 1)))
 
 
 def _bind(variables: Sequence[Variable], values: Sequence[Value]) -> Bindings:
@@ -223,3 +301,33 @@ def _bind(variables: Sequence[Variable], values: Sequence[Value]) -> Bindings:
 
 def _shuffle(builder: ir.IRBuilder, a: Value, b: Value, order: Sequence[int]) -> Value:
     return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(order))(list(order)))
+
+
+def _first_lane(lanes: Group, values: Value, var: Variable) -> Value:
+    value = lanes.builder.extract_element(lanes.to_memory(values, var.dtype), INT32(0))
+    return lanes.from_memory(value, var.dtype)
+
+
+def _deal(builder: ir.IRBuilder, vectors: Sequence[Value]) -> list[Value]:
+    """From `n` consecutive vectors, `n` of which the k-th has every n-th value from the k-th on."""
+    width = vectors[0].type.count
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [
+            _shuffle(builder, *pair, range(odd, 2 * width, 2)) for odd in (0, 1) for pair in pairs
+        ]
+    return list(vectors)
+
+
+def _collect(builder: ir.IRBuilder, vectors: Sequence[Value]) -> list[Value]:
+    """The inverse of `_deal`."""
+    width, half = vectors[0].type.count, len(vectors) // 2
+    woven = [i // 2 + i % 2 * width for i in range(2 * width)]
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[:half], vectors[half:], strict=True))
+        vectors = [
+            _shuffle(builder, *pair, order)
+            for pair in pairs
+            for order in (woven[:width], woven[width:])
+        ]
+    return list(vectors)

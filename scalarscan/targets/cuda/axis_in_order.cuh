@@ -5,8 +5,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) scalarscan_kernel(const Ar
   for (long long group = blockIdx.x; group < arguments.groups; group += gridDim.x) {
     Row row(arguments, group * ACROSS + across(), totals);
     State state = row.init();
-    for (long long step = 0; step < arguments.span; step += TEAM_STEPS)
-      with_elements(row, step, row.length, [&](const Held& held) {
+    Held next(row, 0);
+    for (long long step = 0; step < arguments.span; step += TEAM_STEPS) {
+      const Held current = next;
+      next = Held(row, step + TEAM_STEPS);
+      with_elements(current, [&](const Held& held) {
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round) {
           Prepared prepared[ITEMS];
@@ -14,8 +17,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) scalarscan_kernel(const Ar
           state = take_steps(row, state, prepared, step + offset_in(round), held.count(round));
         }
       });
+    }
     row.store_final(state);
-    second_pass(row, state, 0, arguments.span, row.length);
+    second_pass(row, state, 0, arguments.span);
   }
   totals.store(arguments, blockIdx.x);
 }

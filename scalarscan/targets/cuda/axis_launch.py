@@ -56,9 +56,10 @@ class AxisLaunch:
         if plan.split:
             records = grid.groups * plan.across * grid.parts
             if self.needs_zeros:
-                self.workspace_bytes = 8 + records * 2 * (traits.state_bytes + traits.summary_bytes)
+                words = -(-traits.state_bytes // 4) + -(-traits.summary_bytes // 4)
+                self.workspace_bytes = 8 + records * 8 * words
             else:
-                self.workspace_bytes = records * traits.summary_bytes
+                self.workspace_bytes = records * (traits.summary_bytes + 8)
                 self.launches.append(grid.blocks if traits.has_second_pass else grid.groups)
         self.buffers = [
             ((grid.blocks,), np.dtype("float64")) if role is Role.TOTAL else (each, dtype)

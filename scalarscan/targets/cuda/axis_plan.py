@@ -6,14 +6,18 @@ from enum import StrEnum
 WARP = 32
 #: The widest load or store of one thread.
 VECTOR_BYTES = 16
+#: The least that memory delivers.
+SECTOR_BYTES = 32
 #: A thread loads this much before it computes, in at most `MAX_STEPS` steps.
 BYTES_IN_FLIGHT = 128
 MAX_STEPS = 16
 #: In multiplications. Unrolling more than this costs registers and compile time, and gains nothing.
 MAX_UNROLLED_COST = 1600
 #: Two arrays of summaries or states, one for each thread, must fit in static shared memory.
-SHARED_BYTES = 16384
-USUAL_THREADS, MAX_THREADS = 256, 1024
+SHARED_BYTES = 12288
+USUAL_THREADS, MAX_THREADS = 256, 512
+#: A step this cheap needs few enough registers for `THREADS_TO_FILL` threads to fit.
+MAX_LIGHT_COST = 64
 #: Fewer threads than this for each multiprocessor leave its memory system idle.
 THREADS_TO_FILL = 1024
 #: A row that one block takes in this many tiles is not worth cutting between blocks.
@@ -39,7 +43,6 @@ class Traits:
     #: Those of the widest array that a step reads or writes, and of all that it holds at once.
     itemsize: int
     step_bytes: int
-    #: Upper bounds, with padding.
     state_bytes: int
     summary_bytes: int
 
@@ -54,7 +57,10 @@ class Plan:
     rounds: int
     contiguous: bool
     split: bool
+    #: The blocks that must fit on a multiprocessor together, which limits their registers.
     min_blocks: int = 1
+    #: Whether a scan loads a tile while it works on the one before.
+    prefetches: bool = False
 
     @property
     def across(self) -> int:
@@ -96,22 +102,27 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
         threads = WARP if rows < multiprocessors * USUAL_THREADS else USUAL_THREADS
         return Plan(threads, 1, items, steps // items, contiguous, split=False)
 
-    most = min(
-        _floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes, 1)), MAX_THREADS
-    )
-    usual = min(USUAL_THREADS, most)
-    side_by_side = min(_ceil(neighbours), WARP)
-    covering = _ceil(-(-length // steps))
-    filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // max(rows, 1)))
-    widest = max(most // side_by_side, 1)
-    split = filling > widest and covering > MIN_SPLIT_TILES * widest
+    most = min(_floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes)), MAX_THREADS)
+    across = min(_ceil(neighbours), WARP)
+    while across * traits.itemsize > SECTOR_BYTES and 4 * rows < 3 * multiprocessors * across:
+        across //= 2
+    covering, widest = _ceil(-(-length // steps)), most // across
+    is_scarce = 4 * rows < 3 * multiprocessors * across
+    split = is_scarce and covering > MIN_SPLIT_TILES * widest
     if split:
-        along = min(2 * usual, most) // side_by_side
+        across = min(_ceil(neighbours), WARP)
+        along = most // across
     elif traits.has_second_pass:
         along = min(covering, widest)  # Few rows at a time, so that they stay in the cache.
     else:
+        filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // (2 * max(rows, 1))))
         along = min(covering, widest, max(filling, WARP if contiguous else 1))
-    return Plan(max(along * side_by_side, usual), along, items, steps // items, contiguous, split)
+    threads = max(along * across, min(USUAL_THREADS, most))
+
+    is_alone = not split and rows * along <= multiprocessors * threads
+    is_light = traits.cost <= MAX_LIGHT_COST and traits.summary_bytes <= 8
+    min_blocks = THREADS_TO_FILL // threads if is_light and not is_alone else 1
+    return Plan(threads, along, items, steps // items, contiguous, split, min_blocks, is_alone)
 
 
 def grid_for(traits: Traits, plan: Plan, rows: int, length: int, multiprocessors: int) -> Grid:

@@ -5,23 +5,20 @@
 
 struct Run {
   Summary summary;
-  bool exists;
+  int exists;
 };
 
-__device__ inline Run joined(const Row& row, const Run& earlier, const Run& later) {
-  if (!earlier.exists) return later;
-  if (!later.exists) return earlier;
-  return {row.combine(earlier.summary, later.summary), true};
+__device__ inline Run joined(const Row& row, Run earlier, Run later) {
+  if (earlier.exists && later.exists) later.summary = row.combine(earlier.summary, later.summary);
+  if (!later.exists) later = earlier;
+  return later;
 }
 
 // The runs of the members of a team, in their order. Each member gets the same bits.
 __device__ inline Run of_team(const Row& row, Run run) {
 #pragma unroll
-  for (int distance = 1; distance < TEAM; distance *= 2) {
-    const Run other = from_member(run, member() ^ distance);
-    const bool is_later = member() & distance;
-    run = joined(row, is_later ? other : run, is_later ? run : other);
-  }
+  for (int distance = 1; distance < TEAM; distance *= 2)
+    run = joined(row, from_member(run, member() & ~distance), from_member(run, member() | distance));
   return run;
 }
 
@@ -37,7 +34,7 @@ __device__ inline Run of_list(const Row& row, const Run* runs, int size) {
 __device__ inline Run of_block(const Row& row, long long first, long long span) {
   Run run = {};
   for (long long step = first; step < first + span; step += TEAM_STEPS)
-    with_elements(row, step, row.length, [&](const Held& held) {
+    with_elements(Held(row, step), [&](const Held& held) {
       Run own = {};
 #pragma unroll
       for (int round = 0; round < ROUNDS; ++round) {
@@ -77,6 +74,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     }
     const State final = run.exists ? row.apply(row.init(), run.summary) : row.init();
     if (part == 0 && along() == 0) row.store_final(final);
-    second_pass(row, final, first, arguments.span, row.length);
+    second_pass(row, final, first, arguments.span);
   }
 }

@@ -1,28 +1,39 @@
 // What the strategies share. `Row`, generated for each kernel, holds the recurrence of one row.
 
-// The elements of one thread, from the `step` at which its team starts to at most `left` later.
+// The elements of one thread, whose team starts at `step` and has `left` steps.
 struct Held {
   Element elements[ROUNDS][ITEMS];
   int left;
 
-  __device__ Held(const Row& row, long long step, int left) : left(left) {
+  __device__ __forceinline__ Held(const Row& row, long long step, bool is_last = false) {
+    left = clamped(row.length - step, TEAM_STEPS);
+    if (IS_UNROLLED && left == TEAM_STEPS) {
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-      row.load(step + offset_in(round), count(round), elements[round]);
+      for (int round = 0; round < ROUNDS; ++round)
+        row.load(step + offset_in(round), ITEMS, elements[round], is_last);
+    } else {
+#pragma unroll
+      for (int round = 0; round < ROUNDS; ++round)
+        row.load(step + offset_in(round), count(round), elements[round], is_last);
+    }
   }
   __device__ int count(int round) const {
     return left == TEAM_STEPS ? ITEMS : clamped(left - offset_in(round), ITEMS);
   }
 };
 
-// Calls `body(held)`. A whole team gets code of its own, in which no step is tested.
-template <class Body>
-__device__ inline void with_elements(const Row& row, long long step, long long end, Body body) {
-  const int left = clamped(end - step, TEAM_STEPS);
-  if (ROUNDS * ITEMS > 1 && __all_sync(0xffffffff, left == TEAM_STEPS))
-    body(Held(row, step, TEAM_STEPS));
-  else
-    body(Held(row, step, left));
+// Calls `body(held)`. If it `is_whole`, that gets code of its own, in which no step is tested.
+template <class Body> __device__ __forceinline__ void specialized(Held held, bool is_whole, Body body) {
+  if (IS_UNROLLED && is_whole) {
+    held.left = TEAM_STEPS;
+    body(held);
+  } else {
+    body(held);
+  }
+}
+
+template <class Body> __device__ __forceinline__ void with_elements(const Held& held, Body body) {
+  specialized(held, __all_sync(0xffffffff, held.left == TEAM_STEPS), body);
 }
 
 // Takes `count` steps from `state` on, and stores what they emit.
@@ -51,13 +62,13 @@ __device__ inline Summary summarize(const Row& row, const Prepared (&prepared)[I
   return run;
 }
 
-// The results that need the final state, for the steps of one team from `first` to `end`.
+// The results that need the final state, for the `span` steps of one team from `first` on.
 // It runs backwards, as the first pass left the last steps in the cache.
-__device__ inline void second_pass(const Row& row, State final, long long first, long long span, long long end) {
+__device__ inline void second_pass(const Row& row, State final, long long first, long long span) {
   if (!HAS_SECOND_PASS) return;
   const Settled settled = row.settle(final);
   for (long long step = first + span - TEAM_STEPS; step >= first; step -= TEAM_STEPS)
-    with_elements(row, step, end, [&](const Held& held) {
+    with_elements(Held(row, step, true), [&](const Held& held) {
 #pragma unroll
       for (int round = 0; round < ROUNDS; ++round) {
         Finished finished[ITEMS];

@@ -87,10 +87,9 @@ __device__ inline State look_back(
 // Runs the tile that starts at step `first`. `state_before(runs)` gives its first state. Returns
 // the state after it, if the row goes on.
 template <class StateBefore>
-__device__ inline State scan_tile(Row& row, long long first, StateBefore state_before) {
+__device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long first, StateBefore state_before) {
   __shared__ Summary runs[TEAMS][ACROSS];
   const long long start = first + team() * TEAM_STEPS;
-  const Held held(row, start, clamped(row.length - start, TEAM_STEPS));
 
   // The steps that exist come first, so a thread that has any has all those before them.
   Prepared prepared[ROUNDS][ITEMS];
@@ -137,6 +136,11 @@ __device__ inline State scan_tile(Row& row, long long first, StateBefore state_b
   return TEAMS > 1 ? after : state;
 }
 
+// Whether every thread of the block has all its steps in the tile that starts at `first`.
+__device__ inline bool is_whole(const Arguments& arguments, long long group, long long first) {
+  return first + TILE_STEPS <= arguments.length && (group + 1) * ACROSS <= arguments.rows;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_kernel(const Arguments arguments) {
   Totals totals = {};
   if (SPLIT) {
@@ -148,7 +152,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     const long long pitch = arguments.groups * ACROSS;
     Posted* const posted = (Posted*)(arguments.workspace + 8) + tile * pitch + index;
     Row row(arguments, index, totals);
-    scan_tile(row, tile * TILE_STEPS, [&](TeamRuns runs) { return look_back(row, tile, posted, pitch, runs); });
+    const long long first = tile * TILE_STEPS;
+    const auto state_before = [&](TeamRuns runs) { return look_back(row, tile, posted, pitch, runs); };
+    specialized(Held(row, first + team() * TEAM_STEPS), is_whole(arguments, ticket % groups, first),
+                [&](const Held& held) { scan_tile(row, held, first, state_before); });
     totals.store(arguments, ticket);
     return;
   }
@@ -156,8 +163,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     Row row(arguments, group * ACROSS + across(), totals);
     State state = row.init();
     if (arguments.length == 0 && along() == 0) row.store_final(state);
-    for (long long first = 0; first < arguments.length; first += TILE_STEPS)
-      state = scan_tile(row, first, [&](TeamRuns) { return state; });
+    const auto state_before = [&](TeamRuns) { return state; };
+    Held next(row, team() * TEAM_STEPS);
+    for (long long first = 0; first < arguments.length; first += TILE_STEPS) {
+      const Held current = next;
+      const long long following = first + TILE_STEPS + team() * TEAM_STEPS;
+      if (PREFETCHES) next = Held(row, following);
+      specialized(current, is_whole(arguments, group, first),
+                  [&](const Held& held) { state = scan_tile(row, held, first, state_before); });
+      if (!PREFETCHES) next = Held(row, following);
+    }
   }
   totals.store(arguments, blockIdx.x);
 }

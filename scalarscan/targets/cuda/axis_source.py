@@ -70,9 +70,7 @@ class AxisSource:
     def _traits(self) -> Traits:
         loop, stages = self._loop, self._stages
         stored = [*loop.results_of(Role.STEP, Role.ELEMENT).values(), *self._elements]
-        state_bytes, summary_bytes = (
-            8 * len(part) + 8 for part in (loop.state, loop.summary.lifted)
-        )
+        state_bytes, summary_bytes = _bytes(loop.state), _bytes(loop.summary.lifted)
         fits = max(state_bytes, summary_bytes) * WARP <= SHARED_BYTES
         parallel = Strategy.SCAN if stages.emitted else Strategy.REDUCE
         return Traits(
@@ -80,7 +78,7 @@ class AxisSource:
             bool(stages.second_pass),
             max(cost_of([*loop.update, *loop.results], self._fixed), 1),
             max((_bytes([var]) for var in stored), default=1),
-            max(_bytes(self._elements), _bytes(self._prepared), 1),
+            max(_bytes(self._elements), _bytes(self._prepared)),
             state_bytes,
             summary_bytes,
         )
@@ -207,7 +205,9 @@ class AxisSource:
         with self._method("void store_final(State s)", s=loop.state) as names:
             line("if (!exists) return;")
             finals = loop.results_of(Role.ROW)
-            targets = [f"*line{self._output(j)}.at(0)" for j in finals]
+            targets = [
+                f"*({C_TYPES[x.dtype]}*)line{self._output(j)}.first" for j, x in finals.items()
+            ]
             self._writer.assign(targets, self._evaluate([*finals.values()], names))
 
     def _write_transfers(self) -> None:
@@ -217,10 +217,14 @@ class AxisSource:
             ("store", "Emitted", map(self._output, loop.results_of(Role.STEP))),
             ("store", "Finished", map(self._output, self._stages.second_pass)),
         ):
-            with self._method(f"void {verb}(long long step, int count, {kind} (&items)[ITEMS])"):
+            parameter, argument = (", bool is_last", ", is_last") if verb == "load" else ("", "")
+            head = f"void {verb}(long long step, int count, {kind} (&items)[ITEMS]{parameter})"
+            with self._method(head):
                 for field, i in enumerate(arrays):
-                    self._writer.line(f"line{i}.{verb}(step, count, items, &{kind}::m{field});")
+                    member = f"&{kind}::m{field}"
+                    self._writer.line(f"line{i}.{verb}(step, count, items, {member}{argument});")
 
 
 def _bytes(variables: Sequence[Variable]) -> int:
-    return sum(np.dtype(var.dtype).itemsize for var in variables)
+    """The size of a struct of `variables`, as C lays it out."""
+    return max(np.dtype([("", var.dtype) for var in variables], align=True).itemsize, 1)

@@ -9,6 +9,7 @@ constexpr int SPACING = CONTIGUOUS ? 1 : ACROSS < 32 ? ACROSS : 32;
 constexpr int TEAM = ALONG < 32 / SPACING ? ALONG : 32 / SPACING;
 constexpr int TEAMS = ALONG / TEAM;
 constexpr int TEAM_STEPS = ROUNDS * TEAM * ITEMS;
+constexpr bool IS_UNROLLED = ROUNDS * ITEMS > 1;
 
 // Neighbouring threads take whatever is adjacent in memory: steps if CONTIGUOUS, or else rows.
 __device__ inline int along() { return CONTIGUOUS ? threadIdx.x % ALONG : threadIdx.x / ACROSS; }
@@ -52,25 +53,31 @@ template <class T> __device__ inline T from_member(const T& value, int source) {
 // Steps of one row of an array. If PACKED they are adjacent and aligned, and move as one vector.
 template <class T, bool PACKED> struct Line {
   struct alignas(sizeof(T) * ITEMS < 16 ? sizeof(T) * ITEMS : 16) Pack { T items[ITEMS]; };
+  static constexpr long long size = sizeof(T);
   char* first;
   long long stride;
 
-  __device__ T* at(long long step) const {
-    constexpr long long size = sizeof(T);
-    const long long bytes = !PACKED ? stride : REVERSE ? -size : size;
-    return (T*)(first + step * bytes);
-  }
+  __device__ long long pitch() const { return !PACKED ? stride : REVERSE ? -size : size; }
+  __device__ char* at(long long step) const { return first + step * pitch(); }
   __device__ Pack* pack_at(long long step) const { return (Pack*)at(REVERSE ? step + ITEMS - 1 : step); }
+  __device__ static int in_pack(int i) { return REVERSE ? ITEMS - 1 - i : i; }
 
+  // What `is_last` read, and what is stored, need not stay in the cache. That leaves it to the
+  // rows which a second pass is about to read.
   template <class Item>
-  __device__ void load(long long step, int count, Item (&items)[ITEMS], T Item::*field) const {
+  __device__ void load(long long step, int count, Item (&items)[ITEMS], T Item::*field, bool is_last) const {
     if (PACKED && count == ITEMS) {
-      const Pack pack = *pack_at(step);
+      Pack pack;
+      if constexpr (sizeof(Pack) == 16 && HAS_SECOND_PASS)
+        pack = is_last ? bit_cast<Pack>(__ldcs((const uint4*)pack_at(step))) : *pack_at(step);
+      else
+        pack = *pack_at(step);
 #pragma unroll
-      for (int i = 0; i < ITEMS; ++i) items[i].*field = pack.items[REVERSE ? ITEMS - 1 - i : i];
+      for (int i = 0; i < ITEMS; ++i) items[i].*field = pack.items[in_pack(i)];
     } else {
+      const char* address = at(step);
 #pragma unroll
-      for (int i = 0; i < ITEMS; ++i) items[i].*field = i < count ? *at(step + i) : T();
+      for (int i = 0; i < ITEMS; ++i, address += pitch()) items[i].*field = i < count ? *(const T*)address : T();
     }
   }
 
@@ -79,12 +86,16 @@ template <class T, bool PACKED> struct Line {
     if (PACKED && count == ITEMS) {
       Pack pack;
 #pragma unroll
-      for (int i = 0; i < ITEMS; ++i) pack.items[REVERSE ? ITEMS - 1 - i : i] = items[i].*field;
-      *pack_at(step) = pack;
+      for (int i = 0; i < ITEMS; ++i) pack.items[in_pack(i)] = items[i].*field;
+      if constexpr (sizeof(Pack) == 16 && HAS_SECOND_PASS)
+        __stcs((uint4*)pack_at(step), bit_cast<uint4>(pack));
+      else
+        *pack_at(step) = pack;
     } else {
+      char* address = at(step);
 #pragma unroll
-      for (int i = 0; i < ITEMS; ++i)
-        if (i < count) *at(step + i) = items[i].*field;
+      for (int i = 0; i < ITEMS; ++i, address += pitch())
+        if (i < count) *(T*)address = items[i].*field;
     }
   }
 };

@@ -43,6 +43,7 @@ class CudaLinker(JITLinker):
         "py_only",
         "scalarscan_cuda_inline",
         "scalarscan_cuda_elemwise",
+        "scalarscan_axis_fuse",
         "scalarscan_cuda",
         "scalarscan_cuda_scalars",
     )

@@ -1,0 +1,141 @@
+"""Read the step of a `Scan` as scalar expressions, or say why that cannot be done."""
+
+from collections.abc import Sequence
+
+from pytensor.tensor import TensorType
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+
+from scalarscan._compat import Apply, Constant, OpFromGraph, Variable, toposort
+from scalarscan.frontend.reader import is_elementwise_function
+from scalarscan.frontend.stabilize import stabilize
+from scalarscan.ops.algebra import cast, placeholder
+from scalarscan.ops.capacity import MAX_STATE_SIZE
+from scalarscan.ops.contract import contract
+from scalarscan.ops.elemwise import LoopElemwise
+from scalarscan.ops.graph import captured
+from scalarscan.ops.primitives import is_supported
+from scalarscan.ops.tensors import scalar_constant, scalarize
+
+
+class LeftAlone(Exception):
+    """Why a `Scan` stays as it is."""
+
+
+class ScalarStep:
+    """The step of the `Scan` in `node`, for one element of its outputs.
+
+    Attributes
+    ----------
+    elements
+        The scalars that stand for sequences, with the position of each among those.
+    invariants
+        The scalars that stand for tensors that are the same in every step.
+    histories
+        For each recurrent output, a scalar for every step back to its oldest tap, oldest first.
+    results
+        Those of the recurrent outputs, then the others.
+    ndim
+        That of one step of every output.
+    """
+
+    def __init__(self, node: Apply) -> None:
+        op = node.op
+        _check_options(node)
+        stepping = [var.type() for var in op.inner_inputs[: -op.info.n_non_seqs or None]]
+        outputs = op.fgraph.bind([*stepping, *op.outer_non_seqs(node.inputs)])
+        self.ndim = outputs[0].ndim
+        self.invariants: dict[Variable, Variable] = {}
+        self._scalars = {var: placeholder(var.dtype) for var in stepping}
+
+        elements, taps = stepping[: op.info.n_seqs], iter(stepping[op.info.n_seqs :])
+        self.histories = []
+        for offsets, result in zip(op.info.tap_array, node.outputs, strict=False):
+            history = [placeholder(result.dtype) for _ in range(-min(offsets))]
+            self._scalars.update((next(taps), history[offset]) for offset in offsets)
+            self.histories.append(history)
+        if sum(map(len, self.histories)) > MAX_STATE_SIZE:
+            raise LeftAlone(f"its taps reach back over more than {MAX_STATE_SIZE} values")
+        self._patterns = {self._scalars[var]: var.type.broadcastable for var in stepping}
+
+        self._read(outputs)
+        results = contract(stabilize(list(map(self._scalar, outputs))))
+        self.results = [cast(x, var.dtype) for x, var in zip(results, node.outputs, strict=True)]
+        used = set(captured(self.results, ()))
+        self.elements = {
+            self._scalars[x]: i for i, x in enumerate(elements) if self._scalars[x] in used
+        }
+        self._check_shapes(node)
+
+    def _read(self, outputs: Sequence[Variable]) -> None:
+        for node in list(toposort(outputs, blockers=self._scalars)):
+            op = node.op
+            if not any(var in self._scalars for var in node.inputs):
+                continue
+            if type(op) in (Elemwise, LoopElemwise):
+                _check_types([*node.inputs, *node.outputs])
+                results = scalarize(node, list(map(self._scalar, node.inputs)))
+            elif isinstance(op, DimShuffle) and op.is_left_expand_dims:
+                results = [self._scalars[node.inputs[0]]]
+            elif isinstance(op, OpFromGraph) and is_elementwise_function(op):
+                self._read(inlined := op.fgraph.bind(node.inputs))
+                results = list(map(self._scalar, inlined))
+            else:
+                raise LeftAlone(f"its step applies {op}, which is not elementwise")
+            self._scalars.update(zip(node.outputs, results, strict=True))
+
+    def _scalar(self, var: Variable) -> Variable:
+        if var in self._scalars:
+            return self._scalars[var]
+        source = var
+        while source.owner and isinstance(source.owner.op, DimShuffle):
+            source = source.owner.inputs[0]
+        if isinstance(source, Constant) and (number := scalar_constant(source)) is not None:
+            return number
+        known = {tensor: scalar for scalar, tensor in self.invariants.items()}
+        scalar = known.get(var) or placeholder(var.dtype)
+        self.invariants[scalar], self._patterns[scalar] = var, var.type.broadcastable
+        return scalar
+
+    def _check_shapes(self, node: Apply) -> None:
+        """One loop gives all its results one shape, so the step must imply that they have it."""
+        patterns = {var.type.broadcastable[1:] for var in node.outputs}
+        if len(patterns) > 1:
+            raise LeftAlone("its outputs have different shapes")
+        [pattern] = patterns
+        full = {scalar for scalar, each in self._patterns.items() if each == pattern}
+        padded = [(True,) * (self.ndim - len(each)) + each for each in self._patterns.values()]
+        if any(a and not b for each in padded for a, b in zip(pattern, each, strict=False)):
+            raise LeftAlone("its outputs have different shapes from its inputs")
+        if None not in {length for var in node.outputs for length in var.type.shape[1:]}:
+            if len({var.type.shape[1:] for var in node.outputs}) > 1:
+                raise LeftAlone("its outputs have different shapes")
+            return
+
+        groups = [full.intersection(captured([result], ())) for result in self.results]
+        for group, history in zip(groups, self.histories, strict=False):
+            group.update(history)
+        linked, *others = groups
+        while joining := [group for group in others if group & linked]:
+            linked = linked.union(*joining)
+            others = [group for group in others if group not in joining]
+        if others:
+            raise LeftAlone("its outputs are unrelated, and so may differ in length")
+
+
+def _check_options(node: Apply) -> None:
+    op, info = node.op, node.op.info
+    if info.n_untraced_sit_sot:
+        raise LeftAlone("it has updates or untraced state, such as a random generator")
+    if info.as_while:
+        raise LeftAlone("it stops on a condition")
+    if op.truncate_gradient != -1:
+        raise LeftAlone("its gradient is truncated")
+    if op.profile:
+        raise LeftAlone("it is being profiled")
+    _check_types([*node.inputs, *node.outputs])
+
+
+def _check_types(variables: Sequence[Variable]) -> None:
+    for var in variables:
+        if not isinstance(var.type, TensorType) or not is_supported(var.dtype):
+            raise LeftAlone(f"it holds a {var.type}, which kernels do not support")

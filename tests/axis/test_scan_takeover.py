@@ -1,0 +1,165 @@
+import re
+from itertools import pairwise
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.scan.op import Scan
+from pytensor.scan.utils import until
+
+import scalarscan as ss
+from tests.helpers import close, kernels, loops, run
+
+rng = np.random.default_rng(0)
+
+
+def scan(*args, **options):
+    with ss.enable():
+        return pytensor.scan(*args, **options, return_updates=False)
+
+
+def has_scan(outputs):
+    return any(isinstance(node.op, Scan) for node in pytensor.graph.traversal.toposort(outputs))
+
+
+def complex_step(function, point):
+    """The value and gradient of a function that is analytic in its parameters."""
+    moved = [function(point + 1e-30j * direction) for direction in np.eye(len(point))]
+    return moved[0].real, np.imag(moved) * 1e30
+
+
+def test_several_taps_sequences_and_outputs(mode):
+    def step(u_previous, u, y3, y1, level, p, exp=pt.exp):
+        y = p[0] * y1 - p[1] * y3 + u * exp(-(level**2)) + u_previous
+        return y, 0.5 * level + p[2], y * level
+
+    def exact(p):
+        ys, level, total = list(history * p[2]), p[0], 0
+        for previous, current in pairwise(series):
+            y, level, product = step(previous, current, ys[-3], ys[-1], level, p, np.exp)
+            ys.append(y)
+            total += np.sin(y) + product
+        return total
+
+    series, history, point = rng.normal(size=30), rng.normal(size=3), np.array([0.6, 0.2, 0.3])
+    u, p = pt.dvectors("u", "p")
+    outputs_info = [{"initial": history * p[2], "taps": [-3, -1]}, p[0], None]
+    y, _, product = scan(step, {"input": u, "taps": [-1, 0]}, outputs_info, p)
+    total = (pt.sin(y) + product).sum()
+    outputs = [total, pt.grad(total, p)]
+    assert not has_scan(outputs)
+    for pair in zip(
+        run(outputs, {u: series, p: point}, mode), complex_step(exact, point), strict=True
+    ):
+        close(*pair, rtol=1e-11)
+
+
+def test_vector_states_broadcasting_and_going_backwards(mode):
+    x, u, decay = pt.dmatrix("x"), pt.dvector("u"), pytensor.shared(np.array([0.1, 0.5, 0.9]))
+    h = scan(
+        lambda x, u, h: pt.logaddexp(decay * h, x * u),
+        [x, u],
+        pt.zeros(3, "float64"),
+        go_backwards=True,
+    )
+    assert not has_scan([h])
+    values = {x: rng.normal(size=(6, 3)), u: rng.normal(size=6)}
+    expected = [np.zeros(3)]
+    for row, weight in zip(values[x][::-1], values[u][::-1], strict=True):
+        expected.append(np.logaddexp(decay.get_value() * expected[-1], row * weight))
+    close(run(h, values, mode), expected[1:])
+
+
+def test_the_last_step_alone_keeps_no_trace():
+    y0, r, n = pt.dvector("y0"), pt.dvector("r"), pt.lscalar("n")
+    trace = scan(lambda y, r: r * y * (1 - y), outputs_info=y0, non_sequences=r, n_steps=n)
+    function = pytensor.function([y0, r, n], trace[-1])
+    assert len(loops(function)) == 1
+    close(function([0.1, 0.2], [2.0, 2.5], 10**6), [0.5, 0.6])
+
+    totals = scan(lambda x, total: total + x, r, pt.zeros((), "float64"))
+    function = pytensor.function([r], totals[-1])
+    assert "full-size outputs: 0" in ss.explain(function)
+    assert function([1.0, 2.0, 4.0]) == 7
+
+
+def test_a_step_with_no_state_is_elementwise():
+    x = pt.dvector("x")
+    function = pytensor.function([x], scan(lambda x: pt.log(1 + x), x))
+    assert "along axis" not in ss.explain(function) and len(kernels(function)) == 1
+    close(function([1e-20, 1.0]), [1e-20, np.log(2)])
+
+
+def test_n_steps_is_checked(mode):
+    x, n = pt.dvector("x"), pt.lscalar("n")
+    totals = scan(lambda x, total: total + x, x, pt.zeros((), "float64"), n_steps=n)
+    if mode.linker.__class__.__name__ == "JAXLinker":
+        pytest.skip("JAX needs a constant number of steps")
+    function = pytensor.function([x, n], totals, mode=mode)
+    assert function([1.0, 2.0, 4.0], 2).tolist() == [1, 3]
+    assert function([1.0, 2.0, 4.0], 0).shape == (0,)
+    with pytest.raises(ValueError, match="`n_steps` of scan"):
+        function([1.0, 2.0, 4.0], 4)
+
+
+V, W = pt.dvectors("v", "w")
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "reason", "expected"),
+    [
+        (lambda v: v / v.sum(), {"outputs_info": V}, "applies Sum.*not elementwise", [0.25, 0.75]),
+        (lambda v: (2 * v, until(v[0] > 1)), {"outputs_info": V}, "stops on a condition", [4, 12]),
+        (lambda v: 2 * v, {"outputs_info": V, "truncate_gradient": 2}, "truncated", [8, 24]),
+        (lambda v, w: [2 * v, 2 * w], {"outputs_info": [V, W]}, "are unrelated", [8, 24]),
+        (lambda v, s: [v * s, s + 1], {"outputs_info": [V, W[0]]}, "different shapes", [6, 18]),
+        (lambda v: v * 1j, {"outputs_info": V + 0j}, "complex128", [-1j, -3j]),
+    ],
+)
+def test_any_other_scan_is_left_alone_and_explained(step, options, reason, expected):
+    outputs = scan(step, n_steps=3, **options)
+    first = outputs[0] if isinstance(outputs, list) else outputs
+    function = pytensor.function([V, W], first[-1], ss.mode("scan"), on_unused_input="ignore")
+    close(function([1.0, 3.0], [1.0, 1.0, 1.0]), expected)
+    assert re.search(reason, ss.explain(function))
+
+
+def test_a_random_step_is_left_alone():
+    generator = pytensor.shared(np.random.default_rng(0))
+
+    def step(y, generator):
+        following, draw = pt.random.normal(y, rng=generator, return_next_rng=True)
+        return draw, following
+
+    walk, _ = scan(step, outputs_info=[pt.zeros((), pytensor.config.floatX), generator], n_steps=4)
+    function = pytensor.function([], walk, ss.mode("scan"))
+    assert "random generator" in ss.explain(function)
+    close(function(), np.random.default_rng(0).normal(size=4).cumsum(), rtol=1e-6)
+
+
+def test_without_enable_scan_is_pytensors():
+    scan(lambda v: 2 * v, outputs_info=V, n_steps=3)
+    trace = pytensor.scan(lambda v: 2 * v, outputs_info=V, n_steps=3, return_updates=False)
+    assert "did not build it under ss.enable()" in ss.explain(
+        pytensor.function([V], trace, ss.mode("scan"))
+    )
+
+
+def test_pymc_garch():
+    pm = pytest.importorskip("pymc")
+    y, point = rng.normal(size=50), np.array([0.2, 0.1, 0.7])
+
+    def exact(p):
+        variances = [1.5**2]
+        for value in y[:-1]:
+            variances.append(p[0] + p[1] * value**2 + p[2] * variances[-1])
+        return -0.5 * np.sum(np.log(2 * np.pi * np.array(variances)) + y**2 / variances)
+
+    p = pt.dvector("p")
+    with ss.enable():
+        logp = pm.logp(pm.GARCH11.dist(p[0], p[1], p[2], 1.5, shape=50), y).sum()
+        function = pytensor.function([p], [logp, pt.grad(logp, p)])
+    assert "Scan" not in ss.explain(function)
+    for pair in zip(function(point), complex_step(exact, point), strict=True):
+        close(*pair, rtol=1e-11)
