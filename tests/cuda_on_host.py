@@ -16,9 +16,10 @@ import numpy as np
 
 import scalarscan as ss
 from scalarscan.ops.kernel import Kernel, is_uniform
-from scalarscan.rewrites.kernels import replace_kernels
+from scalarscan.rewrites.kernels import is_open, is_open_axis_kernel, replace_kernels
 from scalarscan.targets.cuda.nvrtc import compile_cubin
 from scalarscan.targets.cuda.program import ENTRY, bits_of, generate, layout
+from tests import cuda_axis_on_host
 
 BLOCKS = 3
 SHIM = f"""
@@ -83,7 +84,14 @@ class HostKernel(Kernel):
 
 
 def lower(fgraph, node):
+    if is_open_axis_kernel(node):
+        return cuda_axis_on_host.lower(fgraph, node)
     return HostKernel.like(node.op).make_node(*node.inputs).outputs
 
 
-MODE = ss.mode("scan").excluding("scalarscan_scan").register((replace_kernels(lower), 47.5))
+MODE = (
+    ss.mode("scan")
+    .excluding("scalarscan_scan")
+    .including("scalarscan_axis_fuse")
+    .register((replace_kernels(lower, is_open), 47.5))
+)

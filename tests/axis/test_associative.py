@@ -5,8 +5,7 @@ import pytest
 
 import scalarscan as ss
 from tests.axis import reference
-from tests.axis.conftest import axis_mode
-from tests.helpers import close, run
+from tests.helpers import close, mode_for, run
 
 rng = np.random.default_rng(0)
 
@@ -50,7 +49,7 @@ LENGTHS = {
 @pytest.mark.parametrize("target", LENGTHS)
 @pytest.mark.parametrize("options", [{}, {"reverse": True}, {"axis": 0}], ids=str)
 def test_a_combine_that_does_not_commute_is_exact_at_every_length(target, options):
-    function = composing(axis_mode(target), **options)
+    function = composing(mode_for(target), **options)
     for length in LENGTHS[target]:
         check_composition(function, 2, length, **options)
 
@@ -58,7 +57,7 @@ def test_a_combine_that_does_not_commute_is_exact_at_every_length(target, option
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("options", [{}, {"axis": 0}, {"axis": 0, "reverse": True}], ids=str)
 def test_and_for_every_number_of_rows(target, options):
-    function = composing(axis_mode(target), **options)
+    function = composing(mode_for(target), **options)
     for rows in around(1, 4, 16, 32, 128, 1024):
         for length in (3, 130):
             check_composition(function, rows, length, **options)
@@ -67,7 +66,7 @@ def test_and_for_every_number_of_rows(target, options):
 
 @pytest.mark.parametrize(("rows", "length", "axis"), [(1, 140_000, -1), (33, 4200, 0), (70, 5, -1)])
 def test_and_when_gpu_blocks_share_a_row_or_warps_hold_many(rows, length, axis):
-    check_composition(composing(axis_mode("cuda-on-host"), axis=axis), rows, length, axis)
+    check_composition(composing(mode_for("cuda-on-host"), axis=axis), rows, length, axis)
 
 
 def test_a_combine_with_a_loop_and_a_closure(mode):
@@ -144,7 +143,7 @@ def test_the_gpu_gives_the_same_bits_in_every_run(shape, axis):
         ss.associative_scan(combine, x, axis=axis),
         ss.associative_reduce(combine, 0, x, axis=axis),
     ]
-    function = pytensor.function([x], outputs, mode=axis_mode("cuda"))
+    function = pytensor.function([x], outputs, mode=mode_for("cuda"))
     value = rng.normal(size=shape).astype("float32")
     first = function(value)
     close(first[0], np.expm1(np.log1p(1e-4 * value.astype(float)).cumsum(axis)) * 1e4, 0, 0.05)
@@ -153,7 +152,7 @@ def test_the_gpu_gives_the_same_bits_in_every_run(shape, axis):
 
 
 def test_more_than_two_to_the_31_elements_on_the_gpu():
-    mode, size = axis_mode("cuda"), 2**31 + 12_345
+    mode, size = mode_for("cuda"), 2**31 + 12_345
     import cupy
 
     x = pt.vector("x", dtype="uint8")

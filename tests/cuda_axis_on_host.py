@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from scalarscan.ops.axis import AxisKernel
-from scalarscan.rewrites.kernels import is_open_axis_kernel, replace_kernels
 from scalarscan.targets.cuda.axis_launch import AxisLaunch
 from scalarscan.targets.cuda.axis_plan import VECTOR_BYTES
 from scalarscan.targets.cuda.axis_source import AxisSource
@@ -58,8 +57,3 @@ class HostAxisKernel(AxisKernel):
 
 def lower(fgraph, node):
     return HostAxisKernel.like(node.op).make_node(*node.inputs).outputs
-
-
-def with_axis_kernels(mode):
-    lowering = replace_kernels(lower, is_open_axis_kernel)
-    return mode.including("scalarscan_axis_fuse").register((lowering, 47.5))
