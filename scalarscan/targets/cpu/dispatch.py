@@ -39,6 +39,8 @@ from scalarscan.targets.maths import IN_C_LIBRARY, PORTABLE, VECTOR
 #: As NumPy does, ask Linux for huge pages from this size on: page faults would dominate otherwise.
 HUGE_PAGES_FROM_BYTES = 4 << 20
 MADV_HUGEPAGE, PAGE = 14, 4096
+#: Enough for several outputs that are too small for huge pages.
+KEPT_BYTES = 4 * HUGE_PAGES_FROM_BYTES
 
 
 class CpuOp(Protocol):
@@ -94,6 +96,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 @register_funcify_and_cache_key(CpuKernel)
 def funcify_kernel(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
+    _keep_freed_outputs()
     program = op.program(node)
     team_symbol = runner() if op.threads > 1 else None
     symbol = link(program.source)
@@ -135,6 +138,16 @@ def funcify_kernel(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Callable[...,
     code = symbol, team_symbol, op.threads, program.board_bytes, program.scratch_bytes
     arrays = patterns, output_patterns, str(result)
     return function, digest(code, arrays, program.messages, keys, _own_source())
+
+
+@cache
+def _keep_freed_outputs() -> None:
+    """Free one large array, untouched, as most programs soon do anyway.
+
+    glibc gives the top of its heap back to the system once that is twice the largest block freed
+    so far. Until then, a kernel with two outputs would fault in their pages again on every call.
+    """
+    np.empty(KEPT_BYTES, "uint8")
 
 
 @cache

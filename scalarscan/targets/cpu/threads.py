@@ -16,7 +16,7 @@ from scalarscan.targets.cpu.llvm_ir import BIT, INT32, INT64, POINTER, Value, in
 from scalarscan.targets.cpu.native import ENTRY, link
 
 #: In multiplications: several times what it takes to start and join a thread.
-MIN_WORK_PER_THREAD = 2_000_000
+MIN_WORK_PER_THREAD = 10_000_000
 
 N_KERNEL_ARGUMENTS = 6
 _KERNEL = numba_function_type(N_KERNEL_ARGUMENTS)

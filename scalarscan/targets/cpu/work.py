@@ -9,7 +9,7 @@ from scalarscan.targets.maths.instructions import LibraryCall, Unlikely
 #: For a loop whose length is known only at run time.
 TYPICAL_STEPS = 16
 #: In multiplications of one lane, as are all costs here: a function that runs lane by lane.
-CALL_COST = 200
+CALL_COST = 1000
 #: Reading or writing one element of an array that does not fit the nearest caches.
 MEMORY_COST = 4
 
