@@ -32,7 +32,7 @@ def collatz_loop(**options):
     return ss.while_loop(lambda state: state[0] > 1, step, (n, 0, 0), **options)
 
 
-@pytest.mark.parametrize("limit", [1, 16, 17, 50, 1000])
+@pytest.mark.parametrize("limit", [1, 32, 33, 64, 100, 1000])
 def test_a_while_loop_with_a_shared_counter(limit):
     results = run(collatz_loop(max_steps=limit, on_max_steps="last"), {n: N})
     np.testing.assert_array_equal(results, each(collatz, N, limit))

@@ -16,27 +16,17 @@ from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import BIT, INT32, Value, int64
 from scalarscan.targets.cpu.selection import ByPosition, select
-from scalarscan.targets.cpu.work import graph_cost
 from scalarscan.targets.uniform import loop_varies
 
-#: In multiplications for each element: several times what regrouping it costs.
-MIN_ROUND_COST = 400
-#: Most iterations that converge have done so by then, and are never regrouped.
-MIN_ROUND_STEPS = 16
-#: A later round lasts this fraction of the steps before it, so rounds are few and waste little.
-GROWTH_DIVISOR = 2
-
-
-def shortest_round(loop: Apply) -> int:
-    return max(MIN_ROUND_STEPS, MIN_ROUND_COST // max(graph_cost(loop.op.fgraph), 1))
+#: Most iterations that converge have done so by then, and are never regrouped. Each later round
+#: doubles the steps taken, so rounds are few and no element waits for longer than it has worked.
+FIRST_ROUND_STEPS = 32
 
 
 def needs_rounds(loop: Apply, varying: Container[Variable]) -> bool:
     _, length_varies = loop_varies(loop.op, [var in varying for var in loop.inputs])
     limit = loop.inputs[0]
-    return length_varies and not (
-        isinstance(limit, Constant) and limit.data <= shortest_round(loop)
-    )
+    return length_varies and not (isinstance(limit, Constant) and limit.data <= FIRST_ROUND_STEPS)
 
 
 class Rounds:
@@ -79,10 +69,7 @@ class Rounds:
     def _round(self, carried: list[Value]) -> tuple[list[Value], Value]:
         builder, (first, count, *shared) = self.builder, carried
         is_first = builder.icmp_signed("==", first, int64(0))
-        length = builder.udiv(first, int64(GROWTH_DIVISOR))
-        pause = builder.add(
-            first, llvm_ir.maximum(builder, length, int64(shortest_round(self.loop)))
-        )
+        pause = builder.select(is_first, int64(FIRST_ROUND_STEPS), builder.add(first, first))
         whole = {**self.operands, **self.results}
         columns = {
             var: column.unless(builder, is_first, whole[var]) for var, column in self.packed.items()

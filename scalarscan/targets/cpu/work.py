@@ -1,4 +1,4 @@
-"""Guesses at the time that code takes, which decide if it is worth threads or regrouping."""
+"""A guess at the time that one element takes, by which a kernel decides if it is worth threads."""
 
 from scalarscan._compat import Apply, Constant, Graph
 from scalarscan.ops.branch import Branch
@@ -16,11 +16,10 @@ MEMORY_COST = 4
 
 def expected_cost(graph: Graph) -> int:
     """That of one element of a legalised `graph`, with its inputs and outputs."""
-    return MEMORY_COST * (len(graph.inputs) + len(graph.outputs)) + graph_cost(graph)
+    return MEMORY_COST * (len(graph.inputs) + len(graph.outputs)) + _graph_cost(graph)
 
 
-def graph_cost(graph: Graph) -> int:
-    """That of one pass through a legalised `graph`."""
+def _graph_cost(graph: Graph) -> int:
     return sum(map(_node_cost, graph.toposort()))
 
 
@@ -29,8 +28,8 @@ def _node_cost(node: Apply) -> int:
     if isinstance(op, ScalarLoop):
         limit = node.inputs[0]
         is_known = isinstance(limit, Constant) and not op.is_while
-        return (max(int(limit.data), 0) if is_known else TYPICAL_STEPS) * graph_cost(op.fgraph)
+        return (max(int(limit.data), 0) if is_known else TYPICAL_STEPS) * _graph_cost(op.fgraph)
     if isinstance(op, Branch):
-        return max(map(graph_cost, [op.if_false] if isinstance(op, Unlikely) else op.arms))
+        return max(map(_graph_cost, [op.if_false] if isinstance(op, Unlikely) else op.arms))
     is_call = isinstance(op, LibraryCall) or op_cost(op) == UNBOUNDED
     return CALL_COST if is_call else op_cost(op)
