@@ -45,6 +45,13 @@ def test_each_element_has_its_own_limit():
     np.testing.assert_array_equal(results, each(collatz, N, limits))
 
 
+def test_a_step_count_that_is_also_the_initial_state():
+    count = pt.switch(x > 0.7, n, 0)
+    results = run(ss.fori_loop(0, count, lambda i, s: s + i, count), {n: N, x: X})
+    expected = each(lambda count: count + sum(range(count)), np.where(X > 0.7, N, 0))
+    np.testing.assert_array_equal(results, expected)
+
+
 def test_exhaustion_in_a_late_round():
     _, steps, _ = each(collatz, N, 1000)
     limit = pt.lscalar("limit")

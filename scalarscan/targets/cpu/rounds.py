@@ -6,7 +6,8 @@ then packed into full groups for the next. Unlike refilling single lanes, this l
 one step, so a counter and whatever follows from it stay scalar.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 
 from llvmlite import ir
 
@@ -15,12 +16,15 @@ from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import BIT, INT32, Value, int64
+from scalarscan.targets.cpu.machine import host
 from scalarscan.targets.cpu.selection import ByPosition, select
 from scalarscan.targets.uniform import loop_varies
 
 #: Most iterations that converge have done so by then, and are never regrouped. Each later round
 #: doubles the steps taken, so rounds are few and no element waits for longer than it has worked.
 FIRST_ROUND_STEPS = 32
+#: For the last few elements, or a small array. So few registers take no longer than one.
+NARROW_REGISTERS = 2
 
 
 def needs_rounds(loop: Apply, varying: Container[Variable]) -> bool:
@@ -75,22 +79,20 @@ class Rounds:
             var: column.unless(builder, is_first, whole[var]) for var, column in self.packed.items()
         }
 
-        def one_group(start: Value, *so_far: Value) -> list[Value]:
-            mask = self.lanes.first(builder.sub(count, start))
-            state = self._read_state(start, is_first, shared)
-            unfinished, state = self._advance(start, mask, columns, state, first, pause)
+        def one_group(lanes: Group, start: Value, *so_far: Value) -> list[Value]:
+            mask = lanes.first(builder.sub(count, start))
+            state = self._read_state(lanes, start, is_first, shared)
+            unfinished, state = self._advance(lanes, start, mask, columns, state, first, pause)
 
             def save() -> list[Value]:
                 for j, column in self.state.items():
-                    column.store(self.lanes, start, state[j])
+                    column.store(lanes, start, state[j])
                 return [BIT(1), *(x for j, x in enumerate(state) if j not in self.state)]
 
-            self.unfinished.store(self.lanes, start, unfinished)
-            return llvm_ir.choose(builder, self.lanes.any(unfinished), save, lambda: so_far)
+            self.unfinished.store(lanes, start, unfinished)
+            return llvm_ir.choose(builder, lanes.any(unfinished), save, lambda: so_far)
 
-        goes_on, *shared = llvm_ir.for_range(
-            builder, count, one_group, [BIT(0), *shared], stride=self.lanes.width
-        )
+        goes_on, *shared = self._each_group(count, one_group, [BIT(0), *shared])
         with builder.if_then(builder.not_(is_first)):
             pairs = [(column, self.packed[var]) for var, column in self.results.items()]
             ByPosition(builder, self.origins, count).scatter(pairs)
@@ -99,9 +101,26 @@ class Rounds:
         )
         return [pause, count, *shared], goes_on
 
-    def _read_state(self, start: Value, is_first: Value, shared: Sequence[Value]) -> list[Value]:
+    def _each_group(
+        self, count: Value, body: Callable[..., list[Value]], init: list[Value]
+    ) -> list[Value]:
+        """Fold ``body(lanes, start, *state)`` over the groups, or over one narrow group."""
+        builder, wide = self.builder, self.lanes
+
+        def all_groups() -> list[Value]:
+            return llvm_ir.for_range(builder, count, partial(body, wide), init, stride=wide.width)
+
+        width = host().lanes(wide.element_bits, NARROW_REGISTERS)
+        if width >= wide.width:
+            return all_groups()
+        narrow = Group(wide.frame, width, wide.element_bits)
+        fits = builder.icmp_signed("<=", count, int64(width))
+        return llvm_ir.choose(builder, fits, lambda: body(narrow, int64(0), *init), all_groups)
+
+    def _read_state(
+        self, lanes: Group, start: Value, is_first: Value, shared: Sequence[Value]
+    ) -> list[Value]:
         def load(operands: Sequence[Operand]) -> list[Value]:
-            lanes = self.lanes
             return [
                 x.load(lanes, start) if isinstance(x, Column) else lanes.spread(x) for x in operands
             ]
@@ -115,6 +134,7 @@ class Rounds:
 
     def _advance(
         self,
+        lanes: Group,
         start: Value,
         mask: Value,
         columns: Mapping[Variable, Column],
@@ -123,7 +143,7 @@ class Rounds:
         pause: Value,
     ) -> tuple[Value, list[Value]]:
         """Take one group through a round. Return which lanes are unfinished, and the state."""
-        lanes, loop = self.lanes, self.loop
+        loop = self.loop
         values = dict(self.operands)
         values |= {var: x.load(lanes, start) for var, x in columns.items() if var in self.operands}
         for gate in self.gates:

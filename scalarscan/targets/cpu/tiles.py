@@ -90,8 +90,8 @@ class Tile:
     def _gate(self, node: Apply) -> Apply | None:
         """The node that gives a while loop its step count, which belongs in the loop's stage."""
         source = node.inputs[0].owner
-        is_loop = isinstance(node.op, ScalarLoop)
-        return source if is_loop and source in self.pending and is_gated_limit(source) else None
+        only_counts = isinstance(node.op, ScalarLoop) and node.inputs[0] not in node.inputs[1:]
+        return source if only_counts and source in self.pending and is_gated_limit(source) else None
 
     def _columns_for(self, nodes: Sequence[Apply]) -> dict[Variable, Column]:
         """Take `nodes` off the list, and find columns for their results that are read later."""
