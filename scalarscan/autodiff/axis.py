@@ -17,7 +17,7 @@ from scalarscan.ops.affine import affine_summary
 from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.block import Block
-from scalarscan.ops.graph import freeze, placeholders, substitute
+from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
 from scalarscan.ops.recurrence import Recurrence, Role, Summary
 
@@ -94,12 +94,12 @@ def _adjoint(
     """The reverse recurrence, and for each of its results the operand that it is a gradient in.
 
     Its operands are those of `loop`, the state before each step, the final state, and the
-    cotangents of the results at `seeded`. Its state is the cotangent of the floats of the state.
+    cotangents of the results at `seeded`. Its state is the cotangent of the state that they reach.
     """
     final, seeds = placeholders(loop.state), placeholders(loop.results[j] for j in seeded)
-    floats = [j for j, var in enumerate(loop.state) if is_float(var.dtype)]
+    reached = _reached_state(loop, seeded)
     state, init, update = (
-        [group[j] for j in floats] for group in (loop.state, loop.init, loop.update)
+        [group[j] for j in reached] for group in (loop.state, loop.init, loop.update)
     )
     carried, operands = placeholders(state), [loop.operands[i] for i in wanted]
 
@@ -136,6 +136,18 @@ def _adjoint(
         _summary(carried, state, update, seeds_of(Role.STEP)) if is_parallel else Summary(),
     )
     return backward, [i for i, _, _ in results]
+
+
+def _reached_state(loop: Recurrence, results: list[int]) -> list[int]:
+    """The floats of the state that `results` depend on. The others' cotangents stay zero."""
+    reached: list[int] = []
+    while True:
+        roots = [*(loop.results[j] for j in results), *(loop.update[j] for j in reached)]
+        read = set(captured(roots, ()))
+        wider = [j for j, var in enumerate(loop.state) if var in read and is_float(var.dtype)]
+        if wider == reached:
+            return reached
+        reached = wider
 
 
 def _sum(a: Variable, b: Variable) -> Variable:

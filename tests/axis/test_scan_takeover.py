@@ -43,7 +43,7 @@ def test_several_taps_sequences_and_outputs(mode):
         return total
 
     series, history, point = rng.normal(size=30), rng.normal(size=3), np.array([0.6, 0.2, 0.3])
-    u, p = pt.dvectors("u", "p")
+    u, p = pt.vector("u", shape=(30,), dtype="float64"), pt.dvector("p")
     outputs_info = [{"initial": history * p[2], "taps": [-3, -1]}, p[0], None]
     y, _, product = scan(step, {"input": u, "taps": [-1, 0]}, outputs_info, p)
     total = (pt.sin(y) + product).sum()
@@ -56,7 +56,8 @@ def test_several_taps_sequences_and_outputs(mode):
 
 
 def test_vector_states_broadcasting_and_going_backwards(mode):
-    x, u, decay = pt.dmatrix("x"), pt.dvector("u"), pytensor.shared(np.array([0.1, 0.5, 0.9]))
+    x, u = (pt.tensor(shape=shape, dtype="float64") for shape in [(6, None), (6,)])
+    decay = pytensor.shared(np.array([0.1, 0.5, 0.9]))
     h = scan(
         lambda x, u, h: pt.logaddexp(decay * h, x * u),
         [x, u],

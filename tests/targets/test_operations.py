@@ -176,3 +176,13 @@ def test_any_other_op_runs_lane_by_lane_on_the_cpu():
         )
     close(function(0.5, xs), expected)
     assert "owens_t runs lane by lane" in ss.explain(function)
+
+
+def test_a_clipped_integer_can_be_compared_with_its_bound(mode):
+    n = pt.ivector("n")
+    clipped = ss.fori_loop(0, 1, lambda i, s: pt.clip(s - 3, 0, 5), n)
+    result = ss.cond(pt.eq(clipped, 5), lambda: 100 * n, lambda: clipped)
+    value = np.arange(-2, 12, dtype="int32")
+    assert run(result, {n: value}, mode).tolist() == [
+        100 * each if each >= 8 else max(each - 3, 0) for each in value.tolist()
+    ]

@@ -16,10 +16,14 @@ MAX_UNROLLED_COST = 1600
 #: Two arrays of summaries or states, one for each thread, must fit in static shared memory.
 SHARED_BYTES = 12288
 USUAL_THREADS, MAX_THREADS = 256, 512
-#: A step this cheap needs few enough registers for `THREADS_TO_FILL` threads to fit.
-MAX_LIGHT_COST = 64
 #: Fewer threads than this for each multiprocessor leave its memory system idle.
 THREADS_TO_FILL = 1024
+#: A step this cheap, with a summary this small, leaves registers for that many threads.
+MAX_LIGHT_COST, MAX_LIGHT_BYTES = 64, 8
+#: The share of the multiprocessors that should have a block.
+MIN_OCCUPIED = 0.75
+#: A split reduction has this many times the threads that fill the GPU, which evens out its end.
+WAVES = 4
 #: A row that one block takes in this many tiles is not worth cutting between blocks.
 MIN_SPLIT_TILES = 8
 #: Beyond this a block takes several groups of rows.
@@ -92,37 +96,44 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
     `neighbours` rows lie side by side in memory. It is 1 if the steps of a row do.
     """
     contiguous = neighbours == 1
-    steps = _floor(
-        min(BYTES_IN_FLIGHT // traits.step_bytes, MAX_UNROLLED_COST // traits.cost, MAX_STEPS)
-    )
-    steps = min(steps, _ceil(length))
+    affordable = min(BYTES_IN_FLIGHT // traits.step_bytes, MAX_UNROLLED_COST // traits.cost)
+    steps = min(_floor(affordable), MAX_STEPS, _ceil(length))
     items = min(steps, VECTOR_BYTES // traits.itemsize) if contiguous else steps
     if traits.strategy is Strategy.IN_ORDER:
         # Small blocks spread a few rows over many multiprocessors.
         threads = WARP if rows < multiprocessors * USUAL_THREADS else USUAL_THREADS
         return Plan(threads, 1, items, steps // items, contiguous, split=False)
 
-    most = min(_floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes)), MAX_THREADS)
-    across = min(_ceil(neighbours), WARP)
-    while across * traits.itemsize > SECTOR_BYTES and 4 * rows < 3 * multiprocessors * across:
-        across //= 2
-    covering, widest = _ceil(-(-length // steps)), most // across
-    is_scarce = 4 * rows < 3 * multiprocessors * across
-    split = is_scarce and covering > MIN_SPLIT_TILES * widest
-    if split:
-        across = min(_ceil(neighbours), WARP)
-        along = most // across
-    elif traits.has_second_pass:
-        along = min(covering, widest)  # Few rows at a time, so that they stay in the cache.
-    else:
-        filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // (2 * max(rows, 1))))
-        along = min(covering, widest, max(filling, WARP if contiguous else 1))
-    threads = max(along * across, min(USUAL_THREADS, most))
+    def is_scarce(across: int) -> bool:
+        """Whether a block for every `across` rows would leave many multiprocessors without one."""
+        return rows < MIN_OCCUPIED * multiprocessors * across
 
-    is_alone = not split and rows * along <= multiprocessors * threads
-    is_light = traits.cost <= MAX_LIGHT_COST and traits.summary_bytes <= 8
-    min_blocks = THREADS_TO_FILL // threads if is_light and not is_alone else 1
-    return Plan(threads, along, items, steps // items, contiguous, split, min_blocks, is_alone)
+    most = min(_floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes)), MAX_THREADS)
+    is_light = traits.cost <= MAX_LIGHT_COST and traits.summary_bytes <= MAX_LIGHT_BYTES
+    across = widest = min(_ceil(neighbours), WARP)
+    while across * traits.itemsize > SECTOR_BYTES and is_scarce(across):
+        across //= 2
+    covering = _ceil(-(-length // steps))  # The threads that hold a whole row at once.
+    if is_scarce(across) and covering * across > MIN_SPLIT_TILES * most:
+        min_blocks = THREADS_TO_FILL // most if is_light else 1
+        return Plan(most, most // widest, items, steps // items, contiguous, True, min_blocks)
+
+    filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // max(rows, 1)))
+    if traits.has_second_pass:
+        wanted = most  # Few rows at a time, so that they stay in the cache.
+    elif traits.strategy is Strategy.REDUCE:
+        wanted = filling // 2  # Each further team of a row costs a tree of combinations.
+    else:
+        wanted = filling
+    along = min(max(wanted, WARP if contiguous else 1), covering, most // across)
+    threads = max(along * across, min(USUAL_THREADS, most))
+    if rows * along <= multiprocessors * threads:
+        # No other block shares the multiprocessor, and would fill the wait for memory.
+        return Plan(threads, along, items, steps // items, contiguous, False, prefetches=contiguous)
+    if is_light and traits.strategy is Strategy.SCAN:
+        steps = max(steps // 2, items)  # A scan keeps its steps in registers, which are now few.
+    min_blocks = THREADS_TO_FILL // threads if is_light else 1
+    return Plan(threads, along, items, steps // items, contiguous, False, min_blocks)
 
 
 def grid_for(traits: Traits, plan: Plan, rows: int, length: int, multiprocessors: int) -> Grid:
@@ -131,7 +142,7 @@ def grid_for(traits: Traits, plan: Plan, rows: int, length: int, multiprocessors
     if plan.split and traits.strategy is Strategy.SCAN:
         return Grid(groups, tiles, 0, groups * tiles)
     if plan.split:
-        wanted = 4 * multiprocessors * THREADS_TO_FILL // plan.threads
+        wanted = WAVES * multiprocessors * THREADS_TO_FILL // plan.threads
         parts = -(-tiles // -(-tiles * groups // wanted))
     span = -(-tiles // parts) * plan.tile_steps // plan.teams
     return Grid(groups, parts, span, min(groups * parts, MAX_BLOCKS))

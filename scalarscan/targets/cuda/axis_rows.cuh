@@ -17,9 +17,8 @@ struct Held {
         row.load(step + offset_in(round), count(round), elements[round], is_last);
     }
   }
-  __device__ int count(int round) const {
-    return left == TEAM_STEPS ? ITEMS : clamped(left - offset_in(round), ITEMS);
-  }
+  // Item `i` of the round exists if `i` is less. Clamping this would meet the fault of `choose`.
+  __device__ int count(int round) const { return left == TEAM_STEPS ? ITEMS : left - offset_in(round); }
 };
 
 // Calls `body(held)`. If it `is_whole`, that gets code of its own, in which no step is tested.
@@ -36,7 +35,7 @@ template <class Body> __device__ __forceinline__ void with_elements(const Held& 
   specialized(held, __all_sync(0xffffffff, held.left == TEAM_STEPS), body);
 }
 
-// Takes `count` steps from `state` on, and stores what they emit.
+// Takes up to `count` steps from `state` on, and stores what they emit.
 __device__ inline State take_steps(
     Row& row, State state, const Prepared (&prepared)[ITEMS], long long step, int count) {
   Emitted emitted[ITEMS];

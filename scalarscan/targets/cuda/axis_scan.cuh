@@ -101,7 +101,7 @@ __device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long
 #pragma unroll
     for (int distance = 1; distance < TEAM; distance *= 2) {
       const Summary earlier = from_member(so_far[round], member() - distance);
-      if (member() >= distance && held.count(round)) so_far[round] = row.combine(earlier, so_far[round]);
+      if (member() >= distance && held.count(round) > 0) so_far[round] = row.combine(earlier, so_far[round]);
     }
   }
   if (TEAMS > 1 || SPLIT) {
@@ -127,10 +127,10 @@ __device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long
   for (int round = 0; round < ROUNDS; ++round) {
     const int count = held.count(round);
     const long long step = start + offset_in(round);
-    const State reached = count ? row.apply(state, so_far[round]) : state;
+    const State reached = count > 0 ? row.apply(state, so_far[round]) : state;
     const State previous = from_member(reached, member() - 1);
     const State last = take_steps(row, member() ? previous : state, prepared[round], step, count);
-    if (count && step + count == row.length) row.store_final(last);
+    if (step < row.length && row.length <= step + ITEMS) row.store_final(last);
     state = from_member(reached, TEAM - 1);
   }
   return TEAMS > 1 ? after : state;

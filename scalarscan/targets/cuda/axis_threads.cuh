@@ -20,7 +20,7 @@ __device__ inline int team() { return along() / TEAM; }
 // The first step of this thread in a round, counted from the first of its team.
 __device__ inline int offset_in(int round) { return (round * TEAM + member()) * ITEMS; }
 
-template <class T> __device__ inline T clamped(long long value, T limit) {
+__device__ inline int clamped(long long value, long long limit) {
   return value < 0 ? 0 : value < limit ? value : limit;
 }
 
@@ -66,7 +66,7 @@ template <class T, bool PACKED> struct Line {
   // rows which a second pass is about to read.
   template <class Item>
   __device__ void load(long long step, int count, Item (&items)[ITEMS], T Item::*field, bool is_last) const {
-    if (PACKED && count == ITEMS) {
+    if (PACKED && count >= ITEMS) {
       Pack pack;
       if constexpr (sizeof(Pack) == 16 && HAS_SECOND_PASS)
         pack = is_last ? bit_cast<Pack>(__ldcs((const uint4*)pack_at(step))) : *pack_at(step);
@@ -83,7 +83,7 @@ template <class T, bool PACKED> struct Line {
 
   template <class Item>
   __device__ void store(long long step, int count, const Item (&items)[ITEMS], T Item::*field) const {
-    if (PACKED && count == ITEMS) {
+    if (PACKED && count >= ITEMS) {
       Pack pack;
 #pragma unroll
       for (int i = 0; i < ITEMS; ++i) pack.items[in_pack(i)] = items[i].*field;

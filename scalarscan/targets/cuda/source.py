@@ -25,6 +25,16 @@ template <class To, class From> __device__ inline To bit_cast(From from) {
   memcpy(&to, &from, sizeof(To));
   return to;
 }
+
+// A choice between integers in which the compiler sees no minimum or maximum. The assembler of
+// CUDA 13.0 fuses those wrongly: after a clip to [0, n], its test for n is not to be trusted.
+template <class T> __device__ inline T choose(bool condition, T a, T b) {
+  long long mask = -(long long)condition;
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(mask));
+#endif
+  return b ^ ((a ^ b) & (T)mask);
+}
 """
 
 #: These wrap around for integers, so they are done unsigned: signed overflow is undefined in C++.
@@ -58,6 +68,8 @@ def expression(node: Apply, operands: Sequence[str]) -> str:
         unsigned = C_TYPES["uint64" if dtype.endswith("64") else "uint32"]
         prefix = "" if is_float(dtype) else f"({unsigned})"
         return _WRAPPING[kind].format(*(prefix + x for x in operands))
+    if kind is ps.Switch and "int" in dtype:
+        return f"choose({', '.join(operands)})"
     if kind in _OPERATORS:
         return _OPERATORS[kind].format(*operands)
     if kind is ps.Invert:
