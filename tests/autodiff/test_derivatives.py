@@ -58,7 +58,7 @@ def test_mixed_derivatives_to_third_order(mode):
 
 @pytest.mark.parametrize("target", ["cpu", "jax"])
 def test_pushforward_jacobian_hessian_and_hessian_vector_product(target):
-    theta, v = pt.vector("theta", shape=(2,)), pt.vector("v", shape=(2,))
+    theta, v = (pt.vector(name, dtype="float64", shape=(2,)) for name in ("theta", "v"))
     y = traced(theta[0], theta[1] * np.array(S))
     cost = (y**2).sum()
     outputs = [

@@ -98,6 +98,6 @@ def test_value_errors(build, message):
 def test_other_errors_of_a_body_pass_unchanged_and_leave_no_trace():
     with pytest.raises(ZeroDivisionError):
         ss.fori_loop(0, 3, lambda i, s: 1 / 0, x)
-    constant = pt.constant(2.0)
+    constant = pt.constant(2.0, dtype="float64")
     y = ss.fori_loop(0, 3, lambda i, s: s * constant, pt.fvector())
     assert y.dtype == "float64"

@@ -37,7 +37,7 @@ def test_vectorize_graph(mode):
 
 
 def test_shape_is_inferred_without_running_the_loop():
-    a, b = pt.tensor("a", shape=(None, 1)), pt.tensor("b", shape=(3,))
+    a, b = pt.dcol("a"), pt.vector("b", dtype="float64", shape=(3,))
     y = everything(a + b)
     assert y.type.shape == (None, 3)
     function = pytensor.function([a, b], y.shape, on_unused_input="ignore")
@@ -89,7 +89,7 @@ print(float(function([49.0])[0]), float(pytensor.grad(y.sum(), k).eval({k: [4.0]
 
 
 def test_inside_scan_and_op_from_graph(mode):
-    k = pt.vector("k", shape=(3,))
+    k = pt.vector("k", dtype="float64", shape=(3,))
     trace = pytensor.scan(sqrt, outputs_info=k, n_steps=2, return_updates=False)
     wrapped = OpFromGraph([k], [sqrt(k)])(k)
     outputs = derivatives(trace[-1], k) + derivatives(wrapped, k)

@@ -54,7 +54,9 @@ def test_memory_layouts(mode):
     ids=str,
 )
 def test_broadcast_patterns(mode, shapes):
-    x, y = (pt.tensor(shape=[1 if n == 1 else None for n in shape]) for shape in shapes)
+    x, y = (
+        pt.tensor(dtype="float64", shape=[1 if n == 1 else None for n in shape]) for shape in shapes
+    )
     a, b = (draw(*shape) for shape in shapes)
     result = halvings(x, y)
     values, total = run([result, result.sum()], {x: a, y: b}, mode)
