@@ -11,6 +11,7 @@ from tests.helpers import TARGETS, mode_for
 pytensor.config.on_opt_error = "raise"
 
 SELECTABLE = [*TARGETS, "debug"]
+TARGET_PARAMETERS = ("mode", "kernel_mode", "target")
 
 
 def pytest_addoption(parser):
@@ -27,7 +28,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return not any(parameters.get(name) in unwanted for name in ("mode", "kernel_mode"))
+        return not any(parameters.get(name) in unwanted for name in TARGET_PARAMETERS)
 
     items[:] = filter(is_wanted, items)
 

@@ -127,5 +127,6 @@ def test_float32_is_computed_in_float64():
     "args",
     [(2, 3), (2.0, pt.fvector()), (pt.lvector(), pt.fvector()), (pt.bvector(), pt.fvector())],
 )
+@pytest.mark.float64
 def test_dtype_is_that_of_pytensors_function(args):
     assert ss.special.gammainc(*args).dtype == pt.gammainc(*args).dtype

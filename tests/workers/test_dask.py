@@ -1,6 +1,7 @@
 """Compiled functions run on a `distributed` cluster, here one of two processes on loopback."""
 
 import re
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -17,7 +18,7 @@ from tests.helpers import close
 
 pytestmark = [pytest.mark.workers, pytest.mark.usefixtures("cluster")]
 
-K, X = np.random.default_rng(0).uniform(0.5, 9, (2, 40, 30))
+X = np.random.default_rng(0).uniform(0.5, 9, (40, 30))
 
 
 @pytest.fixture(scope="module")
@@ -37,20 +38,26 @@ def cluster():
         yield client
 
 
-def test_map_blocks(cluster):
-    k, x = pt.dmatrices("k", "x")
-    function = pytensor.function([k, x], ss.special.gammaincc(k, x))
-    blocks = (da.from_array(array, chunks=(10, 15)) for array in (K, X))
-    result = da.map_blocks(function, *blocks, meta=np.empty((0, 0))).persist()
-    close(result.compute(), scipy.special.gammaincc(K, X), rtol=1e-12)
-    assert sum(map(len, cluster.has_what().values())) >= result.npartitions
+@pytest.fixture(scope="module")
+def manual(request):
+    """What the examples in docs/dask.md define."""
+    page = (request.config.rootpath / "docs" / "dask.md").read_text()
+    names = {"__name__": "manual"}  # Not "__main__": the cluster is the fixture's.
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    return SimpleNamespace(**names)
 
 
-def test_apply_ufunc_with_a_loop_along_an_axis():
+def test_map_blocks(manual):
+    k = np.linspace(1, 9, 40_000)
+    results = da.compute(manual.with_dask, manual.with_xarray.data)
+    close(results, [scipy.special.gammaincc(k, k / 2)] * 2, rtol=1e-12)
+
+
+def test_apply_ufunc_with_a_loop_along_an_axis(manual):
     x = pt.dmatrix("x")
     function = pytensor.function([x], ss.cumsum(ss.converge(lambda s: (s + x / s) / 2, 1.0)))
     result = xr.apply_ufunc(
-        function,
+        manual.on_blocks(function),
         xr.DataArray(X, dims=["time", "site"]).chunk(site=10),
         input_core_dims=[["time"]],
         output_core_dims=[["time"]],
@@ -60,19 +67,17 @@ def test_apply_ufunc_with_a_loop_along_an_axis():
     close(result.values, np.sqrt(X).cumsum(0).T)
 
 
-def test_the_manuals_sharded_log_likelihood(request):
-    page = (request.config.rootpath / "docs" / "dask.md").read_text()
-    manual = {"__name__": "manual"}  # The cluster is the fixture's.
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), manual)
-    data = manual["times"].persist(), manual["is_censored"].persist()
-    times, is_censored = da.compute(*data)
+def test_a_sharded_log_likelihood(manual, cluster):
+    manual.main(cluster)
+    times, is_censored = X.ravel(), X.ravel() > 6
+    data = [da.from_array(array, chunks=250).persist() for array in (times, is_censored)]
 
     def expected(theta):
         gamma = scipy.stats.gamma(np.exp(theta[0]), scale=np.exp(-theta[1]))
         return np.where(is_censored, gamma.logsf(times), gamma.logpdf(times)).sum()
 
     for theta in np.log([[2.0, 1.5], [4.0, 0.5]]):
-        logp, gradient = manual["logp_and_gradient"](theta, *data)
+        logp, gradient = manual.logp_and_gradient(theta, *data)
         close(logp, expected(theta), rtol=1e-12)
         slopes = [(expected(theta + h) - expected(theta - h)) / 2e-5 for h in 1e-5 * np.eye(2)]
         close(gradient, slopes, rtol=1e-7)

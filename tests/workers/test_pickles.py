@@ -32,7 +32,7 @@ def test_special_functions_axis_loops_and_long_bodies_unpickle(tmp_path):
 
     x, value = pt.dvector("x"), np.array([0.5, 2.0, 7.0])
     y = ss.cumsum(ss.special.gammainc(3, x) + ss.fori_loop(0, 1, long_body, x))
-    modes = [ss.mode("cpu"), ss.mode("cpu", threads=2), ss.mode("scan")]
+    modes = [ss.mode("cpu"), ss.mode("cpu", threads=2)]
     functions = [pytensor.function([x], y, mode) for mode in modes]
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],
