@@ -7,9 +7,11 @@ import pytest
 import scalarscan as ss
 from scalarscan.frontend import axis
 from scalarscan.targets.masked import MaskedArrays
+from tests.axis.conftest import axis_mode
 from tests.differential.cases import draw_case
 from tests.differential.compare import check
 from tests.differential.expectation import Expectation
+from tests.helpers import TARGETS
 
 SEED = 0
 NUMBERS = range(18)
@@ -20,11 +22,12 @@ def expectation(number):
     return Expectation(draw_case(SEED, number))
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("number", NUMBERS)
-def test_random_program(number, mode):
+def test_random_program(number, target):
     print(f"python -m tests.differential --seed {SEED} --first {number} --count 1 --shrink")
     print(expectation(number).case)
-    check(expectation(number), mode)
+    check(expectation(number), axis_mode(target))
 
 
 def test_few_elements_escape_the_comparison():
