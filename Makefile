@@ -9,8 +9,9 @@ PYTEST := $(BIN)/python -m pytest -n auto
 SEMANTICS := tests/ops tests/autodiff tests/frontend
 MACHINE_CODE := tests/targets/test_operations.py tests/targets/test_maths.py \
   tests/promises/test_same_bits.py tests/promises/test_masking.py tests/special/test_gamma.py \
-  tests/differential
-PORTABILITY := test-avx2 test-generic test-float32 test-no-fastmath test-debugmode
+  tests/differential/test_differential.py::test_random_program
+PORTABILITY := $(if $(filter x86_64,$(shell uname -m)),test-avx2) test-generic test-no-fastmath \
+  test-float32 test-debugmode
 
 .PHONY: demo test test-portability $(PORTABILITY) test-workers test-packaging test-differential \
   lint bench bench-gpu clean
@@ -23,7 +24,6 @@ test: .venv/.dev
 
 test-portability: $(PORTABILITY)
 
-# On x86-64 only.
 test-avx2: .venv/.dev
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma \
 	  $(PYTEST) --target=cpu $(or $(TESTS),$(MACHINE_CODE))

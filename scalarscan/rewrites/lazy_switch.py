@@ -61,7 +61,8 @@ def lazy_bodies(graph: Graph) -> Graph:
 
 
 def _guard_one(graph: Graph, test_seeds: bool) -> Graph | None:
-    costly = [n for n in graph.toposort() if op_cost(n.op) >= MIN_COST or not is_speculable(n.op)]
+    unguarded = (node for node in graph.toposort() if not isinstance(node.op, Guard))
+    costly = [n for n in unguarded if op_cost(n.op) >= MIN_COST or not is_speculable(n.op)]
     if not costly:
         return None
     demand = _demand(graph, test_seeds)
@@ -72,7 +73,7 @@ def _guard_one(graph: Graph, test_seeds: bool) -> Graph | None:
             frozenset({frozenset(lit for lit in term if not _depends_on(lit[0], node))})
             for term in condition
         )
-        if condition != ALWAYS and not isinstance(node.op, Guard):
+        if condition != ALWAYS:
             guarded = Guard.only_if(_as_variable(condition, graph), node, node.inputs)
             replacements = dict(zip(node.outputs, guarded, strict=True))
             return freeze(graph.inputs, substitute(graph.outputs, replacements))

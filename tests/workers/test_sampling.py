@@ -14,10 +14,10 @@ SCRIPT = """
 import sys
 import numpy as np, pymc as pm, scalarscan as ss
 
-def sample(**options):
+def sample(threads=1, **options):
     trace = pm.sample(
         30, tune=30, chains=2, random_seed=1, quiet=True, compute_convergence_checks=False,
-        compile_kwargs={"mode": ss.mode("cpu", threads=int(sys.argv[2]))}, **options
+        compile_kwargs={"mode": ss.mode("cpu", threads=threads)}, **options
     )
     return trace.posterior["k"].values
 
@@ -32,17 +32,19 @@ if __name__ == "__main__":
         draws = {"pymc": sample(nuts_sampler="pymc", cores=1)}
         for method in ("fork", "spawn", "forkserver"):
             draws[method] = sample(nuts_sampler="pymc", cores=2, mp_ctx=method)
+        draws["fork, kernel threads"] = sample(2, nuts_sampler="pymc", cores=2, mp_ctx="fork")
         draws["nutpie"] = sample(nuts_sampler="nutpie", cores=1)
         draws["threads"] = sample(nuts_sampler="nutpie", cores=2)
+        draws["threads, kernel threads"] = sample(2, nuts_sampler="nutpie", cores=2)
     np.savez(sys.argv[1], **draws)
 """
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids="kernel threads={}".format)
+@pytest.fixture(scope="module")
 def draws(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampling")
     (folder / "sample.py").write_text(SCRIPT)
-    command = [sys.executable, folder / "sample.py", folder / "draws.npz", str(request.param)]
+    command = [sys.executable, folder / "sample.py", folder / "draws.npz"]
     environment = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
     subprocess.run(command, check=True, env=environment, timeout=900)
     return np.load(folder / "draws.npz")
@@ -50,7 +52,10 @@ def draws(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("parallel", "serial"),
-    [("fork", "pymc"), ("spawn", "pymc"), ("forkserver", "pymc"), ("threads", "nutpie")],
+    [
+        *((name, "pymc") for name in ("fork", "spawn", "forkserver", "fork, kernel threads")),
+        *((name, "nutpie") for name in ("threads", "threads, kernel threads")),
+    ],
 )
 def test_parallel_chains_equal_serial_ones(draws, parallel, serial):
     np.testing.assert_array_equal(draws[parallel], draws[serial])
