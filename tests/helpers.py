@@ -22,7 +22,8 @@ atexit.register(FrozenApply._cache.clear)
 
 def mode_for(target):
     if target == "debug":
-        return DebugMode(check_isfinite=False)
+        # Our Ops have no C code, and compiling PyTensor's would take most of the time.
+        return DebugMode(check_c_code=False, check_isfinite=False, stability_patience=2)
     if target == "jax":
         pytest.importorskip("jax")
         return get_mode("JAX")
