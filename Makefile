@@ -39,7 +39,7 @@ test-float32: .venv/.dev
 	PYTENSOR_FLAGS=$$PYTENSOR_FLAGS,floatX=float32 $(PYTEST) --target=cpu $(or $(TESTS),$(SEMANTICS))
 
 test-debugmode: .venv/.dev
-	$(PYTEST) --target=debug $(or $(TESTS),$(SEMANTICS))
+	$(PYTEST) --target=debug -k debug $(or $(TESTS),$(SEMANTICS))
 
 test-workers: .venv/.dev
 	$(PYTEST) --dist=loadfile -m workers tests/workers

@@ -8,6 +8,7 @@ import pytensor
 import pytest
 from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.compile.mode import get_mode
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 import scalarscan as ss
 from scalarscan._compat import FrozenApply
@@ -22,8 +23,10 @@ atexit.register(FrozenApply._cache.clear)
 
 def mode_for(target):
     if target == "debug":
+        # In Python, PyTensor's fused Op stops at 32 operands, and takes ~True for true.
+        unfused = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion"])
         # Our Ops have no C code, and compiling PyTensor's would take most of the time.
-        return DebugMode(check_c_code=False, check_isfinite=False, stability_patience=2)
+        return DebugMode(unfused, stability_patience=2, check_c_code=False, check_isfinite=False)
     if target == "jax":
         pytest.importorskip("jax")
         return get_mode("JAX")
