@@ -11,8 +11,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import pytensor
 import pytest
-
 from tests.axis.conftest import axis_mode
+
 from tests.differential.cases import draw_case, examine
 from tests.differential.compare import check
 from tests.differential.expectation import Expectation

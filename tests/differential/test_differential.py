@@ -3,11 +3,11 @@
 from functools import cache
 
 import pytest
+from tests.axis.conftest import axis_mode
 
 import scalarscan as ss
 from scalarscan.frontend import axis
 from scalarscan.targets.masked import MaskedArrays
-from tests.axis.conftest import axis_mode
 from tests.differential.cases import draw_case
 from tests.differential.compare import check
 from tests.differential.expectation import Expectation
