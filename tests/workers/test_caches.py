@@ -79,12 +79,11 @@ def test_a_read_only_cache_of_kernels_only_costs_time(tmp_path):
 
 
 def test_a_read_only_compiledir_serves_what_it_holds(tmp_path):
-    cache = tmp_path / "cache"
-    assert finish(start(cache, 2)) == [[12, 8]]
-    prefix = make_read_only(cache)
-    # PyTensor refuses to start unless it can write to `compiledir`, which holds its C modules.
-    flags = f"compiledir={tmp_path / 'writable'}"
-    assert finish(start(cache, 2, prefix, flags=flags)) == [[12, 8]]
+    assert finish(start(tmp_path, 2)) == [[12, 8]]
+    prefix = make_read_only(tmp_path)
+    assert finish(start(tmp_path, 2, prefix)) == [[12, 8]]
+    # To compile anything new, PyTensor must be told not to store it.
+    assert finish(start(tmp_path, 3, prefix, flags="numba__cache=False")) == [[24, 8]]
 
 
 def test_kernels_are_as_readable_as_any_new_file(tmp_path):
