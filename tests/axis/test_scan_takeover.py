@@ -147,6 +147,7 @@ def test_without_enable_scan_is_pytensors():
     )
 
 
+@pytest.mark.float64
 def test_pymc_garch():
     pm = pytest.importorskip("pymc")
     y, point = rng.normal(size=50), np.array([0.2, 0.1, 0.7])

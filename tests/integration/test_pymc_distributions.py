@@ -69,6 +69,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.float64
 def test_cases_that_go_wrong_without_us(name):
     build, shape, expected = CASES[name]
     results = run(derivatives(build(), a, len(expected) - 1), {a: shape})
