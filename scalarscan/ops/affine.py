@@ -10,7 +10,9 @@ from scalarscan._compat import Constant, Variable, ps
 from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholder
 from scalarscan.ops.contract import fused_sum
 from scalarscan.ops.graph import placeholders
+from scalarscan.ops.primitives import is_float
 from scalarscan.ops.recurrence import Summary
+from scalarscan.ops.unlikely import unless
 
 type Matrix = dict[tuple[int, int], Variable]
 
@@ -78,9 +80,9 @@ def _without_underflow(term: Variable) -> Variable:
     A long run of small gains would otherwise turn an infinite state into NaN, where the steps
     taken one by one keep it infinite.
     """
-    if term.owner is None or len(term.owner.inputs) != 2 or np.dtype(term.dtype).kind != "f":
+    if term.owner is None or len(term.owner.inputs) != 2 or not is_float(term.dtype):
         return term
     a, b = term.owner.inputs
     zero, tiny = constant(0, term.dtype), constant(np.finfo(term.dtype).tiny, term.dtype)
-    underflows = (abs(term) < tiny) & ps.neq(a, zero) & ps.neq(b, zero)
-    return ps.switch(underflows, ps.switch((a < zero) ^ (b < zero), -tiny, tiny), term)
+    least = ps.switch((a < zero) ^ (b < zero), -tiny, tiny)
+    return unless(abs(term) < tiny, ps.switch(ps.neq(a, zero) & ps.neq(b, zero), least, term), term)

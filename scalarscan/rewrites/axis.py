@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from pytensor.graph.rewriting.basic import graph_rewriter, node_rewriter
 from pytensor.tensor import atleast_Nd
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
-from scalarscan._compat import Apply, Constant, FunctionGraph, Variable
+from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps, toposort
 from scalarscan.autodiff.axis import AxisLoop
-from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.algebra import call, constant, placeholder, rebuild
 from scalarscan.ops.graph import captured, freeze, inline, substitute
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.primitives import Chain
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.tensors import scalar_constant
+from scalarscan.ops.unlikely import unless
 from scalarscan.rewrites.kernels import is_open_axis_kernel, replace_all
 from scalarscan.rewrites.lazy_switch import lazy_switch
 
@@ -128,3 +131,25 @@ def lazy_step(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     results = dict(enumerate(loop.results)) | dict(zip(emitted, outputs, strict=False))
     loop = replace(loop, results=list(results.values()), update=outputs[len(emitted) :])
     return node.op.running(loop).make_node(*node.inputs).outputs
+
+
+def plain_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """In a gradient's update, test a seed for zero only where its partial is not finite.
+
+    Elsewhere the product is zero anyway, and the test would lengthen the wait between steps.
+    """
+    loop = node.op.recurrence
+    chains = {inner for inner in toposort(loop.update) if isinstance(inner.op, Chain)}
+    if not chains:
+        return None
+
+    def visit(inner: Apply, operands: list[Variable]) -> list[Variable]:
+        results = rebuild(inner, operands)
+        if inner not in chains:
+            return results
+        seed, partial = operands
+        is_finite = call(ps.lt, call(ps.abs, partial), constant(np.inf, partial.dtype))
+        return [unless(call(ps.invert, is_finite), *results, call(ps.mul, seed, partial))]
+
+    graph = freeze(loop.leaves, substitute(loop.expressions, {}, visit))
+    return node.op.like(node.op, graph).make_node(*node.inputs).outputs

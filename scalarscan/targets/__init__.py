@@ -6,6 +6,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.rewrites import REQUIRED, rewrites
+from scalarscan.rewrites.axis import plain_products
 from scalarscan.rewrites.axis_fuse import fuse_into_axis_kernels
 from scalarscan.rewrites.fuse import elemwise_as_kernels
 from scalarscan.rewrites.kernels import is_open, is_open_axis_kernel, replace_kernels
@@ -27,6 +28,12 @@ rewrites.register("scalarscan_cuda_elemwise", elemwise_as_kernels, position=2.5)
 rewrites.register("scalarscan_jax", _lowering("jax", "jax_axis"), "jax", position=4.5)
 # In a `Scan` the neighbours would run one step at a time, so only generated kernels take them.
 rewrites.register("scalarscan_axis_fuse", fuse_into_axis_kernels, "numba", position=4.7)
+rewrites.register(
+    "scalarscan_axis_products",
+    replace_kernels(plain_products, is_open_axis_kernel),
+    "numba",
+    position=4.8,
+)
 rewrites.register("scalarscan_cuda", _lowering("cuda.kernel", "cuda.axis"), position=10)
 rewrites.register("scalarscan_cpu", _lowering("cpu.dispatch", "cpu.axis"), "numba", position=11)
 rewrites.register("scalarscan_scan", _lowering("scan", "scan_axis"), *REQUIRED, position=12)

@@ -51,6 +51,8 @@ class Tensors(MaskedArrays[Variable]):
         return pt.constant(tensor_constant(var).data.reshape((1,) * self.ndim))
 
     def elementwise(self, op: ps.ScalarOp, *operands: Variable) -> list[Variable]:
+        if op == ps.invert and operands[0].dtype == "bool":  # Fused and run in Python, ~True is -2.
+            return elemwise(ps.xor, operands[0], self.number(True, "bool"))
         return elemwise(op, *operands)
 
     def raise_if(self, failed: Variable, value: Variable, message: str) -> Variable:

@@ -175,3 +175,10 @@ def test_a_derivative_that_does_not_exist_is_refused():
         pt.grad(ss.fold(lambda s, e: s + e[0] * e[1], 0, (x, n)), n)
     with pytest.raises(NullTypeGradError, match="has no gradient"):
         pt.grad(ss.fold(lambda s, x: s + pt.jv(x, 2.0), 0, x), x)
+
+
+def test_an_infinite_slope_after_the_steps_that_count_puts_no_nan_in_a_gradient(mode):
+    x = pt.dvector("x")
+    states = ss.accumulate(lambda s, x: pt.sqrt(s * x), 1, x)
+    with np.errstate(all="ignore"):
+        close(run(pt.grad(states[0], x), {x: [4.0, 0.0, 1.0]}, mode), [0.25, 0, 0])

@@ -76,7 +76,8 @@ def test_a_switch_in_a_step_is_lazy():
 
 
 @pytest.mark.parametrize(
-    "name", ["last_state", "axis_prune", "axis_merge", "axis_lazy_switch", "axis_fuse"]
+    "name",
+    ["last_state", "axis_prune", "axis_merge", "axis_lazy_switch", "axis_fuse", "axis_products"],
 )
 def test_each_rewrite_can_be_excluded(name):
     last = ss.cumsum(pt.exp(X))[:, -1]

@@ -11,7 +11,7 @@ from llvmlite import ir
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.ops.axis import AxisKernel
+from scalarscan.ops.axis import MISMATCH, AxisKernel
 from scalarscan.ops.graph import captured
 from scalarscan.ops.recurrence import Role, reading
 from scalarscan.targets.cpu import llvm_ir
@@ -19,16 +19,15 @@ from scalarscan.targets.cpu.axis_blocks import Block, RowIndex, View
 from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
 from scalarscan.targets.cpu.columns import Column, Operand
 from scalarscan.targets.cpu.dispatch import describe_program, funcify_kernel
-from scalarscan.targets.cpu.elementwise import _sum
+from scalarscan.targets.cpu.elementwise import column_sum
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.linker import thread_count
 from scalarscan.targets.cpu.llvm_ir import Value, int64
-from scalarscan.targets.cpu.machine import TILE
+from scalarscan.targets.cpu.machine import TILE, host
 from scalarscan.targets.cpu.program import Program, ProgramBuilder
 from scalarscan.targets.cpu.tasks import Task
 from scalarscan.targets.cpu.tiles import EVERY_LANE, Tile
 from scalarscan.targets.cpu.work import expected_cost
-from scalarscan.targets.maths import VECTOR
 from scalarscan.targets.stages import Stages, cost_of
 
 #: Fewer rows than this run one at a time.
@@ -49,6 +48,7 @@ class CpuAxisKernel(AxisKernel):
     """An `AxisKernel` that Numba runs as SIMD code, with its rows shared among `threads`."""
 
     __props__ = (*AxisKernel.__props__, "threads")
+    mismatch: str | None = MISMATCH.format("")
 
     def __init__(self, *args: Any, threads: int = 1) -> None:
         super().__init__(*args)
@@ -73,7 +73,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 class _Emitter:
     def __init__(self, node: Apply) -> None:
         self.node, self.op = node, node.op
-        self.stages = Stages(node, VECTOR)
+        self.stages = Stages(node, host().definitions)
         self.loop = self.stages.loop
         self.kernel = kernel = ProgramBuilder(node)
         self.builder, self.frame, self.scratch = kernel.builder, kernel.frame, kernel.scratch
@@ -261,7 +261,7 @@ class _Emitter:
         count, terms = self.builder.mul(block.steps, block.rows), []
         for j, column in zip(results, columns, strict=True):
             if self.op.summed[j]:
-                terms.append(_sum(self.frame, column, count))
+                terms.append(column_sum(self.frame, column, count))
             else:
                 self._output(j).copy(self.builder, block, column, to_array=True)
         return terms

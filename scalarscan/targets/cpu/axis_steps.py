@@ -26,7 +26,8 @@ REGISTERS_IN_ANY_ORDER = 4
 STEPS_IN_A_LANE = 4
 #: Rounding errors grow with the steps that a lane summarises one after another.
 MAX_STEPS_IN_LANES = 16 * TILE
-PREFETCH_BYTES = 2048
+#: How far ahead of a load or store its memory is asked for.
+PREFETCH_BYTES = 4096
 
 type Bindings = dict[Variable, Value]
 

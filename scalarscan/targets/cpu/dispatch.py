@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -51,6 +52,8 @@ class CpuOp(Protocol):
 
     ndim: int
     threads: int
+    #: The error for inputs that do not broadcast. With None it is that of `Elemwise`.
+    mismatch: str | None
 
     def program(self, node: Apply) -> Program: ...
 
@@ -59,6 +62,7 @@ class CpuKernel(Kernel):
     """A `Kernel` that Numba runs as SIMD code, on up to `threads` threads."""
 
     __props__ = (*Kernel.__props__, "threads")
+    mismatch: str | None = None
 
     def __init__(self, *args: Any, threads: int = 1) -> None:
         super().__init__(*args)
@@ -117,6 +121,8 @@ def funcify_kernel(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Callable[...,
                 for kind, value in zip(arrays, cgutils.unpack_tuple(builder, args[0]), strict=True)
             ]
             shapes = [cgutils.unpack_tuple(builder, array.shape) for array in inputs]
+            if op.mismatch:
+                _check_lengths(context, builder, shapes, patterns, op.mismatch)
             shape = (
                 compute_itershape(context, builder, shapes, patterns, None)
                 if inputs
@@ -137,7 +143,20 @@ def funcify_kernel(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Callable[...,
         return function, None
     code = symbol, team_symbol, op.threads, program.board_bytes, program.scratch_bytes
     arrays = patterns, output_patterns, str(result)
-    return function, digest(code, arrays, program.messages, keys, _own_source())
+    return function, digest(code, arrays, program.messages, op.mismatch, keys, _own_source())
+
+
+def _check_lengths(
+    context: Any,
+    builder: ir.IRBuilder,
+    shapes: Sequence[Sequence[Value]],
+    patterns: Sequence[Sequence[bool]],
+    message: str,
+) -> None:
+    for lengths, shared in zip(zip(*shapes, strict=True), zip(*patterns, strict=True), strict=True):
+        for pair in pairwise(n for n, is_one in zip(lengths, shared, strict=True) if not is_one):
+            with builder.if_then(builder.icmp_signed("!=", *pair), likely=False):
+                context.call_conv.return_user_exc(builder, ValueError, (message,))
 
 
 @cache

@@ -57,7 +57,7 @@ def generate(node: Apply) -> Program:
             parts = []
             for result, (target, summed) in zip(results, targets, strict=True):
                 if summed:
-                    parts.append(_sum(frame, result, count))
+                    parts.append(column_sum(frame, result, count))
                     continue
                 with builder.if_then(builder.not_(is_full)):
                     _copy(builder, target.at(builder, start), result.address, result.dtype, count)
@@ -75,7 +75,7 @@ def _copy(builder: ir.IRBuilder, target: Value, source: Value, dtype: str, count
     llvm_ir.call(builder, "memcpy", POINTER, builder.bitcast(target, POINTER), source, size)
 
 
-def _sum(frame: Frame, column: Column, count: Value) -> Value:
+def column_sum(frame: Frame, column: Column, count: Value) -> Value:
     """The sum of a column in float64."""
     builder, lanes = frame.builder, Group(frame, SUM_LANES, 64)
     zero = lanes.spread(lanes.zero("float64"))

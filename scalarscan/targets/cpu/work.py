@@ -4,7 +4,8 @@ from scalarscan._compat import Apply, Constant, Graph
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.cost import UNBOUNDED, op_cost
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.targets.maths.instructions import LibraryCall, Unlikely
+from scalarscan.ops.unlikely import Unlikely
+from scalarscan.targets.maths.instructions import LibraryCall
 
 #: For a loop whose length is known only at run time.
 TYPICAL_STEPS = 16

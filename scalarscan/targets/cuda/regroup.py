@@ -14,7 +14,7 @@ from scalarscan.ops.algebra import constant, rebuild
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import freeze, inline, placeholders
-from scalarscan.targets.maths.instructions import Unlikely
+from scalarscan.ops.unlikely import Unlikely
 
 KEY_BITS = 7
 #: The most elements that a thread takes from one tile.

@@ -1,6 +1,7 @@
 """The error function and its complements."""
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     at_most,
@@ -9,7 +10,6 @@ from scalarscan.targets.maths.instructions import (
     fma,
     in_float64,
     madd,
-    unless,
     where,
 )
 

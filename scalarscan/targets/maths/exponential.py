@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.arithmetic import integer_power
 from scalarscan.targets.maths.instructions import (
@@ -20,7 +21,6 @@ from scalarscan.targets.maths.instructions import (
     rounder,
     shift_left,
     shift_right,
-    unless,
     where,
 )
 

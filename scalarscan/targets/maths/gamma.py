@@ -6,13 +6,13 @@ from scalarscan._compat import Variable, ps
 from scalarscan.ops.algebra import constant, placeholder
 from scalarscan.ops.graph import known_with
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     at_most,
     evaluate_polynomial,
     in_float64,
     madd,
-    unless,
     where,
 )
 

@@ -7,8 +7,6 @@ import numpy as np
 
 from scalarscan._compat import Variable, ps
 from scalarscan.ops.algebra import call, cast, constant
-from scalarscan.ops.branch import Branch
-from scalarscan.ops.graph import known_with
 from scalarscan.ops.primitives import Dtypes, Primitive
 
 
@@ -98,10 +96,6 @@ class LibraryCall(Primitive):
         return self.function + "f" * (dtype == "float32")
 
 
-class Unlikely(Branch):
-    """A `Branch` whose true arm is so rare that elements are not worth sorting by it."""
-
-
 def _typed(*operands: Any) -> list[Variable]:
     dtype = next(x.dtype for x in operands if isinstance(x, Variable))
     return [x if isinstance(x, Variable) else constant(x, dtype) for x in operands]
@@ -155,11 +149,6 @@ def at_most(x: Variable, limit: float) -> Variable:
 def at_least(x: Variable, limit: float) -> Variable:
     """``max(x, limit)``, keeping a NaN."""
     return where(x < limit, limit, x)
-
-
-def unless(rare: Variable, exceptional: Variable, usual: Variable) -> Variable:
-    """`usual`, except where `rare`; `exceptional` is computed only if some lane needs it."""
-    return Unlikely.build(rare, [exceptional], [usual], known_with([rare, usual]))[0]
 
 
 def in_float64(function: Callable[..., Variable]) -> Callable[..., Variable]:

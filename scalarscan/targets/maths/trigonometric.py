@@ -3,6 +3,7 @@
 import math
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     bits_of,
@@ -14,7 +15,6 @@ from scalarscan.targets.maths.instructions import (
     madd,
     rounder,
     shift_left,
-    unless,
     where,
 )
 
