@@ -11,12 +11,11 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import pytensor
 import pytest
-from tests.axis.conftest import axis_mode
 
 from tests.differential.cases import draw_case, examine
 from tests.differential.compare import check
 from tests.differential.expectation import Expectation
-from tests.helpers import TARGETS
+from tests.helpers import TARGETS, mode_for
 
 COMMAND = "python -m tests.differential"
 
@@ -39,7 +38,7 @@ def available_modes(targets):
     modes = {}
     for target in targets or TARGETS:
         try:
-            modes[target] = axis_mode(target)
+            modes[target] = mode_for(target)
         except pytest.skip.Exception as missing:
             if targets:
                 sys.exit(f"Cannot run on {target}: {missing}")

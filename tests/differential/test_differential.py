@@ -3,7 +3,6 @@
 from functools import cache
 
 import pytest
-from tests.axis.conftest import axis_mode
 
 import scalarscan as ss
 from scalarscan.frontend import axis
@@ -11,7 +10,6 @@ from scalarscan.targets.masked import MaskedArrays
 from tests.differential.cases import draw_case
 from tests.differential.compare import check
 from tests.differential.expectation import Expectation
-from tests.helpers import TARGETS
 
 SEED = 0
 NUMBERS = range(18)
@@ -22,12 +20,11 @@ def expectation(number):
     return Expectation(draw_case(SEED, number))
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("number", NUMBERS)
-def test_random_program(number, target):
+def test_random_program(number, mode):
     print(f"python -m tests.differential --seed {SEED} --first {number} --count 1 --shrink")
     print(expectation(number).case)
-    check(expectation(number), axis_mode(target))
+    check(expectation(number), mode)
 
 
 def test_few_elements_escape_the_comparison():
