@@ -25,6 +25,7 @@ def load(source):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
         flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-ffp-contract=off"]
+        flags.append("-fno-gnu-unique")  # Or all kernels would share the first one's arrays.
         command = ["g++", "-xc++", *flags, "-include", SHIM, "-", "-o", library]
         subprocess.run(command, input=source + CALL, text=True, check=True)
         return ctypes.CDLL(str(library))

@@ -5,9 +5,14 @@ from dataclasses import replace
 from typing import Self
 
 from pytensor import config
-from pytensor.gradient import DisconnectedType, grad_not_implemented, grad_undefined
+from pytensor.gradient import (
+    DisconnectedType,
+    grad_not_implemented,
+    grad_undefined,
+    pushforward_through_pullback,
+)
 from pytensor.graph.null_type import NullType
-from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.replace import _vectorize_node, graph_replace
 from pytensor.tensor import atleast_Nd
 
 from scalarscan._compat import Apply, Variable, ancestors, ps
@@ -65,7 +70,7 @@ class AxisLoop(AxisKernel):
         wanted = [i for i in range(len(inputs)) if i not in terms]
         backward, owners = _adjoint(self.recurrence, list(given), wanted)
         name = f"gradient of {self.sources[0]}"
-        op = AxisLoop.of(backward, self.axis, self.ndim, not self.reverse, name)
+        op = AdjointLoop.of(backward, self.axis, self.ndim, not self.reverse, name)
         _, before, final = self.split_outputs(outputs)
         parts = op.results(*inputs, *before, *final, *given.values()) if owners else []
         for i, part in zip(owners, parts, strict=True):
@@ -77,8 +82,23 @@ class AxisLoop(AxisKernel):
             terms[i] = terms[i] + part if i in terms else part
         return [terms[i] if i in terms else var.zeros_like() for i, var in enumerate(inputs)]
 
+    def pushforward(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
+    ) -> list[Variable]:
+        fresh = [var.type() for var in inputs]
+        results = self.make_node(*fresh).outputs
+        moved = [i for i, var in enumerate(tangents) if not isinstance(var.type, DisconnectedType)]
+        found = pushforward_through_pullback(
+            results, [fresh[i] for i in moved], [tangents[i] for i in moved], "ignore"
+        )
+        return graph_replace(found, dict(zip(fresh, inputs, strict=True)), strict=False)
+
     def __str__(self) -> str:
         return f"{self.sources[0]}{{axis={self.axis}{', reverse' * self.reverse}}}"
+
+
+class AdjointLoop(AxisLoop):
+    """The gradient of an `AxisLoop`. The shapes of its inputs are known to match."""
 
 
 @_vectorize_node.register(AxisLoop)
@@ -170,11 +190,18 @@ def _summary(
 
 
 def _missing_derivative(loop: Recurrence, operand: int) -> str | None:
-    """Why there is no derivative in an operand or in the state, or None if there is."""
+    """Why there is no derivative in an operand or the state that it moves, or None if there is."""
     leaves, outputs = [*loop.operands, *loop.state], [*loop.init, *loop.update, *loop.results]
     block = Block(freeze(leaves, outputs), "step")
     floats = frozenset(j for j, var in enumerate(outputs) if is_float(var.dtype))
-    directions = [operand, *range(len(loop.operands), len(leaves))]
+    moved = {loop.operands[operand]}
+    while joining := [
+        var
+        for var, *sources in zip(loop.state, loop.init, loop.update, strict=True)
+        if var not in moved and not moved.isdisjoint(captured(sources, ()))
+    ]:
+        moved.update(joining)
+    directions = [i for i, var in enumerate(leaves) if var in moved]
     reasons = (
         missing_derivative(block, i, floats) for i in directions if is_float(leaves[i].dtype)
     )

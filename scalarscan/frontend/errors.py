@@ -62,8 +62,9 @@ def _check_arity(role: str, function: Callable[..., Any], args: tuple[Any, ...])
     except TypeError:
         raise TypeError(
             f"{role} is called with {len(args)} arguments, but takes {signature}. A state is one "
-            "argument however many members it has; fori_loop passes the counter before it, and a "
-            "partial derivative gets the result before the arguments."
+            "argument however many members it has; fori_loop passes the counter before it, fold "
+            "and accumulate an element after it, and a partial derivative gets the result before "
+            "the arguments."
         ) from None
 
 

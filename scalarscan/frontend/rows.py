@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
@@ -47,7 +48,7 @@ class Rows:
         op: type[AxisLoop] = AxisLoop,
     ) -> list[Variable]:
         """The tensors of `results`. Those for each row keep the axis, with length 1."""
-        if not isinstance(reverse, bool):
+        if not isinstance(reverse, bool | np.bool_):
             raise TypeError(f"{self.trace.role('reverse')} must be True or False, got {reverse!r}.")
         values = [cast(var, kind.settled) for var, kind in results]
         loop = Recurrence(
@@ -56,7 +57,7 @@ class Rows:
         closed_over = self.trace.closed_over(loop.expressions)
         inputs = self._aligned([self.trace.outside(var) for var in closed_over])
         loop = loop.substitute({}, [*self.scalars, *closed_over])
-        return op.of(loop, self.axis, self.ndim, reverse, self.trace.name).results(*inputs)
+        return op.of(loop, self.axis, self.ndim, bool(reverse), self.trace.name).results(*inputs)
 
     def _aligned(self, slices: list[Variable]) -> list[Variable]:
         """The members and `slices`, which lack the axis, all with the same dimensions."""

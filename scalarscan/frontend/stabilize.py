@@ -37,13 +37,18 @@ def stabilize(outputs: Sequence[Variable]) -> list[Variable]:
     """`outputs` with ``log(1 + x)`` turned into ``log1p(x)``, and so on."""
     if not any(isinstance(node.op, _TRIGGERS) for node in toposort(outputs)):
         return list(outputs)
+    return rewritten(outputs, _rewriter())
+
+
+def rewritten(outputs: Sequence[Variable], rewriter: GraphRewriter) -> list[Variable]:
+    """`outputs` after `rewriter` has run on them as 0-d tensors, which it must keep elementwise."""
     leaves = captured(outputs, ())
     inputs = [pt.scalar(dtype=var.dtype) for var in leaves]
     tensors = walk(
         freeze(leaves, outputs), inputs, lambda node, xs: elemwise(node.op, *xs), tensor_constant
     )
     fgraph = FunctionGraph(inputs, tensors, clone=False)
-    _rewriter().rewrite(fgraph)
+    rewriter.rewrite(fgraph)
     return _as_scalars(fgraph.outputs, dict(zip(inputs, leaves, strict=True)))
 
 
@@ -54,8 +59,9 @@ def _as_scalars(outputs: Sequence[Variable], scalars: dict[Variable, Variable]) 
     for node in toposort(outputs, blockers=list(scalars)):
         if isinstance(node.op, OpFromGraph):
             results = _as_scalars(node.op.fgraph.bind(node.inputs), scalars)
-        else:
-            assert isinstance(node.op, Elemwise), node
+        elif isinstance(node.op, Elemwise):
             results = scalarize(node, read(node.inputs))
+        else:
+            raise NotImplementedError(f"A rewrite made {node.op}, which is not elementwise.")
         scalars.update(zip(node.outputs, results, strict=True))
     return read(outputs)

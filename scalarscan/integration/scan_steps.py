@@ -1,13 +1,17 @@
 """Read the step of a `Scan` as scalar expressions, or say why that cannot be done."""
 
 from collections.abc import Sequence
+from functools import cache
 
+from pytensor.compile import optdb
+from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.tensor import TensorType
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from scalarscan._compat import Apply, Constant, OpFromGraph, Variable, toposort
+from scalarscan._compat import Apply, OpFromGraph, Variable, toposort
 from scalarscan.frontend.reader import is_elementwise_function
-from scalarscan.frontend.stabilize import stabilize
+from scalarscan.frontend.stabilize import rewritten
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.capacity import MAX_STATE_SIZE
 from scalarscan.ops.contract import contract
@@ -57,44 +61,54 @@ class ScalarStep:
             raise LeftAlone(f"its taps reach back over more than {MAX_STATE_SIZE} values")
         self._patterns = {self._scalars[var]: var.type.broadcastable for var in stepping}
 
+        self._moving, self._outer = set(stepping), set(op.outer_non_seqs(node.inputs))
         self._read(outputs)
-        results = contract(stabilize(list(map(self._scalar, outputs))))
-        self.results = [cast(x, var.dtype) for x, var in zip(results, node.outputs, strict=True)]
+        self.results = list(map(self._scalar, outputs))
+        # What cancels below still gives its shape.
         used = set(captured(self.results, ()))
+        self.invariants = {x: var for x, var in self.invariants.items() if x in used}
         self.elements = {
             self._scalars[x]: i for i, x in enumerate(elements) if self._scalars[x] in used
         }
         self._check_shapes(node)
+        results = contract(_simplified(self.results))
+        self.results = [cast(x, var.dtype) for x, var in zip(results, node.outputs, strict=True)]
 
     def _read(self, outputs: Sequence[Variable]) -> None:
-        for node in list(toposort(outputs, blockers=self._scalars)):
-            op = node.op
-            if not any(var in self._scalars for var in node.inputs):
+        """Elementwise work on non-sequences is read too, since it may cancel with the rest."""
+        for node in list(toposort(outputs, blockers=[*self._scalars, *self._outer])):
+            moves = not self._moving.isdisjoint(node.inputs)
+            try:
+                results = self._results(node)
+            except LeftAlone:
+                if moves:
+                    raise
                 continue
-            if type(op) in (Elemwise, LoopElemwise):
-                _check_types([*node.inputs, *node.outputs])
-                results = scalarize(node, list(map(self._scalar, node.inputs)))
-            elif isinstance(op, DimShuffle) and op.is_left_expand_dims:
-                results = [self._scalars[node.inputs[0]]]
-            elif isinstance(op, OpFromGraph) and is_elementwise_function(op):
-                self._read(inlined := op.fgraph.bind(node.inputs))
-                results = list(map(self._scalar, inlined))
-            else:
-                raise LeftAlone(f"its step applies {op}, which is not elementwise")
             self._scalars.update(zip(node.outputs, results, strict=True))
+            if moves:
+                self._moving.update(node.outputs)
+
+    def _results(self, node: Apply) -> list[Variable]:
+        op = node.op
+        if type(op) in (Elemwise, LoopElemwise):
+            _check_types([*node.inputs, *node.outputs])
+            return scalarize(node, list(map(self._scalar, node.inputs)))
+        if isinstance(op, DimShuffle) and op.is_left_expand_dims:
+            _check_types(node.inputs)
+            return [self._scalar(node.inputs[0])]
+        if isinstance(op, OpFromGraph) and is_elementwise_function(op):
+            self._outer.update(node.inputs)
+            self._read(inlined := op.fgraph.bind(node.inputs))
+            return list(map(self._scalar, inlined))
+        raise LeftAlone(f"its step applies {op}, which is not elementwise")
 
     def _scalar(self, var: Variable) -> Variable:
-        if var in self._scalars:
-            return self._scalars[var]
-        source = var
-        while source.owner and isinstance(source.owner.op, DimShuffle):
-            source = source.owner.inputs[0]
-        if isinstance(source, Constant) and (number := scalar_constant(source)) is not None:
-            return number
-        known = {tensor: scalar for scalar, tensor in self.invariants.items()}
-        scalar = known.get(var) or placeholder(var.dtype)
-        self.invariants[scalar], self._patterns[scalar] = var, var.type.broadcastable
-        return scalar
+        if var not in self._scalars:
+            if (scalar := scalar_constant(var)) is None:
+                scalar = placeholder(var.dtype)
+                self.invariants[scalar], self._patterns[scalar] = var, var.type.broadcastable
+            self._scalars[var] = scalar
+        return self._scalars[var]
 
     def _check_shapes(self, node: Apply) -> None:
         """One loop gives all its results one shape, so the step must imply that they have it."""
@@ -120,6 +134,21 @@ class ScalarStep:
             others = [group for group in others if group not in joining]
         if others:
             raise LeftAlone("its outputs are unrelated, and so may differ in length")
+
+
+def _simplified(results: list[Variable]) -> list[Variable]:
+    """After the algebra that PyTensor would apply to the step, on which its accuracy may rest."""
+    try:
+        return rewritten(results, _algebra())
+    except NotImplementedError as error:
+        raise LeftAlone("PyTensor simplifies its step to one that is not elementwise") from error
+
+
+@cache
+def _algebra() -> GraphRewriter:
+    stages = ("canonicalize", "stabilize", "specialize")
+    query = RewriteDatabaseQuery(include=["fast_run"], exclude=["cxx_only"])
+    return SequentialGraphRewriter(*(optdb[stage].query(query) for stage in stages))
 
 
 def _check_options(node: Apply) -> None:

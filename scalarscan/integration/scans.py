@@ -1,51 +1,40 @@
 """Build a loop along an axis in place of a `pytensor.scan` whose step is elementwise."""
 
+import sys
 from dataclasses import dataclass
-from functools import reduce
-from importlib import import_module
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.graph.basic import equal_computations
-from pytensor.raise_op import CheckAndRaise
+from pytensor.gradient import disconnected_grad
+from pytensor.scan.basic import scan
 
-from scalarscan._compat import Apply, Scan, Variable
+from scalarscan._compat import Apply, Scan, Variable, ancestors
 from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.integration import state
 from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
-from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.algebra import cast, placeholder
+from scalarscan.ops.primitives import is_float
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.targets.scan import left_to_pytensor
 
-_scan_module: Any = import_module("pytensor.scan.basic")
-_check_steps = CheckAndRaise(
-    ValueError, "`n_steps` of scan is more than the length of a sequence. Pass fewer, or none."
-)
+
+def _call(self: Scan, *inputs: Variable, **options: Any) -> Any:
+    # Rewrites and gradients call a `Scan` too, with other buffers, and need one back.
+    if state.is_active() and sys._getframe(1).f_code is scan.__code__:
+        try:
+            return _as_axis_loop(self.make_node(*inputs))
+        except LeftAlone as reason:
+            self.name = left_to_pytensor(self.name, str(reason))
+    return super(Scan, self).__call__(*inputs, **options)
 
 
 def install() -> None:
-    # Only `scan` itself is intercepted. Rewrites and gradients call `Scan` with other buffers.
-    _scan_module.Scan = _make_op
+    Scan.__call__ = _call
 
 
 def uninstall() -> None:
-    _scan_module.Scan = Scan
-
-
-def _make_op(*args: Any, **options: Any) -> Any:
-    op = Scan(*args, **options)
-    if not state.is_active():
-        return op
-
-    def call(*inputs: Variable) -> Any:
-        try:
-            return _as_axis_loop(op.make_node(*inputs))
-        except LeftAlone as reason:
-            return Scan(*args, **options | {"name": left_to_pytensor(op.name, str(reason))})(
-                *inputs
-            )
-
-    return call
+    if vars(Scan).get("__call__") is _call:
+        del Scan.__call__
 
 
 @dataclass
@@ -61,50 +50,40 @@ class _Buffer:
 
 
 def _as_axis_loop(node: Apply) -> list[Any]:
-    op, n_steps = node.op, node.inputs[0]
-    step = ScalarStep(node)
-    sequences = list(op.outer_seqs(node.inputs))
+    op, step = node.op, ScalarStep(node)
     buffers = [*op.outer_mitsot(node.inputs), *op.outer_sitsot(node.inputs)]
     # A buffer is an empty array whose start has been set to the initial taps.
-    initial = [
-        buffer.owner.inputs[1][i]
+    initial = {
+        placeholder(buffer.dtype): buffer.owner.inputs[1][i]
         for buffer, history in zip(buffers, step.histories, strict=True)
         for i in range(len(history))
-    ]
-    if sequences and not _is_shortest_length(n_steps, sequences):
-        checked = initial or sequences  # An initial value is small, and so needs no fusing.
-        checked[0] = _check_steps(checked[0], *(var.shape[0] >= n_steps for var in sequences))
-
-    def as_slice(var: Variable) -> Variable:
-        return pt.atleast_Nd(var, n=step.ndim + 1)
-
-    def as_sequence(var: Variable) -> Variable:
-        return pt.expand_dims(var, tuple(range(1, step.ndim + 2 - var.ndim)))
+    }
+    sequences = {x: op.outer_seqs(node.inputs)[i] for x, i in step.elements.items()}
+    # This one gives the length, which the others must then have.
+    sequences[placeholder("bool")] = pt.empty((node.inputs[0],), "bool")
 
     carried = [var for history in step.histories for var in history]
-    init, counter = [var.type() for var in carried], pt.empty((n_steps,), "bool")
-    operands = {
-        **{x: as_sequence(sequences[i]) for x, i in step.elements.items()},
-        **{x: as_slice(var) for x, var in step.invariants.items()},
-        **dict(zip(init, map(as_slice, initial), strict=True)),
-        placeholder("bool"): as_sequence(counter),
-    }
     update = [
         var
         for history, result in zip(step.histories, step.results, strict=False)
         for var in (*history[1:], result)
     ]
     roles = [Role.STEP] * len(step.results)
-    loop = Recurrence(list(operands), carried, init, update, step.results, roles)
-    name = "scan" if op.name == "scan_fn" else op.name
-    outputs = AxisLoop.of(loop, 0, step.ndim + 1, False, name).results(*operands.values())
+    loop = Recurrence((), carried, list(initial), update, step.results, roles)
+
+    inputs: dict[Variable, Variable] = {}
+    converted, present = {}, set(ancestors(loop.expressions))
+    for x, var in (sequences | step.invariants | initial).items():
+        new_axes = range(x in sequences, (x in sequences) + step.ndim + 1 - var.ndim)
+        forms = {x: var if is_float(x.dtype) else disconnected_grad(var)}
+        # An integer is converted outside, where PyTensor differentiates it as it would in a `Scan`.
+        for as_float in (cast(x, dtype) for dtype in ("float32", "float64")):
+            if not is_float(x.dtype) and as_float in present:
+                converted[as_float] = placeholder(as_float.dtype)
+                forms[converted[as_float]] = var.astype(as_float.dtype)
+        inputs |= {x: pt.expand_dims(form, tuple(new_axes)) for x, form in forms.items()}
+
+    loop, name = loop.substitute(converted, list(inputs)), op.name.removesuffix("_fn")
+    outputs = AxisLoop.of(loop, 0, step.ndim + 1, False, name).results(*inputs.values())
     recurrent = zip(step.histories, outputs, strict=False)
     return [*(_Buffer(len(taps), var) for taps, var in recurrent), *outputs[len(buffers) :]]
-
-
-def _is_shortest_length(n_steps: Variable, sequences: list[Variable]) -> bool:
-    """Whether `scan` took `n_steps` from the sequences, which it has since cut to that length."""
-    if not all(var.owner for var in sequences):
-        return False
-    lengths = (var.owner.inputs[0].shape[0] for var in sequences)
-    return equal_computations([n_steps], [reduce(pt.minimum, lengths)])

@@ -40,7 +40,8 @@ def affine_summary(
     def transformed(
         entries: Matrix, column: Sequence[Variable], shift: Sequence[Variable]
     ) -> list[Variable]:
-        return [reduce(fused_sum, times(entries, i, column), shift[i]) for i in indices]
+        gains = {(i, j): _gain_for(column[j], entry) for (i, j), entry in entries.items()}
+        return [reduce(fused_sum, times(gains, i, column), shift[i]) for i in indices]
 
     carried = [at for at, entry in matrix.items() if not isinstance(entry, Constant)]
     while True:
@@ -75,7 +76,7 @@ def _gain(products: list[Variable], dtype: str) -> Variable:
 
 
 def _without_underflow(term: Variable) -> Variable:
-    """A product of gains that is zero only if a factor is.
+    """A product of gains that is zero only if a factor is, and otherwise at least `tiny`.
 
     A long run of small gains would otherwise turn an infinite state into NaN, where the steps
     taken one by one keep it infinite.
@@ -86,3 +87,11 @@ def _without_underflow(term: Variable) -> Variable:
     zero, tiny = constant(0, term.dtype), constant(np.finfo(term.dtype).tiny, term.dtype)
     least = ps.switch((a < zero) ^ (b < zero), -tiny, tiny)
     return unless(abs(term) < tiny, ps.switch(ps.neq(a, zero) & ps.neq(b, zero), least, term), term)
+
+
+def _gain_for(value: Variable, gain: Variable) -> Variable:
+    """`gain` as it multiplies `value`. One that underflowed is zero for all but infinities."""
+    if isinstance(gain, Constant) or not is_float(gain.dtype):
+        return gain
+    zero, tiny = constant(0, gain.dtype), constant(np.finfo(gain.dtype).tiny, gain.dtype)
+    return unless(ps.eq(abs(gain), tiny), ps.switch(ps.isinf(value), gain, zero), gain)

@@ -14,7 +14,7 @@ from scalarscan.rewrites.axis import (
     lazy_step,
     local_axis_kernel,
     local_last_state,
-    prune_axis_kernels,
+    prune_axis_loops,
 )
 from scalarscan.rewrites.broadcast import split_by_shape
 from scalarscan.rewrites.fuse import fuse_into_kernels
@@ -41,10 +41,10 @@ rewrites = SequenceDB()
 optdb.register("scalarscan", rewrites, *REQUIRED, position=47)
 
 rewrites.register("scalarscan_last_state", dfs_rewriter(local_last_state), *OPTIONAL, position=0.55)
+rewrites.register("scalarscan_axis_prune", prune_axis_loops, *OPTIONAL, position=0.6)
 rewrites.register(
-    "scalarscan_axis_kernels", dfs_rewriter(local_axis_kernel), *REQUIRED, position=0.6
+    "scalarscan_axis_kernels", dfs_rewriter(local_axis_kernel), *REQUIRED, position=0.7
 )
-rewrites.register("scalarscan_axis_prune", prune_axis_kernels, *OPTIONAL, position=0.7)
 rewrites.register(
     "scalarscan_axis_merge",
     on_kernels(_merge_derivatives, is_open_axis_kernel),

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from pytensor.graph.rewriting.basic import graph_rewriter, node_rewriter
+from pytensor.graph.rewriting.basic import get_active_mode, graph_rewriter, node_rewriter
+from pytensor.link.jax.linker import JAXLinker
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import atleast_Nd
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps, toposort
-from scalarscan.autodiff.axis import AxisLoop
+from scalarscan.autodiff.axis import AdjointLoop, AxisLoop
 from scalarscan.ops.algebra import call, constant, placeholder, rebuild
+from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.graph import captured, freeze, inline, substitute
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
@@ -19,8 +22,10 @@ from scalarscan.ops.primitives import Chain
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.tensors import scalar_constant
 from scalarscan.ops.unlikely import unless
-from scalarscan.rewrites.kernels import is_open_axis_kernel, replace_all
+from scalarscan.rewrites.kernels import replace_all
 from scalarscan.rewrites.lazy_switch import lazy_switch
+
+_check_not_empty = CheckAndRaise(IndexError, "A loop of no steps has no last step.")
 
 
 @node_rewriter([Subtensor])
@@ -39,8 +44,13 @@ def local_last_state(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     ):
         return None
     _, _, final = op.split_outputs(states.owner.outputs)
+    last = final[loop.update.index(loop.results[states.index])]
+    # JAX checks no index, and would warn of the check.
+    if not states.type.shape[op.axis] and not isinstance(get_active_mode(fgraph).linker, JAXLinker):
+        running = next(x for x in states.owner.inputs if not x.type.broadcastable[op.axis])
+        last = _check_not_empty(last, running.shape[op.axis] > 0)
     index[op.axis] = 0
-    return [final[loop.update.index(loop.results[states.index])][tuple(index)]]
+    return [last[tuple(index)]]
 
 
 @node_rewriter([AxisLoop])
@@ -49,20 +59,53 @@ def local_axis_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 
 @graph_rewriter
-def prune_axis_kernels(fgraph: FunctionGraph) -> None:
-    """Drop unused results, and the state and inputs that only they need.
+def prune_axis_loops(fgraph: FunctionGraph) -> None:
+    """Drop unused results, and the state that only they need.
 
     A gradient goes first, as the states that it does not read need not be saved.
     """
-    if not any(map(is_open_axis_kernel, fgraph.apply_nodes)):
+    if not any(isinstance(node.op, AxisLoop) for node in fgraph.apply_nodes):
         return
-    for node in filter(is_open_axis_kernel, reversed(fgraph.toposort())):
-        if node in fgraph.apply_nodes:
+    for node in reversed(fgraph.toposort()):
+        if isinstance(node.op, AxisLoop) and node in fgraph.apply_nodes:
             kept = [j for j, var in enumerate(node.outputs) if fgraph.clients[var]]
-            loop, inputs = with_needed_inputs(node.op.recurrence.narrow(kept), node.inputs)
-            pruned = node.op.running(loop).make_node(*inputs)
+            loop = node.op.recurrence.narrow(kept)
+            tensors = dict(zip(loop.operands, node.inputs, strict=True))
+            if isinstance(node.op, AdjointLoop):
+                _drop_mere_shapes(tensors, set(captured(loop.expressions, ())))
+            pruned = apply_kernel(node.op, loop, tensors)
             pairs = zip(kept, (_as_elementwise(pruned) or pruned).outputs, strict=True)
             replace_all(fgraph, {node.outputs[j]: var for j, var in pairs})
+
+
+def _drop_mere_shapes(tensors: dict[Variable, Variable], used: set[Variable]) -> None:
+    """Drop inputs that are not `used`, and `Alloc`s, if the others give the same shape."""
+
+    def others_give_its_shape(operand: Variable) -> bool:
+        others = [var.type.broadcastable for x, var in tensors.items() if x is not operand]
+        axes = enumerate(tensors[operand].type.broadcastable)
+        return all(single or not all(p[axis] for p in others) for axis, single in axes)
+
+    for operand, var in list(tensors.items())[::-1]:
+        if var.owner and others_give_its_shape(operand):
+            if operand not in used:
+                del tensors[operand]
+            elif isinstance(var.owner.op, Alloc):
+                tensors[operand] = atleast_Nd(var.owner.inputs[0], n=var.ndim)
+
+
+def apply_kernel(
+    like: AxisKernel, loop: Recurrence, tensors: dict[Variable, Variable], fused: Sequence[str] = ()
+) -> Apply:
+    """The node that runs `loop` on the `tensors` of its operands, with constants moved inside."""
+    distinct: dict[Variable, Variable] = {}
+    replacements = {}
+    for operand, var in tensors.items():
+        if (scalar := scalar_constant(var)) is None:
+            scalar = distinct.setdefault(var, placeholder(var.dtype))
+        replacements[operand] = scalar
+    loop = loop.substitute(replacements, list(distinct.values()))
+    return like.running(loop, fused).make_node(*distinct)
 
 
 def _as_elementwise(node: Apply) -> Apply | None:
@@ -90,34 +133,6 @@ def _as_elementwise(node: Apply) -> Apply | None:
     results = substitute(loop.results, dict(zip(loop.state, final, strict=True)))
     kernel = Kernel(freeze(list(tensors), results), op.summed, op.ndim, op.sources)
     return kernel.make_node(*tensors.values())
-
-
-def with_needed_inputs(
-    loop: Recurrence, inputs: Sequence[Variable]
-) -> tuple[Recurrence, list[Variable]]:
-    """Move constants into `loop`, and drop the inputs that give neither a value nor the shape."""
-    tensors = dict(zip(loop.operands, inputs, strict=True))
-    used = set(captured(loop.expressions, ()))
-
-    def others_give_its_shape(operand: Variable) -> bool:
-        others = [var.type.broadcastable for x, var in tensors.items() if x is not operand]
-        axes = enumerate(tensors[operand].type.broadcastable)
-        return all(single or not all(p[axis] for p in others) for axis, single in axes)
-
-    for operand, var in list(tensors.items())[::-1]:
-        if var.owner and others_give_its_shape(operand):
-            if operand not in used:
-                del tensors[operand]
-            elif isinstance(var.owner.op, Alloc):
-                tensors[operand] = atleast_Nd(var.owner.inputs[0], n=var.ndim)
-
-    distinct: dict[Variable, Variable] = {}
-    replacements = {}
-    for operand, var in tensors.items():
-        if (scalar := scalar_constant(var)) is None:
-            scalar = distinct.setdefault(var, placeholder(var.dtype))
-        replacements[operand] = scalar
-    return loop.substitute(replacements, list(distinct.values())), list(distinct)
 
 
 def lazy_step(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
@@ -149,7 +164,7 @@ def plain_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
             return results
         seed, partial = operands
         is_finite = call(ps.lt, call(ps.abs, partial), constant(np.inf, partial.dtype))
-        return [unless(call(ps.invert, is_finite), *results, call(ps.mul, seed, partial))]
+        return [unless(call(ps.invert, is_finite), results[0], call(ps.mul, seed, partial))]
 
     graph = freeze(loop.leaves, substitute(loop.expressions, {}, visit))
     return node.op.like(node.op, graph).make_node(*node.inputs).outputs

@@ -1,5 +1,6 @@
 """Fuse the elementwise work before and after a loop along an axis into its kernel."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pytensor.graph.rewriting.basic import graph_rewriter
@@ -12,7 +13,7 @@ from scalarscan.ops.cost import cost, op_cost
 from scalarscan.ops.graph import captured
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.recurrence import Recurrence, Role
-from scalarscan.rewrites.axis import with_needed_inputs
+from scalarscan.rewrites.axis import apply_kernel
 from scalarscan.rewrites.fuse import is_fusable, is_total_sum
 from scalarscan.rewrites.kernels import (
     is_open_axis_kernel,
@@ -91,7 +92,7 @@ class _Fusion:
             return None
         elif roles == {Role.ROW} and pattern == self.row_pattern:
             role = Role.ROW
-        elif pattern == self.pattern and Role.STEP not in self.op.roles:
+        elif pattern == self.pattern and self._suits_second_pass(node, roles):
             role = Role.ELEMENT
         else:
             return None
@@ -105,6 +106,15 @@ class _Fusion:
         self.names += source_names(node)
         values = scalar_results(node, operands)
         return [(x, Role.TOTAL if total else role) for x, total in zip(values, summed, strict=True)]
+
+    def _suits_second_pass(self, node: Apply, roles: set[Role]) -> bool:
+        """A row's result broadcasts against any length, so `node` must provably have the row's."""
+        if Role.STEP in self.op.roles:
+            return False
+        axis = self.op.axis
+        ours, theirs = (_same_length(each.inputs, axis) for each in (self.node, node))
+        known = [{var.type.shape[axis] for var in each} - {None} for each in (ours, theirs)]
+        return Role.ELEMENT in roles or bool(ours & theirs or known[0] & known[1])
 
     def _only_toggles_axis(self, node: Apply) -> bool:
         if not isinstance(node.op, DimShuffle):
@@ -151,8 +161,8 @@ class _Fusion:
         return not is_repeated or _cost(node) <= MAX_REPEATED_COST
 
     def replacements(self) -> dict[Variable, Variable]:
-        loop, inputs = with_needed_inputs(self.loop, self.inputs)
-        outputs = self.op.running(loop, self.names).make_node(*inputs).outputs
+        tensors = dict(zip(self.loop.operands, self.inputs, strict=True))
+        outputs = apply_kernel(self.op, self.loop, tensors, self.names).outputs
         return {
             old: new.dimshuffle(["x"] * old.ndim)
             if new.ndim < old.ndim
@@ -165,6 +175,17 @@ class _Fusion:
 
 def _is_elementwise(node: Apply) -> bool:
     return is_fusable(node) or is_open_kernel(node)
+
+
+def _same_length(variables: Sequence[Variable], axis: int) -> set[Variable]:
+    """Those of `variables` and of their elementwise ancestors that run along `axis`."""
+    found, pending = set(), list(variables)
+    while pending:
+        if (var := pending.pop()) not in found and not var.type.broadcastable[axis]:
+            found.add(var)
+            if var.owner and _is_elementwise(var.owner):
+                pending += var.owner.inputs
+    return found
 
 
 def _pattern(node: Apply) -> tuple[bool, ...]:

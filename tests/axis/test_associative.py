@@ -168,3 +168,11 @@ def test_more_than_two_to_the_31_elements_on_the_gpu():
     rows = pt.matrix("rows", dtype="uint8")
     sums = pytensor.function([rows], ss.associative_reduce(pt.add, 0, rows), mode=mode)
     assert bool((sums(cupy.broadcast_to(ones[:, None], (size, 2))) == 2).all())
+
+
+def test_a_state_that_decays_has_no_floor(mode):
+    a, zeros = pt.fvector("a"), np.zeros(300, "float32")
+    got = run(ss.linear_recurrence(a, zeros, np.float32(1e30)), {a: zeros + np.float32(0.1)}, mode)
+    exact = 1e30 * 0.1 ** np.arange(1, 301)
+    close(got[:37], exact[:37], rtol=1e-5)
+    assert (got <= 1.001 * exact + 1e-45).all()

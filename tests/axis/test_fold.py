@@ -190,3 +190,9 @@ def test_lengths_that_do_not_match_raise(mode, shapes):
     function = pytensor.function([a, b, init], ss.linear_recurrence(a, b, init), mode=mode)
     with pytest.raises(ValueError, match="lengths that do not match"):
         function(*map(np.ones, shapes))
+
+
+def test_the_length_of_a_filled_array_counts_too():
+    x, n = pt.dvector("x"), pt.lscalar("n")
+    with pytest.raises(ValueError, match="lengths that do not match"):
+        run(ss.linear_recurrence(pt.full((n,), 0.5), x), {n: 2, x: np.ones(6)})

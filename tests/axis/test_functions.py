@@ -82,6 +82,7 @@ def test_empty_rows(mode):
         total, mean, variance, *empty = run(outputs, {x: np.zeros((2, 0))}, mode)
     close([total, mean, variance], [[-INF] * 2, [NAN] * 2, [NAN] * 2])
     assert [array.shape for array in empty] == [(2, 0)] * 2
+    assert run(outputs[0], {x: np.zeros((0, 200_000))}, mode).shape == (0,)
 
 
 def test_the_online_fold_agrees_with_the_parallel_reduction(mode):

@@ -102,3 +102,15 @@ def test_explain_says_how_the_steps_run():
     )
     assert "along axis 1: reassociated, carrying 1 values; outputs for each row: 0" in text
     assert "along axis 0 in reverse: in order, carrying 1 values; outputs for each row: 1" in text
+
+
+def test_a_rows_result_may_meet_an_array_of_another_length(kernel_mode):
+    n = X.shape[0]
+    outputs = [
+        Y - ss.mean_var(X)[0][:, None],
+        ss.special.logsumexp(pt.zeros((n,), "float64")) + Y[0],
+    ]
+    x, y = VALUES[0], VALUES[1, :, :7]
+    centred, shifted = compile_(outputs, kernel_mode)(x, y)
+    close(centred, y - x.mean(1, keepdims=True), rtol=1e-11)
+    close(shifted, np.log(5) + y[0])

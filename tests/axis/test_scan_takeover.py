@@ -100,7 +100,7 @@ def test_n_steps_is_checked(mode):
     function = pytensor.function([x, n], totals, mode=mode)
     assert function([1.0, 2.0, 4.0], 2).tolist() == [1, 3]
     assert function([1.0, 2.0, 4.0], 0).shape == (0,)
-    with pytest.raises(ValueError, match="`n_steps` of scan"):
+    with pytest.raises(ValueError, match="lengths that do not match"):
         function([1.0, 2.0, 4.0], 4)
 
 
@@ -165,3 +165,37 @@ def test_pymc_garch():
     assert "Scan" not in ss.explain(function)
     for pair in zip(function(point), complex_step(exact, point), strict=True):
         close(*pair, rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("step", "a", "u", "expected"),
+    [
+        (lambda u, h, a: a * h + a * u, 2, [1, 1], [2, 6]),
+        (lambda u, h, a: pt.logaddexp(h, a) * u, 0, [1, 1], np.log([2, 3])),
+        (lambda u, h, a: h + pt.log(pt.exp(a) + pt.exp(u)), 900, [0, 0], [900, 1800]),
+        (lambda u, h, a: h + pt.log(1 + a + u), 1e-20, [1e-20, 0], [2e-20, 3e-20]),
+        (lambda u, h, a: h + pt.log(pt.exp(u)) + a, 0, [1, 800], [1, 801]),
+        (lambda u, h, a: pt.zeros_like(h) + u / u * a, 3, [0, 1], [3, 3]),
+    ],
+)
+def test_a_step_is_simplified_and_stabilised_as_pytensor_does_it(step, a, u, expected):
+    trace = scan(step, V, pt.zeros((), "float64"), W[0])
+    assert not has_scan([trace])
+    close(run(trace, {V: np.float64(u), W: np.float64([a])}), expected)
+
+
+def test_derivatives_that_scan_has():
+    a, n, zero = pt.dscalar("a"), pt.lscalar("n"), pt.zeros((), "float64")
+    powers = scan(lambda u, h: n * h + u, V, zero)
+    tangent = pytensor.gradient.pushforward(powers, V, W, use_op_pushforward=True)
+    # `iv` has no derivative in its order, but `a` does not reach that.
+    bessel, _ = scan(lambda u, h, order: (h * a + pt.iv(order, u), order + 1), V, [a, zero])
+    outputs = [pt.grad(powers.sum(), n), tangent, pt.grad(bessel[0], a)]
+    slope, tangent, square = run(outputs, {V: [1.0, 2, 3], W: [1.0, 0, 0], n: 2, a: 1.5})
+    assert (slope, tangent.tolist(), square) == (1 + 4 + 2, [1, 2, 4], 3)
+
+
+def test_a_loop_of_no_steps_has_no_last():
+    last = scan(lambda u, h: h + u, V, pt.zeros((), "float64"))[-1]
+    with pytest.raises(IndexError, match="no last step"):
+        run(last, {V: np.zeros(0)})

@@ -106,7 +106,7 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
 
     def is_scarce(across: int) -> bool:
         """Whether a block for every `across` rows would leave many multiprocessors without one."""
-        return rows < MIN_OCCUPIED * multiprocessors * across
+        return 0 < rows < MIN_OCCUPIED * multiprocessors * across
 
     most = min(_floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes)), MAX_THREADS)
     is_light = traits.cost <= MAX_LIGHT_COST and traits.summary_bytes <= MAX_LIGHT_BYTES
