@@ -24,7 +24,7 @@ def test_every_promise_names_a_test_that_exists():
 
 
 def test_the_stated_limits_are_those_enforced():
-    section = (DOCS / "loops.md").read_text().partition("## Limits")[2]
-    stated = re.findall(r"^\| [^|]+ \| (\d+) \|$", section, re.MULTILINE)
+    section = (DOCS / "loops.md").read_text().partition("| Limit | At most |")[2]
+    stated = re.findall(r"^\| [^|]+ \| (\d+) \|$", section.partition("\n\n")[0], re.MULTILINE)
     enforced = capacity.MAX_STATE_SIZE, capacity.MAX_NESTING_DEPTH, capacity.MAX_DERIVATIVE_ORDER
     assert tuple(map(int, stated)) == enforced
