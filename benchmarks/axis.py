@@ -15,6 +15,9 @@ from benchmarks.harness import Applied, Build, Call, Workload, compiled, jitted,
 
 type Shape = tuple[int, int]
 
+#: With more, one call of `pytensor.scan` takes many seconds.
+MAX_SCAN_STEPS = 10**6
+
 
 def in_torch(function: Callable[..., Any], *values: np.ndarray, compiles: bool = True) -> Build:
     def build() -> Call:
@@ -83,8 +86,9 @@ def recurrence(shape: Shape, axis: int = 1, *, gpu: bool = False) -> Workload:
             "scalarscan": compiled(inputs, ours, values, ss.mode("cpu")),
             "np.add, as the floor": lambda: lambda: [np.add(*values)][:0],
             "hand-written Numba": lambda: partial(by_hand, *values),
-            "pytensor.scan, NUMBA": compiled(inputs, scan, values, "NUMBA"),
         }
+        if shape[axis] <= MAX_SCAN_STEPS:
+            contenders["pytensor.scan, NUMBA"] = compiled(inputs, scan, values, "NUMBA")
     contenders["JAX"] = jitted(jax_scan, *values)
     title = f"recurrence {shape}{' along axis 0' * (axis == 0)}"
     return Workload(title, values[0].size, contenders, expected, rtol=1e-5, atol=1e-5)

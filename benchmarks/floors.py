@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from pytensor.compile import Function
 from pytensor.tensor.elemwise import DimShuffle
 
 from benchmarks.harness import Applied, Call, Workload, timed, to_numpy
 from scalarscan._compat import Apply, Graph, ps
+from scalarscan.ops.algebra import is_constant
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import walk
@@ -57,14 +59,25 @@ def _copy_rate(moved: int, gpu: bool) -> float:
     return 2 * source.nbytes / _best_seconds(lambda: (cupy.copyto(target, source), wait()))
 
 
-def _cpu_operation_rate(n: int = 512) -> float:
-    """Multiply-adds in a second on one core, in a float64 matrix product."""
-    a = np.random.default_rng(0).random((n, n))
-    return n**3 / _best_seconds(lambda: a @ a)
+@numba.njit(fastmath=True)
+def _multiply_adds(x: np.ndarray, repeats: int) -> None:
+    """Twelve for each element, in four short chains, which keeps every unit busy."""
+    for _ in range(repeats):
+        for i in range(len(x)):
+            v = x[i]
+            a, b, c, d = v * v + 0.1, v * 0.3 + 0.2, v * 0.2 + 0.3, v * 0.1 + 0.4
+            a, b, c, d = a * b + 0.1, b * c + 0.1, c * d + 0.1, d * v + 0.1
+            x[i] = (a * b + c) * (c * d + a) + (b * d + 0.1)
+
+
+def _cpu_operation_rate(size: int = 2048, repeats: int = 200) -> float:
+    """Multiply-adds in a second on one core, in float64, on data in the nearest cache."""
+    x = np.random.default_rng(0).random(size) / 4
+    return 12 * size * repeats / _best_seconds(lambda: _multiply_adds(x, repeats))
 
 
 def _gpu_operation_rate(size: int = 2**22, steps: int = 4096) -> float:
-    """The same in a plain loop, since a matrix product would use units that kernels do not."""
+    """The same on the GPU. A matrix product would use units that kernels do not."""
     import cupy
 
     body = f"double a = x, b = x; for (int n = 0; n < {steps}; ++n) b = fma(b, a, a); y = b;"
@@ -90,8 +103,8 @@ def _source(var: Any) -> Any:
 def operations_per_element(call: Applied) -> float | None:
     """The mean number of float64 multiplications for an element, found by interpreting some.
 
-    A division counts as one. Work that all elements share counts as none, and so do additions,
-    which may have units of their own.
+    A division counts as one. Work that all elements share counts as none, and so do additions
+    and doublings, which may have units of their own.
     """
     if (kernel := only_kernel(call)) is None:
         return None
@@ -132,7 +145,10 @@ class _Counter:
         op.perform(node, [x.value for x in operands], cells)
         varies = any(x.varies for x in operands)
         if varies and node.outputs[0].dtype == "float64":
-            self.operations += _operations(op)
+            doubles = isinstance(op, ps.Mul | MulAdd) and any(
+                is_constant(x, 2) for x in node.inputs[:2]
+            )
+            self.operations += 0 if doubles else _operations(op)
         return [_Number(value, varies) for [value] in cells]
 
 

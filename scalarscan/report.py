@@ -63,6 +63,10 @@ def _tally(names: list[str] | tuple[str, ...]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
 
 
+def _values(count: int) -> str:
+    return f"{count} value{'s' * (count != 1)}"
+
+
 def _describe_kernel(number: int, node: Apply) -> list[str]:
     op = node.op
     target, slow = op.describe(node)
@@ -77,11 +81,11 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
     if isinstance(op, AxisKernel):
         order = "reassociated" if op.recurrence.summary else "in order"
         lines.append(
-            f"  along axis {op.axis}{' in reverse' * op.reverse}: {order}, carrying {op.n_state} "
-            f"values; outputs for each row: {rows}"
+            f"  along axis {op.axis}{' in reverse' * op.reverse}: {order}, carrying "
+            f"{_values(op.n_state)}; outputs for each row: {rows}"
         )
     lines += [
-        f"  loop: {each.name}, carrying {each.n_state} values"
+        f"  loop: {each.name}, carrying {_values(each.n_state)}"
         for each in inner
         if isinstance(each, ScalarLoop)
     ]

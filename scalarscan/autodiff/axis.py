@@ -4,24 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-from pytensor import config
 from pytensor.gradient import (
     DisconnectedType,
     grad_not_implemented,
-    grad_undefined,
     pushforward_through_pullback,
 )
 from pytensor.graph.null_type import NullType
 from pytensor.graph.replace import _vectorize_node, graph_replace
 from pytensor.tensor import atleast_Nd
 
-from scalarscan._compat import Apply, Variable, ancestors, ps
+from scalarscan._compat import Apply, Variable, ps
 from scalarscan.autodiff.adjoints import adjoints
 from scalarscan.autodiff.pullback import missing_derivative
 from scalarscan.ops.affine import affine_summary
 from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.block import Block
+from scalarscan.ops.elemwise import integer_gradient
 from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
 from scalarscan.ops.recurrence import Recurrence, Role, Summary
@@ -63,7 +62,7 @@ class AxisLoop(AxisKernel):
         terms: dict[int, Variable] = {}
         for i, var in enumerate(inputs):
             if not is_float(var.dtype):
-                terms[i] = _integer_gradient(self, i, var)
+                terms[i] = integer_gradient(self, i, var)
             elif reason := _missing_derivative(self.recurrence, i):
                 terms[i] = grad_not_implemented(self, i, var, f"In its body, {reason}.")
 
@@ -206,10 +205,3 @@ def _missing_derivative(loop: Recurrence, operand: int) -> str | None:
         missing_derivative(block, i, floats) for i in directions if is_float(leaves[i].dtype)
     )
     return next(filter(None, reasons), None) if floats else None
-
-
-def _integer_gradient(op: AxisLoop, i: int, var: Variable) -> Variable:
-    if any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var])):
-        return var.zeros_like(dtype=config.floatX)
-    remedy = "Cast it to a float outside the loop to differentiate with respect to it."
-    return grad_undefined(op, i, var, f"It is {var.dtype}. {remedy}")

@@ -28,7 +28,7 @@ def _expand_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
         case Derivative():
             return inline(expansion(op), inputs)
         case Block() | ps.Composite():
-            return inline(_merge_derivatives(op.fgraph), inputs, _expand_node)
+            return inline(merge_scalar_derivatives(op.fgraph), inputs, _expand_node)
         case Converge():
             return _expand_since(inputs, converge_as_loop(op, node, inputs, Tangents(), ()))
         case UpstreamLoop():
@@ -41,14 +41,14 @@ def _expand_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
         case Chain():
             zero = constant(0, inputs[0].dtype)
             return [call(ps.switch, call(ps.eq, inputs[0], zero), zero, call(ps.mul, *inputs))]
-    return rebuild_nested(node, inputs, _expand_node, _merge_derivatives)
+    return rebuild_nested(node, inputs, _expand_node, merge_scalar_derivatives)
 
 
 def _expand_since(inputs: list[Variable], outputs: list[Variable]) -> list[Variable]:
     return substitute(outputs, {var: var for var in inputs}, _expand_node)
 
 
-def _merge_derivatives(graph: Graph) -> Graph:
+def merge_scalar_derivatives(graph: Graph) -> Graph:
     """Give the value and the derivatives of an Op at the same inputs one node."""
     merged = {
         node: (op, positions)
@@ -81,7 +81,7 @@ def expansion(op: Derivative) -> Graph:
     else:
         values, aliases = d.propagate(freeze(inputs, apply(op.base, *inputs)), inputs, orders), {}
     outputs = substitute([d.or_zero(values[j], order) for order, j in op.slots], aliases)
-    return expand(_merge_derivatives(freeze(inputs, outputs)))
+    return expand(merge_scalar_derivatives(freeze(inputs, outputs)))
 
 
 def _with_given_partials(

@@ -8,8 +8,9 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend.axis import Binary, associative_scan, combine_from
+from scalarscan.frontend.floats import float_dtype
 from scalarscan.frontend.rows import Rows
-from scalarscan.frontend.trace import Trace, float_dtype
+from scalarscan.frontend.trace import Trace
 from scalarscan.ops.recurrence import Role
 
 

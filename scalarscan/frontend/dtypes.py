@@ -14,9 +14,15 @@ from pytensor import config
 from scalarscan._compat import Apply, Constant, Variable, ps
 from scalarscan.ops.algebra import call, cast, op_of
 from scalarscan.ops.base import BodyOp
+from scalarscan.ops.block import Block
+from scalarscan.ops.branch import Branch
+from scalarscan.ops.graph import inline, known_with
 from scalarscan.ops.primitives import ARITHMETIC, TRANSCENDENTAL, Dtypes, is_float
 
-_FLOAT_FUNCTIONS = (ARITHMETIC | TRANSCENDENTAL) - {ps.PolyGamma}
+_FLOAT_FUNCTIONS = (ARITHMETIC | TRANSCENDENTAL) - {ps.PolyGamma} | {ps.Cast}
+_SAME_IN_FLOATS = (
+    ps.Add, ps.Sub, ps.Mul, ps.Pow, ps.Neg, ps.Abs, ps.Maximum, ps.Minimum, ps.Clip, ps.Switch,
+)  # fmt: skip
 
 
 class Kind(NamedTuple):
@@ -80,8 +86,20 @@ def convert(var: Variable, kind: Kind, dtype: str, op: ps.ScalarOp, result: str)
 @lru_cache(maxsize=1024)
 def _as_float(var: Variable) -> Variable:
     """A weak integer computed in floats, in which ``2**-i`` is not 0 and ``2**i`` does not wrap."""
-    if isinstance(op_of(var), ps.Add | ps.Sub | ps.Mul | ps.Neg | ps.Pow):
-        return call(var.owner.op, *map(_as_float, var.owner.inputs))
+    op = op_of(var)
+    if type(op) is Block:
+        return _as_float(inline(op.fgraph, var.owner.inputs)[var.index])
+    if isinstance(op, Branch):
+        pred, *args = var.owner.inputs
+        if_true, if_false = ([_as_float(inline(arm, args)[var.index])] for arm in op.arms)
+        return op.build(pred, if_true, if_false, known_with(args))[0]
+    if isinstance(op, _SAME_IN_FLOATS):
+        flags = var.owner.inputs[: isinstance(op, ps.Switch)]
+        operands = var.owner.inputs[len(flags) :]
+        floats = list(map(_as_float, operands))
+        # Sums and choices of plain integers stay exact in int64.
+        if isinstance(op, ps.Mul | ps.Pow) or floats != [cast(x, "float64") for x in operands]:
+            return call(op, *flags, *floats)
     return cast(var, "float64")
 
 

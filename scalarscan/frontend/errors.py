@@ -43,12 +43,24 @@ def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
                 f"{role} uses a symbolic value as a Python number, as `math.exp`, `range` and list "
                 "indices do. Use the pytensor.tensor function, or a nested ss.fori_loop."
             ) from error
+        if "does not support iteration" in str(error):
+            raise TypeError(
+                f"{role} unpacks a single value. A list is one array: use a tuple for a state of "
+                "several values."
+            ) from error
         raise
     except IndexError as error:
         if isinstance(error, np.exceptions.AxisError) or "0-dimensional" in str(error):
             raise TypeError(f"{role} indexes a scalar, or uses its axes. {ONE_ELEMENT}") from error
         if "only integers" in str(error):
             raise TypeError(f"{role} indexes an array with a tensor. {ONE_ELEMENT}") from error
+        raise
+    except ValueError as error:
+        if "setting an array element with a sequence" in str(error):
+            raise TypeError(
+                f"{role} passes a symbolic value to NumPy. Use the pytensor.tensor function, such "
+                "as pt.where for np.where."
+            ) from error
         raise
 
 

@@ -10,14 +10,14 @@ from scalarscan._compat import Variable
 from scalarscan.autodiff.derivative import Derivative
 from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.functions import custom_derivative
-from scalarscan.frontend.loops import (
+from scalarscan.frontend.loops import while_loop
+from scalarscan.frontend.options import (
     OnMaxSteps,
     check_on_max_steps,
     exhaustion_message,
     guard,
     integer,
     tolerances,
-    while_loop,
 )
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.block import Block

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from scalarscan import special
 from scalarscan._compat import Apply, UpstreamLoop, Variable, ps
-from scalarscan.frontend.trace import TracedFunction
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.integration.logarithms import as_probability
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.loop import ScalarLoop

@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import equal_computations
 
 from scalarscan._compat import Apply, Variable, ps
-from scalarscan.frontend.trace import TracedFunction
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.integration.patterns import complemented, inside, operands, terms, uncast
 from scalarscan.ops.elemwise import LoopElemwise
 from scalarscan.special import beta, gamma

@@ -130,6 +130,3 @@ class AxisKernel(Kernel):
                 emit(state, at, Role.ELEMENT)
         for cell, output, summed in zip(storage, outputs, self.summed, strict=True):
             cell[0] = np.asarray(output.sum(dtype="float64"), output.dtype) if summed else output
-
-    def __str__(self) -> str:
-        return f"{type(self).__name__}{{axis={self.axis}{', reverse' * self.reverse}}}"

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor import config
 from pytensor.assumptions import UNIT_MAGNITUDE, FactState, register_assumption
 from pytensor.gradient import grad_undefined
+from pytensor.graph.op import Op
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.type import TensorType
 
@@ -30,16 +31,10 @@ class LoopElemwise(Elemwise):
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
     ) -> list[Variable]:
         terms = super().pullback(inputs, outputs, grads)
-        for i, var in enumerate(inputs):
-            if is_float(var.dtype):
-                continue
-            if any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var])):
-                # A step function of floats, such as a predicate, must not void their gradient.
-                terms[i] = var.zeros_like(dtype=config.floatX)
-            else:
-                remedy = "Cast it to a float outside the loop to differentiate with respect to it."
-                terms[i] = grad_undefined(self, i, var, f"It is {var.dtype}. {remedy}")
-        return terms
+        return [
+            terms[i] if is_float(var.dtype) else integer_gradient(self, i, var)
+            for i, var in enumerate(inputs)
+        ]
 
     def _bgrad(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
@@ -65,6 +60,15 @@ class LoopElemwise(Elemwise):
 
     def __str__(self) -> str:
         return str(self.scalar_op)
+
+
+def integer_gradient(op: Op, i: int, var: Variable) -> Variable:
+    """The gradient of one of our loops in its integer or boolean input `i`."""
+    if any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var])):
+        # A step function of floats, such as a predicate, must not void their gradient.
+        return var.zeros_like(dtype=config.floatX)
+    remedy = "Cast it to a float outside the loop to differentiate with respect to it."
+    return grad_undefined(op, i, var, f"It is {var.dtype}. {remedy}")
 
 
 @register_assumption(UNIT_MAGNITUDE, LoopElemwise)

@@ -39,6 +39,10 @@ class Kernel(Op, HasMultipleInnerGraph):
         self.ndim = ndim
         self.sources = tuple(sources)
 
+    def __init_subclass__(cls) -> None:
+        if "__props__" in vars(cls):  # Which would have it print whole graphs.
+            cls.__str__ = Kernel.__str__  # type: ignore[method-assign]
+
     @classmethod
     def like(cls, other: "Kernel", fgraph: Graph | None = None) -> Self:
         return cls(fgraph or other.fgraph, other.summed, other.ndim, other.sources)

@@ -8,7 +8,7 @@ from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.rewriting.db import SequenceDB
 
 from scalarscan.autodiff import expand
-from scalarscan.autodiff.expand import _merge_derivatives
+from scalarscan.autodiff.expand import merge_scalar_derivatives
 from scalarscan.ops.prune import prune
 from scalarscan.rewrites.axis import (
     lazy_step,
@@ -47,7 +47,7 @@ rewrites.register(
 )
 rewrites.register(
     "scalarscan_axis_merge",
-    on_kernels(_merge_derivatives, is_open_axis_kernel),
+    on_kernels(merge_scalar_derivatives, is_open_axis_kernel),
     *OPTIONAL,
     position=0.8,
 )

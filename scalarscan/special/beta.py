@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative
-from scalarscan.frontend.trace import traced_once
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special.beta_regions import beta_tail, swap_if
 from scalarscan.special.common import in_float64, undefined
 
@@ -157,31 +157,31 @@ def _log_curvature(slope: Variable, a: Variable, b: Variable, x: Variable, y: Va
     return pt.switch(pt.isinf(slope), limit, _density_slope(slope, a, b, x, y) - slope * slope)
 
 
-@traced_once
+@TracedFunction
 def _probability(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
     return _with_slope(_value_and_density, _density_slope)(a, b, x, y)[0]
 
 
-@traced_once
+@TracedFunction
 def _log_probability(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
     return _with_slope(_log_and_slope, _log_curvature)(a, b, x, y)[0]
 
 
-@traced_once
+@TracedFunction
 def _betainc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _probability(a, b, x, 1 - x)
 
 
-@traced_once
+@TracedFunction
 def _betaincc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _probability(b, a, 1 - x, x)
 
 
-@traced_once
+@TracedFunction
 def _log_betainc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _log_probability(a, b, x, 1 - x)
 
 
-@traced_once
+@TracedFunction
 def _log_betaincc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _log_probability(b, a, 1 - x, x)

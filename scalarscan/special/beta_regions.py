@@ -19,7 +19,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, converge, custom_derivative, fori_loop
-from scalarscan.frontend.trace import traced_once
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special import coefficients
 from scalarscan.special.beta_coefficients import UNIFORM, UNIFORM_MAX_DEVIATIONS, UNIFORM_MIN_SIZE
 from scalarscan.special.common import polynomial, stirling_error
@@ -231,7 +231,7 @@ def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
     return Tail(exponent, factor, is_upper, front, front / factor)
 
 
-@traced_once
+@TracedFunction
 def beta_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> Tail:
     """For finite shapes that are not negative or both 0, and positive x and y that sum to 1."""
     gap = _gap(a, b, x, y)

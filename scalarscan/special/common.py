@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import custom_derivative
-from scalarscan.frontend.trace import float_dtype
+from scalarscan.frontend.floats import float_dtype
 from scalarscan.ops.primitives import Polynomial
 from scalarscan.ops.tensors import elemwise
 from scalarscan.special import coefficients

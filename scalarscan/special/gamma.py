@@ -20,7 +20,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, converge, custom_derivative
-from scalarscan.frontend.trace import traced_once
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special import coefficients
 from scalarscan.special.coefficients import LARGE_K
 from scalarscan.special.common import (
@@ -161,7 +161,7 @@ def _away_from_centre(k: Variable, x: Variable) -> _Tail:
     return _Tail(_log_poisson(k, x), factor, is_upper, pt.switch(is_upper, 1, k) / total)
 
 
-@traced_once
+@TracedFunction
 def gamma_tail(k: Variable, x: Variable) -> _Tail:
     """For finite ``k >= 0`` and finite ``x > 0``."""
     return cond(
@@ -181,7 +181,7 @@ def _at_edge(k: Variable, x: Variable, at_zero: Any, at_infinity: Any) -> Variab
     return pt.switch((k > 0) & (x >= 0) & (x < np.inf), at_zero, other)
 
 
-@traced_once
+@TracedFunction
 def _density(k: Variable, x: Variable) -> Variable:
     """The derivative of P in x."""
 
@@ -205,14 +205,14 @@ def _probability(k: Variable, x: Variable, upper: bool) -> Variable:
     return cond(_is_interior(k, x), inside, lambda: _at_edge(k, x, float(upper), float(not upper)))
 
 
-@traced_once
+@TracedFunction
 def _gammainc(k: Variable, x: Variable) -> Variable:
     return custom_derivative(
         lambda k, x: _probability(k, x, upper=False), None, lambda p, k, x: _density(k, x)
     )(k, x)
 
 
-@traced_once
+@TracedFunction
 def _gammaincc(k: Variable, x: Variable) -> Variable:
     return custom_derivative(
         lambda k, x: _probability(k, x, upper=True), None, lambda q, k, x: -_density(k, x)
@@ -252,11 +252,11 @@ def _log_probability(k: Variable, x: Variable, upper: bool) -> Variable:
     return custom_derivative(lambda k, x: _log_and_slope(k, x, upper), None, in_x)(k, x)[0]
 
 
-@traced_once
+@TracedFunction
 def _log_gammainc(k: Variable, x: Variable) -> Variable:
     return _log_probability(k, x, upper=False)
 
 
-@traced_once
+@TracedFunction
 def _log_gammaincc(k: Variable, x: Variable) -> Variable:
     return _log_probability(k, x, upper=True)

@@ -21,7 +21,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative, fori_loop
-from scalarscan.frontend.trace import traced_once
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special.common import in_float64, undefined, without_derivatives
 from scalarscan.special.hypergeometric_routes import Arguments, distance_to_pole, search
 
@@ -46,7 +46,7 @@ def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
     return in_float64(_hyp2f1, a, b, c, z)
 
 
-@traced_once
+@TracedFunction
 def _shifted(a: Variable, b: Variable, c: Variable, z: Variable, k: Variable) -> Variable:
     """F(a + k, b + k; c + k; z)"""
 
@@ -95,12 +95,12 @@ def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, k: int) -> 
     return value(a, b, c, _isolated(z, pt.eq(z, 0) | pt.eq(z, 1) | pt.isinf(z)))
 
 
-@traced_once
+@TracedFunction
 def _hyp2f1(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
     return _with_slopes(a, b, c, z, 0)
 
 
-@traced_once
+@TracedFunction
 def hyp2f1_or_polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
     """F, and beyond z = 1 the polynomial that it is for some a and b, as PyTensor's is."""
     degrees = [pt.switch(pt.eq(distance_to_pole(p), 0), -p, np.inf) for p in (a, b)]

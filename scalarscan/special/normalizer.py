@@ -15,8 +15,9 @@ from scalarscan._compat import Variable
 from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.frontend.axis import combine_from
 from scalarscan.frontend.cumulative import checked_input
+from scalarscan.frontend.floats import float_dtype
 from scalarscan.frontend.rows import Rows
-from scalarscan.frontend.trace import Trace, float_dtype
+from scalarscan.frontend.trace import Trace
 from scalarscan.ops.primitives import chain
 from scalarscan.ops.recurrence import Role
 from scalarscan.ops.tensors import elemwise

@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative, while_loop
-from scalarscan.frontend.trace import traced_once
+from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special.beta import TINY, density_at_zero
 from scalarscan.special.beta_regions import beta_tail, swap_if
 from scalarscan.special.common import in_float64, undefined
@@ -132,7 +132,7 @@ def _solve_gamma(k: Variable, p: Variable, q: Variable) -> Variable:
     )
 
 
-@traced_once
+@TracedFunction
 @custom_derivative  # Kept whole, so that all its derivatives come from one copy of the loops.
 def _gamma_slopes(x: Variable, k: Variable, p: Variable, q: Variable) -> tuple[Variable, Variable]:
     """The derivatives of the quantile x in k and in p."""
@@ -160,12 +160,12 @@ def _gamma_quantile(k: Variable, probability: Variable, upper: bool) -> Variable
     )(k, probability)
 
 
-@traced_once
+@TracedFunction
 def _gammaincinv(k: Variable, p: Variable) -> Variable:
     return _gamma_quantile(k, p, upper=False)
 
 
-@traced_once
+@TracedFunction
 def _gammainccinv(k: Variable, q: Variable) -> Variable:
     return _gamma_quantile(k, q, upper=True)
 
@@ -201,7 +201,7 @@ def _solve_beta(a: Variable, b: Variable, p: Variable) -> tuple[Variable, Variab
     return _from_odds(cond(is_interior, inside, edge))
 
 
-@traced_once
+@TracedFunction
 @custom_derivative  # As for the gamma.
 def _beta_slopes(
     x: Variable, y: Variable, a: Variable, b: Variable, p: Variable
@@ -221,7 +221,7 @@ def _beta_slopes(
     return cond((x > 0) & (y > 0), inside, edge)
 
 
-@traced_once
+@TracedFunction
 def _betaincinv(a: Variable, b: Variable, p: Variable) -> Variable:
     def partial(i: int) -> Callable[..., tuple[Variable, Variable]]:
         def slopes(point: tuple[Variable, Variable], *args: Variable) -> tuple[Variable, Variable]:

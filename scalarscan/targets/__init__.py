@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import GraphRewriter
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
@@ -10,6 +11,7 @@ from scalarscan.rewrites.axis import plain_products
 from scalarscan.rewrites.axis_fuse import fuse_into_axis_kernels
 from scalarscan.rewrites.fuse import elemwise_as_kernels
 from scalarscan.rewrites.kernels import is_open, is_open_axis_kernel, replace_kernels
+from scalarscan.targets.cuda.resident import note_in_place_updates
 
 
 def _lowering(elementwise: str, along_axis: str) -> GraphRewriter:
@@ -21,6 +23,9 @@ def _lowering(elementwise: str, along_axis: str) -> GraphRewriter:
 
     return replace_kernels(lower, is_open)
 
+
+# From the import on, as a function compiled before any for the GPU may overwrite what that reads.
+optdb.register("scalarscan_note_updates", note_in_place_updates, "fast_run", "inplace", position=50)
 
 # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
 rewrites.register("scalarscan_cuda_elemwise", elemwise_as_kernels, position=2.5)

@@ -100,8 +100,8 @@ def test_explain_says_how_the_steps_run():
     text = ss.explain(
         compile_([ss.cumsum(X), ss.fold(pt.maximum, 0, Y, axis=0, reverse=True)], None)
     )
-    assert "along axis 1: reassociated, carrying 1 values; outputs for each row: 0" in text
-    assert "along axis 0 in reverse: in order, carrying 1 values; outputs for each row: 1" in text
+    assert "along axis 1: reassociated, carrying 1 value; outputs for each row: 0" in text
+    assert "along axis 0 in reverse: in order, carrying 1 value; outputs for each row: 1" in text
 
 
 def test_a_rows_result_may_meet_an_array_of_another_length(kernel_mode):

@@ -76,3 +76,21 @@ def test_weak_values_follow_floatx_only_if_they_meet_no_float():
 def test_weak_integers_that_meet_a_float_are_computed_as_floats(mode):
     body = lambda i, s: (s[0] + 2**-i, s[1] + 1 / 2**i)  # noqa: E731
     close(run(ss.fori_loop(0, 70, body, (x64, x64)), {x64: [0.0]}, mode), [[2], [2]])
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize(
+    ("lower", "upper", "ours", "python"),
+    [
+        (0, 5, lambda i: pt.switch(i > 0, 2**-i, 1), lambda i: 2**-i),
+        (0, 5, lambda i: ss.cond(i > 0, lambda: 2**-i, lambda: 1), lambda i: 2**-i),
+        (0, 5, lambda i: abs((-2) ** -i), lambda i: 2**-i),
+        (0, 5, lambda i: (2**-i).astype("float64"), lambda i: 2**-i),
+        (0, 70, lambda i: pt.minimum(2**i, 1000), lambda i: min(2**i, 1000)),
+        (2**60, 2**60 + 5, lambda i: 3 * (i - 2**60), lambda i: 3 * (i - 2**60)),
+    ],
+)
+def test_arithmetic_on_the_counter_that_meets_a_float_is_pythons(lower, upper, ours, python):
+    x = pt.dvector("x")
+    total = ss.fori_loop(lower, upper, lambda i, s: s + x * ours(i), 0.0)
+    close(run(total, {x: [1.0]}, ss.mode("scan")), [sum(map(python, range(lower, upper)))])

@@ -101,3 +101,13 @@ def test_other_errors_of_a_body_pass_unchanged_and_leave_no_trace():
     constant = pt.constant(2.0, dtype="float64")
     y = ss.fori_loop(0, 3, lambda i, s: s * constant, pt.fvector())
     assert y.dtype == "float64"
+
+
+def test_mistakes_with_lists_numpy_and_no_limit_name_the_remedy():
+    x = pt.dvector("x")
+    with pytest.raises(TypeError, match="use a tuple"):
+        ss.fori_loop(0, 2, lambda i, s: [*s], [0, 1])
+    with pytest.raises(TypeError, match=r"pt\.where for np\.where"):
+        ss.fori_loop(0, 2, lambda i, s: np.where(s > 0, s, 0), x)
+    with pytest.raises(TypeError, match=r"sys\.maxsize"):
+        ss.while_loop(lambda s: s < 1, lambda s: s + 1, x, max_steps=None)

@@ -183,3 +183,9 @@ class TestRunningOutOfSteps:
         y = ss.while_loop(lambda n: n > 0, lambda n: n - 1, self.limit, max_steps=3)
         with pytest.raises(RuntimeError, match="max_steps"):
             run(y, {self.limit: [2, 4]}, mode)
+
+
+def test_max_steps_may_be_as_large_as_uint64():
+    x = pt.dvector("x")
+    result = ss.while_loop(lambda s: s < 100, lambda s: s + 1, x, max_steps=2**64 - 1)
+    assert run(result, {x: [0.5]}).tolist() == [100.5]

@@ -1,5 +1,7 @@
 """Whole graphs under `ss.mode("cuda")`: what stays on the device, and what travels."""
 
+import pickle
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -143,6 +145,20 @@ def test_a_scatter_of_long_runs_has_the_same_bits_in_every_call(cupy):
     close(first, np.bincount(targets, terms, 50), rtol=1e-11)
     close(function(targets, terms), first, rtol=0)
     close(function(targets[:0], terms[:0]), np.zeros(50))
+
+
+def test_floats_are_added_to_integers_one_by_one(cupy):
+    n, x = pt.lvector("n"), pt.dvector("x")
+    function = pytensor.function([n, x], n[[0, 0, 1]].inc(x), mode=ss.mode("cuda"))
+    assert function([10, 10], [-0.5] * 3).tolist() == [8, 9]
+
+
+def test_a_shared_variable_that_was_on_the_device_pickles_as_pytensors(cupy):
+    weights = pytensor.shared(np.ones(50))
+    assert pytensor.function([], weights.sum(), mode=ss.mode("cuda"))() == 50
+    stored = pickle.dumps(weights)
+    assert b"scalarscan" not in stored
+    close(pickle.loads(stored).get_value(), np.ones(50))
 
 
 def test_a_check_reads_back_only_its_condition(cupy):

@@ -12,18 +12,21 @@ from scalarscan.ops.recurrence import reading
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block
 from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Operand
-from scalarscan.targets.cpu.group import Frame, Group
+from scalarscan.targets.cpu.frame import Frame
+from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import INT32, POINTER, Value, int64
 from scalarscan.targets.cpu.machine import TILE, host
 from scalarscan.targets.cpu.tiles import EVERY_LANE
-from scalarscan.targets.stages import Stages
+from scalarscan.targets.stages import Stages, cost_of
 
 #: Registers for each value. Independent rows, or pairs of a row, hide the latency of a step.
 REGISTERS_ACROSS_ROWS = 2
 REGISTERS_IN_PAIRS = 1
 REGISTERS_IN_ANY_ORDER = 4
-#: More steps make the scan across the lanes rarer, and the code longer.
-STEPS_IN_A_LANE = 4
+#: Those that a lane of a scan takes. More make the scan across lanes rarer, and the code longer.
+FEW_STEPS, MANY_STEPS = 4, 8
+#: In multiplications: a step that is worth that length.
+MAX_CHEAP_STEP = 8
 #: Rounding errors grow with the steps that a lane summarises one after another.
 MAX_STEPS_IN_LANES = 16 * TILE
 #: How far ahead of a load or store its memory is asked for.
@@ -158,6 +161,7 @@ class Steps:
         builder, lanes, loop = self.builder, self._lanes(1), self.loop
         width, n = lanes.width, len(self.state)
         stepping = [*loop.update, *self.carried]
+        n_steps = MANY_STEPS if cost_of(stepping, self.values) <= MAX_CHEAP_STEP else FEW_STEPS
         reads = captured([*stepping, *self.summary.lifted], self.values)
         columns = {x: self.values[x] for x in reads if isinstance(self.values.get(x), Column)}
 
@@ -166,12 +170,12 @@ class Steps:
             return _shuffle(builder, values, lanes.spread(fill), order)
 
         def one_group(index: Value, *state: Value) -> list[Value]:
-            starts = [builder.add(index, int64(k * width)) for k in range(STEPS_IN_A_LANE)]
+            starts = [builder.add(index, int64(k * width)) for k in range(n_steps)]
             dealt = {
                 var: _deal(builder, [self._load(lanes, column, start) for start in starts])
                 for var, column in columns.items()
             }
-            elements = [{var: dealt[var][k] for var in dealt} for k in range(STEPS_IN_A_LANE)]
+            elements = [{var: dealt[var][k] for var in dealt} for k in range(n_steps)]
             runs = reduce(
                 lambda earlier, later: self._combine(lanes, earlier, later, EVERY_LANE),
                 (
@@ -202,10 +206,10 @@ class Steps:
 
         def whole_groups(state: list[Value]) -> list[Value]:
             start = list(map(lanes.spread, state))
-            final = llvm_ir.for_range(builder, whole, one_group, start, STEPS_IN_A_LANE * width)
+            final = llvm_ir.for_range(builder, whole, one_group, start, n_steps * width)
             return [_first_lane(lanes, *pair) for pair in zip(final, loop.state, strict=True)]
 
-        whole = builder.and_(steps, int64(-STEPS_IN_A_LANE * width))
+        whole = builder.and_(steps, int64(-n_steps * width))
         self._with_state(whole_groups)
         self._row_in_order(whole, builder.sub(steps, whole))
 

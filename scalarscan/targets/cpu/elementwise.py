@@ -10,7 +10,8 @@ from scalarscan.ops.graph import captured
 from scalarscan.ops.kernel import is_uniform
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand
-from scalarscan.targets.cpu.group import Frame, Group
+from scalarscan.targets.cpu.frame import Frame
+from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import BIT, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.machine import TILE, host
 from scalarscan.targets.cpu.program import Program, ProgramBuilder

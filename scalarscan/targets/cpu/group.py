@@ -4,7 +4,6 @@ Code is only reached while at least one lane is active, so what all lanes share 
 """
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -16,9 +15,10 @@ from scalarscan.ops.cost import cost, is_speculable
 from scalarscan.ops.graph import dtypes_of, walk
 from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.primitives import Dtypes, RaiseIf
+from scalarscan.ops.primitives import RaiseIf
 from scalarscan.ops.unlikely import Unlikely
 from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu.frame import Foreign, Frame, numba_function_type, slot
 from scalarscan.targets.cpu.lanes import NATIVE, Lanes
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64, is_vector
 from scalarscan.targets.cpu.machine import MAX_REGISTERS_PER_VALUE, host
@@ -26,36 +26,8 @@ from scalarscan.targets.uniform import branch_varies, loop_varies
 
 #: An arm that costs less is computed without first asking whether any lane takes it.
 MIN_SKIPPED_COST = 16
-
-
-def numba_function_type(n_pointers: int) -> ir.FunctionType:
-    """Numba's convention for ``int64 f(*pointers)``. It returns a status, 0 unless it raised."""
-    return ir.FunctionType(INT32, [INT64.as_pointer(), POINTER, *[POINTER] * n_pointers])
-
-
-@dataclass(frozen=True)
-class Foreign:
-    """A scalar Op without a vector form, which PyTensor's Numba function computes lane by lane."""
-
-    op: ps.ScalarOp
-    inputs: Dtypes
-    outputs: Dtypes
-
-
-@dataclass
-class Frame:
-    """The kernel function under construction, and what its caller must provide."""
-
-    builder: ir.IRBuilder
-    #: Where to put the number of the failed check, counted from 1.
-    failure: Value
-    exception: Value
-    #: An array of functions, one for each of `foreign`, that work on 8-byte slots.
-    functions: Value
-    messages: list[str] = field(default_factory=list)
-    foreign: list[Foreign] = field(default_factory=list)
-    #: The lane count of each stage, for `scalarscan.explain`.
-    widths: list[int] = field(default_factory=list)
+#: LLVM is told of this many rare branches. Allocating registers is quadratic in their number.
+MAX_WEIGHTED_BRANCHES = 100
 
 
 class Progress(NamedTuple):
@@ -69,6 +41,8 @@ class Progress(NamedTuple):
 
 
 class Group(Lanes):
+    """`Lanes` with control flow: loops, branches, checks and calls back to Numba, under a mask."""
+
     def __init__(self, frame: Frame, width: int, element_bits: int) -> None:
         super().__init__(frame.builder, width, element_bits)
         self.frame = frame
@@ -194,7 +168,9 @@ class Group(Lanes):
     def _branch(self, op: Branch, operands: list[Value], mask: Value) -> list[Value]:
         pred, *args = operands
         vary = branch_varies(op, list(map(is_vector, operands)))
-        unlikely = isinstance(op, Unlikely)
+        is_rare = isinstance(op, Unlikely)
+        self.frame.n_rare_branches += is_rare
+        unlikely = is_rare and self.frame.n_rare_branches <= MAX_WEIGHTED_BRANCHES
 
         def arm(graph: Graph, active: Value) -> list[Value]:
             return self._widen(self.run(graph, args, active), vary)
@@ -220,7 +196,7 @@ class Group(Lanes):
         else:
             zeros = [self.spread(self.zero(dtype)) for dtype in op.output_dtypes]
             results = blend(op.if_false, self.invert(pred), zeros, skip=True)
-        return blend(op.if_true, pred, results, skip=unlikely or not is_cheap(op.if_true))
+        return blend(op.if_true, pred, results, skip=is_rare or not is_cheap(op.if_true))
 
     def _raise_if(self, failed: Value, message: str) -> None:
         frame = self.frame
@@ -254,11 +230,6 @@ class Group(Lanes):
         stored = [self.to_memory(x, t) for x, t in zip(operands, foreign.inputs, strict=True)]
         values = self.lane_by_lane(compute, stored, results, mask)
         return [self.from_memory(x, t) for x, t in zip(values, foreign.outputs, strict=True)]
-
-
-def slot(builder: ir.IRBuilder, slots: Value, index: int, kind: ir.Type) -> Value:
-    address = llvm_ir.element_pointer(builder, slots, INT64, int64(index))
-    return builder.bitcast(address, kind.as_pointer())
 
 
 def is_gated_limit(node: Apply) -> bool:

@@ -169,13 +169,39 @@ class Lanes:
             return self.cast(x, dtype, result_dtype)
         if kind is machine_ops.Bitcast:
             return builder.bitcast(x, shaped_like(x, llvm_ir.stored_type(result_dtype)))
-        element = llvm_ir.stored_type(dtype)
-        [result] = self.lane_by_lane(
-            lambda *args: [llvm_ir.call(builder, op.name_for(dtype), element, *args)],
-            operands,
-            [element],
+        if not is_vector(x):
+            return llvm_ir.call(builder, op.name_for(dtype), x.type, *operands)
+        return self._in_library(op.name_for(dtype), operands)
+
+    def _in_library(self, name: str, operands: list[Value]) -> Value:
+        """A C function of each lane, through one loop in the module for all its uses.
+
+        With a loop at each use, allocating registers takes time quadratic in their number.
+        """
+        builder, kind, n = self.builder, operands[0].type, len(operands)
+        if (symbol := f"{name}_of_{self.width}") not in builder.module.globals:
+            signature = ir.FunctionType(ir.VoidType(), [kind.element.as_pointer()])
+            function = ir.Function(builder.module, signature, symbol)
+            function.linkage = "internal"
+            inner = ir.IRBuilder(function.append_basic_block())
+
+            def one_lane(lane: Value) -> None:
+                offsets = (inner.add(lane, llvm_ir.int64(i * self.width)) for i in range(n))
+                places = [inner.gep(function.args[0], [offset]) for offset in offsets]
+                result = llvm_ir.call(inner, name, kind.element, *map(inner.load, places))
+                inner.store(result, places[0])
+
+            llvm_ir.for_range(inner, llvm_ir.int64(self.width), one_lane)
+            inner.ret_void()
+
+        with builder.goto_block(builder.function.entry_basic_block):
+            slots = builder.alloca(kind, n)
+        for i, value in enumerate(operands):
+            builder.store(value, builder.gep(slots, [llvm_ir.int64(i)]))
+        builder.call(
+            builder.module.globals[symbol], [builder.bitcast(slots, kind.element.as_pointer())]
         )
-        return result
+        return builder.load(slots)
 
     def _compare(self, relation: str, dtype: str, a: Value, b: Value) -> Value:
         builder = self.builder

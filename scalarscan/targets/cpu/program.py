@@ -8,7 +8,8 @@ from llvmlite import ir
 from scalarscan._compat import Apply
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Scratch
-from scalarscan.targets.cpu.group import Foreign, Frame, Group, numba_function_type
+from scalarscan.targets.cpu.frame import Foreign, Frame, numba_function_type
+from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.machine import host
 from scalarscan.targets.cpu.native import ENTRY

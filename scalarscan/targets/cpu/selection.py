@@ -65,7 +65,8 @@ class ByPosition(Selection):
         def one(i: Value) -> None:
             position = builder.zext(builder.load(self.positions.at(builder, i)), INT64)
             for full, packed in pairs:
-                source, target = (full.at(builder, position), packed.at(builder, i))[::direction]
+                places = full.at(builder, position), packed.at(builder, i)
+                source, target = places if direction > 0 else reversed(places)
                 builder.store(builder.load(source, align=1), target, align=1)
 
         llvm_ir.for_range(builder, self.size, one)

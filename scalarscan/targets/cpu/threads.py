@@ -5,13 +5,14 @@ when Numba loads a function from its cache. The calling thread works too. It sta
 from inside the kernel, which alone knows how many tasks there are.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 
 from llvmlite import ir
 
 from scalarscan.targets.cpu import llvm_ir, tasks
-from scalarscan.targets.cpu.group import numba_function_type
+from scalarscan.targets.cpu.frame import numba_function_type
 from scalarscan.targets.cpu.llvm_ir import BIT, INT32, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.native import ENTRY, link
 
@@ -65,12 +66,27 @@ def recruit(builder: ir.IRBuilder, team: Value, n_chunks: Value, size: Value, co
         builder.call(function, [team, llvm_ir.minimum(builder, worth, n_chunks)])
 
 
+def runner_arguments(
+    builder: ir.IRBuilder,
+    kernel: ir.Function,
+    arguments: Sequence[Value],
+    scratch_bytes: int,
+    threads: int,
+    may_need_gil: bool,
+) -> list[Value]:
+    """Those of `runner`, from the `arguments` that `kernel` would get on one thread."""
+    *shared, scratch, _ = arguments
+    numbers = scratch_bytes, min(threads, tasks.MAX_CHUNKS), int(may_need_gil)
+    fields = [builder.inttoptr(int64(number), POINTER) for number in numbers]
+    return [scratch, builder.bitcast(kernel, POINTER), *shared, *fields]
+
+
 @cache
 def runner() -> str:
     """Load the function that runs a kernel on several threads, and return its symbol.
 
-    It is called as Numba's are, with a scratch space and then the given fields of `_Team`, each as
-    a pointer. It returns what the kernel does on one thread.
+    It is called as Numba's are, with `runner_arguments`.
+    It returns what the kernel does on one thread.
     """
     module = ir.Module()
     given = [field for field in _Team if field >= _Team.KERNEL]

@@ -19,7 +19,8 @@ from scalarscan.ops.primitives import is_float
 from scalarscan.ops.unlikely import Unlikely
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
-from scalarscan.targets.cpu.group import Frame, Group, is_cheap, is_gated_limit
+from scalarscan.targets.cpu.frame import Frame
+from scalarscan.targets.cpu.group import Group, is_cheap, is_gated_limit
 from scalarscan.targets.cpu.llvm_ir import BIT, Value, int64
 from scalarscan.targets.cpu.machine import host, registers_per_value
 from scalarscan.targets.cpu.rounds import Rounds, needs_rounds
@@ -74,12 +75,15 @@ class Tile:
                 self._rounds(members, count)
             else:
                 self._stage(members, count)
-        copies = [
-            (var, column)
-            for var, column in zip(self.graph.outputs, outputs, strict=True)
-            if self.values.get(var, self.destination[var] if var.owner else None) is not column
-        ]
+        pairs = zip(self.graph.outputs, outputs, strict=True)
+        copies = [(var, column) for var, column in pairs if self._place_of(var) is not column]
         self._stage(self._producers(self.graph.outputs), count, copies)
+
+    def _place_of(self, output: Variable) -> Operand | None:
+        """Where `output` is, or where its last stage will put it. A constant is nowhere."""
+        if output in self.values:
+            return self.values[output]
+        return self.destination[output] if output.owner else None
 
     def _operand(self, var: Variable) -> Operand:
         return self.scalars.literal(var) if isinstance(var, Constant) else self.values[var]

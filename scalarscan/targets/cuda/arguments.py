@@ -13,7 +13,7 @@ _DLPACK_CUDA = (2, 13)
 
 
 @dataclass(frozen=True)
-class Foreign:
+class Borrowed:
     """Another library's device array, seen as CuPy's."""
 
     array: Any
@@ -21,11 +21,11 @@ class Foreign:
     hand_back: Callable[[], None]
 
 
-def as_foreign(value: Any) -> Foreign | None:
+def borrow(value: Any) -> Borrowed | None:
     """`value`, if it is a device array. The current stream waits for the work that fills it."""
     import cupy
 
-    if isinstance(value, Foreign):
+    if isinstance(value, Borrowed):
         return value
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _from_torch(value, torch, cupy) if value.is_cuda else None
@@ -33,13 +33,13 @@ def as_foreign(value: Any) -> Foreign | None:
     ours = cupy.cuda.get_current_stream()
     if hasattr(value, "__dlpack_device__"):
         is_cuda = value.__dlpack_device__()[0] in _DLPACK_CUDA
-        return Foreign(cupy.from_dlpack(value), ours.synchronize) if is_cuda else None
+        return Borrowed(cupy.from_dlpack(value), ours.synchronize) if is_cuda else None
     if hasattr(value, "__cuda_array_interface__"):
-        return Foreign(cupy.asarray(value), ours.synchronize)
+        return Borrowed(cupy.asarray(value), ours.synchronize)
     return None
 
 
-def _from_torch(tensor: Any, torch: Any, cupy: Any) -> Foreign:
+def _from_torch(tensor: Any, torch: Any, cupy: Any) -> Borrowed:
     """By address, since PyTorch's side of DLPack takes several times as long as a launch."""
     tensor, device = tensor.resolve_neg().resolve_conj(), tensor.get_device()
     if (name := str(tensor.dtype).removeprefix("torch.")) not in np.sctypeDict:
@@ -48,13 +48,13 @@ def _from_torch(tensor: Any, torch: Any, cupy: Any) -> Foreign:
     strides = [itemsize * stride for stride in tensor.stride()]
     extent = itemsize + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
     if not tensor.numel():
-        return Foreign(cupy.empty(tuple(tensor.shape), name), lambda: None)
+        return Borrowed(cupy.empty(tuple(tensor.shape), name), lambda: None)
     memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), extent, tensor, device)
     array = cupy.ndarray(tuple(tensor.shape), name, cupy.cuda.MemoryPointer(memory, 0), strides)
 
     ours, theirs = cupy.cuda.get_current_stream().ptr, torch.cuda.current_stream(device).cuda_stream
     _order_streams(theirs, ours, cupy)
-    return Foreign(array, lambda: _order_streams(ours, theirs, cupy))
+    return Borrowed(array, lambda: _order_streams(ours, theirs, cupy))
 
 
 def _order_streams(first: int, then: int, cupy: Any) -> None:
@@ -81,9 +81,9 @@ class ArgumentType(TensorType):
 
     def filter(self, data: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
         if type(data) is not self._device_array:
-            if isinstance(data, np.ndarray) or (foreign := as_foreign(data)) is None:
+            if isinstance(data, np.ndarray) or (borrowed := borrow(data)) is None:
                 return super().filter(data, strict, allow_downcast)
-            return Foreign(self.filter(foreign.array, strict, allow_downcast), foreign.hand_back)
+            return Borrowed(self.filter(borrowed.array, strict, allow_downcast), borrowed.hand_back)
 
         if data.data.device_id != self._current_device() and data.size:
             raise ValueError(

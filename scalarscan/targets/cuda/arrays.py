@@ -262,6 +262,12 @@ def _gather(op: AdvancedSubtensor, node: Apply, cupy: Any) -> Callable[..., Any]
     return indexing.gather(op.idx_list, node.inputs[1:])
 
 
-@_implements(AdvancedIncSubtensor, _arrays_and_indices(2))
+def _keeps_kind(node: Apply) -> bool:
+    """NumPy truncates each partial sum of floats added to integers, which a tree of sums cannot."""
+    x, y = node.inputs[:2]
+    return node.op.set_instead_of_inc or np.can_cast(y.dtype, x.dtype, "same_kind")
+
+
+@_implements(AdvancedIncSubtensor, _arrays_and_indices(2), _keeps_kind)
 def _scatter(op: AdvancedIncSubtensor, node: Apply, cupy: Any) -> Callable[..., Any]:
     return indexing.scatter(node)

@@ -1,8 +1,9 @@
 """`CudaAxisKernel`, and its launch."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial, reduce
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
@@ -72,7 +73,7 @@ def _plan(node: Apply, source: AxisSource, *examples: Any) -> DeviceFunction:
 
     def run(*inputs: Any) -> list[Any]:
         addresses = [x.data.ptr for x in inputs]
-        is_aligned = not reduce(operator.or_, addresses, 0) % VECTOR_BYTES
+        is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
         outputs = [new(*buffer) for buffer in buffers]
         addresses += [y.data.ptr for y in outputs]
         if offsets:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 from scalarscan._compat import Apply, Constant, Variable
-from scalarscan.targets.cuda.program import BLOCK, blocks_for
+from scalarscan.targets.cuda.program import BLOCK, MAX_BLOCKS
 from scalarscan.targets.cuda.runtime import bind_launch, load
 from scalarscan.targets.cuda.source import C_TYPES
 
@@ -107,7 +107,7 @@ def scatter(node: Apply) -> Callable[..., Any]:
 
 def _add_runs(result: Any, terms: Any, runs: _Runs) -> None:
     function = load(_source(result.dtype.name), ENTRY)
-    launch = bind_launch(function, blocks_for(terms.size), BLOCK, 6)
+    launch = bind_launch(function, min(-(-terms.size // BLOCK), MAX_BLOCKS), BLOCK, 6)
     addresses = [array.data.ptr for array in (result, terms, runs.targets, runs.ranks)]
     gap = 1
     while gap == 1 or gap < terms.size:

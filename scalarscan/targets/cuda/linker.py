@@ -10,7 +10,7 @@ from pytensor.tensor.type import TensorType
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.targets.cuda import kernel as _kernel  # noqa: F401  Registers it and its rewrite.
-from scalarscan.targets.cuda.arguments import ArgumentType, as_foreign
+from scalarscan.targets.cuda.arguments import ArgumentType, borrow
 from scalarscan.targets.cuda.schedule import write_function
 
 
@@ -73,19 +73,19 @@ class CudaLinker(JITLinker):
         cells = [storage_map[var] for var in self.fgraph.inputs if isinstance(var.type, TensorType)]
         device_array = cupy.ndarray
 
-        def with_foreign_arrays() -> list[Any]:
+        def with_borrowed_arrays() -> list[Any]:
             found = [
-                (cell, foreign)
+                (cell, borrowed)
                 for cell in cells
-                if type(cell[0]) is not device_array and (foreign := as_foreign(cell[0]))
+                if type(cell[0]) is not device_array and (borrowed := borrow(cell[0]))
             ]
             try:
-                for cell, foreign in found:
-                    cell[0] = foreign.array
+                for cell, borrowed in found:
+                    cell[0] = borrowed.array
                 return run(any(type(cell[0]) is device_array for cell in cells))
             finally:
-                for _, foreign in found:
-                    foreign.hand_back()
+                for _, borrowed in found:
+                    borrowed.hand_back()
 
         def thunk() -> list[Any]:
             any_on_device = False
@@ -93,7 +93,7 @@ class CudaLinker(JITLinker):
                 if type(cell[0]) is device_array:
                     any_on_device = True
                 elif type(cell[0]) is not np.ndarray:
-                    return with_foreign_arrays()
+                    return with_borrowed_arrays()
             return run(any_on_device)
 
         return [thunk], list(order[-1:]), run

@@ -56,10 +56,6 @@ class Program:
         return min(-(-size // self.tile_for(size)), MAX_BLOCKS)
 
 
-def blocks_for(size: int) -> int:
-    return min(-(-size // BLOCK), MAX_BLOCKS)
-
-
 def generate(node: Apply) -> Program:
     op = node.op
     inputs_vary = tuple(not is_uniform(var) for var in node.inputs)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from pytensor.compile import optdb
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.link.basic import Container
@@ -108,6 +107,10 @@ class _WatchedContainer(Container):
 
     data = value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a plain `Container`, so that a pickled shared variable loads without scalarscan."""
+        return object.__new__, (Container,), vars(self)
+
 
 def _references(cell: list[Any]) -> int:
     return sys.getrefcount(cell[0])
@@ -127,6 +130,3 @@ def note_in_place_updates(fgraph: FunctionGraph) -> None:
     for position in (fgraph.update_mapping or {}).values():
         if isinstance(var := fgraph.inputs[position], SharedVariable):
             var.container.updated_in_place = True
-
-
-optdb.register("scalarscan_note_updates", note_in_place_updates, "fast_run", "inplace", position=50)

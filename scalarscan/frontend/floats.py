@@ -1,0 +1,62 @@
+"""Functions of floats: the dtype of their result, and tracing one for all its callers."""
+
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor import config
+
+from scalarscan._compat import Variable
+from scalarscan.frontend.dtypes import Kind, join
+from scalarscan.frontend.state import flatten, unflatten
+from scalarscan.frontend.trace import Trace
+from scalarscan.ops.block import Block
+from scalarscan.ops.graph import freeze
+from scalarscan.ops.primitives import is_float
+from scalarscan.ops.tensors import elemwise
+
+
+def float_dtype(*values: Any) -> str:
+    """The dtype that a float function of `values` returns, weak ones taking that of the rest."""
+    with Trace("a special function") as trace:
+        kinds = [trace.kind(trace.tensor(value, trace.role("an argument"))) for value in values]
+    floats = [kind for kind in kinds if is_float(kind.dtype) or kind.weak]
+    wide_integer = any(np.dtype(kind.dtype).itemsize > 2 for kind in kinds if kind not in floats)
+    return join(Kind("float64", weak=True), *floats, *[Kind(config.floatX)] * wide_integer).settled
+
+
+class TracedFunction:
+    """A function of float64 scalars, closing over no tensor, as one Op that is built once."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._op: Block | None = None
+        self._template: Any = None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._op is None:
+            Context().run(self._trace, len(args))  # Apart from any trace that is under way.
+        return unflatten(self._template, elemwise(self._op, *map(_as_float64, args)))
+
+    def computes(self, var: Variable) -> bool:
+        """Whether `var` is a result of this function."""
+        op = getattr(var.owner and var.owner.op, "scalar_op", None)
+        return op is not None and op == self._op
+
+    def _trace(self, n_args: int) -> None:
+        name = self._function.__name__.strip("_")
+        with (
+            config.change_flags(floatX="float64", cast_policy="numpy+floatX"),
+            Trace(name) as trace,
+        ):
+            args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
+            self._template = self._function(*args)
+            outputs = trace.read(trace.tensors(flatten(self._template), name), name)
+            self._op = Block(freeze(trace.read(args), outputs), name)
+
+
+def _as_float64(value: Any) -> Variable:
+    var = pt.as_tensor_variable(value if isinstance(value, Variable) else np.asarray(value))
+    return var.astype("float64")
