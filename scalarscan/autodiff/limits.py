@@ -12,7 +12,7 @@ from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholde
 from scalarscan.ops.converge import Converge
 from scalarscan.ops.liveness import Positions, live_variables, positions
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.primitives import is_float, nan_if
+from scalarscan.ops.primitives import MulAdd, is_float, nan_if
 
 #: A derivative's rounding noise is larger than its value's, and it must be able to settle anyway.
 MIN_DERIVATIVE_RTOL_IN_EPS = 16
@@ -72,7 +72,7 @@ def converge_as_loop(
         if not order:
             flags.append(_value_steady(before, after, rtol, atol))
         elif d.any_of([before, after], (order,)):
-            steady = _derivative_steady(loop, d, before, after, order, rtol)
+            steady = _derivative_steady(loop, d, before, after, order, rtol, _may_cycle(op))
             flags += _history(loop, steady, _delay(op))
         settled[order] = _all(flags)
         if closure([order]) != carried:  # Others can keep the loop going after this one.
@@ -146,11 +146,37 @@ def _value_steady(before: Variable, after: Variable, rtol: Variable, atol: Varia
 
 
 def _derivative_steady(
-    loop: _LoopState, d: Tangents, before: Variable, after: Variable, order: Order, rtol: Variable
+    loop: _LoopState,
+    d: Tangents,
+    before: Variable,
+    after: Variable,
+    order: Order,
+    rtol: Variable,
+    may_cycle: bool,
 ) -> Variable:
     """Whether a derivative moved little beside the largest size it has had: it may tend to 0."""
     before, after = d.or_zero(before, order), d.or_zero(after, order)
     largest = loop.add(constant(0, after.dtype))
     loop.update[largest] = _larger(largest, call(ps.abs, after))
     floor = constant(MIN_DERIVATIVE_RTOL_IN_EPS * np.finfo(after.dtype).eps, after.dtype)
-    return _within(before, after, call(ps.mul, _larger(rtol, floor), loop.update[largest]))
+    steady = _within(before, after, call(ps.mul, _larger(rtol, floor), loop.update[largest]))
+    if not may_cycle:
+        return steady
+    # A value that flips between neighbouring floats shakes a small derivative by more than that.
+    earlier = loop.add(constant(np.nan, after.dtype))
+    loop.update[earlier] = before
+    noise = constant(np.sqrt(np.finfo(after.dtype).eps), after.dtype)
+    is_small = _within(before, after, call(ps.mul, noise, loop.update[largest]))
+    return call(ps.or_, steady, call(ps.and_, call(ps.eq, after, earlier), is_small))
+
+
+def _may_cycle(op: Converge) -> bool:
+    """Whether the watched value feeds back into the step, unlike a running sum or product."""
+    watched = positions(op.watch.inputs[: op.n_state], live_variables(op.watch, frozenset({0})))
+    for member in (op.step.inputs[j] for j in watched):
+        uses = [node for node in op.step.toposort() for var in node.inputs if var is member]
+        if len(uses) != 1 or not isinstance(uses[0].op, ps.Add | ps.Sub | ps.Mul | MulAdd):
+            return True
+        if uses[0].outputs[0] not in op.step.outputs:
+            return True
+    return False

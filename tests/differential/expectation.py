@@ -108,6 +108,8 @@ class Expectation:
                 if x.is_float
             ]
             floats = np.array([mp.fsum(terms), *tape.floats]) * math.prod(signs)
+            if differences is not None and len(floats) != len(differences):
+                return None  # The two sides took different paths.
             differences = floats if differences is None else differences + floats
         slopes = (differences / (2 * STEP) ** len(positions)).astype(float)
         scale = max(abs(slopes).max(), 1) * math.sqrt(len(terms))

@@ -35,8 +35,9 @@ INTEGER = (
     *EITHER, "({x} * {x})", "({x} // {narrow})", "({x} % {narrow})", "({x} // {c})", "({x} % {c})",
     "({x} & {narrow})", "({x} | {c})", "({x} ^ {x})", "(~{x})", "(-{x})", "abs({x})", "({x} ** 3)",
 )  # fmt: skip
-#: Outside a body the arithmetic is PyTensor's, which may skip a wrap-around or trap on ``a % 0``.
-INTEGER_OUTSIDE = ("pt.switch({b}, {x}, {narrow})", "pt.maximum({x}, {narrow})", "({x} % {c})")
+#: Outside a body the arithmetic is PyTensor's, which may skip a wrap-around, and under Numba traps
+#: on ``a % 0`` and on the least integer modulo -1.
+INTEGER_OUTSIDE = ("pt.switch({b}, {x}, {narrow})", "pt.maximum({x}, {narrow})", "({x} % abs({c}))")
 BOOL = ("({b} & {b})", "({b} | {b})", "({b} ^ {b})", "(~{b})")
 COMPARISON = ("({x} > {c})", "({x} < {c})", "({x} <= {other})", "({x} >= {other})")
 EQUALITY = ("pt.eq({x} % 2, 0)", "pt.neq({x}, {other})")

@@ -1,3 +1,4 @@
+import mpmath
 import numpy as np
 import pytensor.tensor as pt
 import pytest
@@ -92,3 +93,16 @@ def test_warm_start_of_a_state_whose_members_take_turns(mode):
     x = pt.dvector("x")
     y, _ = ss.converge(lambda s: (s[1] / 2, s[0] / 2 + x), (2.0, 4.0))
     close(run(derivatives(y, x), {x: [3.0]}, mode), [[2], [2 / 3]])
+
+
+def test_a_small_derivative_settles_although_the_value_flips_its_last_bit(mode):
+    def step(s, k, m):
+        return 2 + 0.25 * m.sin(s + m.tanh(k)) * m.cos(1 - 1 / (1 + m.exp(-2 * k)))
+
+    def limit(k):
+        return mpmath.findroot(lambda s: step(s, k, mpmath) - s, 2)
+
+    k, ks = pt.dvector("k"), 1.5796521913882406 + np.linspace(0, 1e-9, 200)
+    _, slope = derivatives(ss.converge(lambda s: step(s, k, pt), 2 + pt.sin(k) / 4), k)
+    with mpmath.workdps(30):
+        close(run(slope, {k: ks}, mode), np.full(200, float(mpmath.diff(limit, ks[0]))), rtol=1e-7)
