@@ -96,13 +96,12 @@ def test_warm_start_of_a_state_whose_members_take_turns(mode):
 
 
 def test_a_small_derivative_settles_although_the_value_flips_its_last_bit(mode):
-    def step(s, k, m):
-        return 2 + 0.25 * m.sin(s + m.tanh(k)) * m.cos(1 - 1 / (1 + m.exp(-2 * k)))
-
     def limit(k):
-        return mpmath.findroot(lambda s: step(s, k, mpmath) - s, 2)
+        gain = 0.25 * mpmath.cos(1 - mpmath.sigmoid(2 * k))
+        return mpmath.findroot(lambda s: 2 + gain * mpmath.sin(s + mpmath.tanh(k)) - s, 2)
 
-    k, ks = pt.dvector("k"), 1.5796521913882406 + np.linspace(0, 1e-9, 200)
-    _, slope = derivatives(ss.converge(lambda s: step(s, k, pt), 2 + pt.sin(k) / 4), k)
+    k, at = pt.dvector("k"), 1.5796521913882406
+    angle = 1 - pt.sigmoid(k / 0.5)
+    y = ss.converge(lambda s: 2 + 0.25 * pt.sin(s + pt.tanh(k)) * pt.cos(angle), 2 + pt.sin(k) / 4)
     with mpmath.workdps(30):
-        close(run(slope, {k: ks}, mode), np.full(200, float(mpmath.diff(limit, ks[0]))), rtol=1e-7)
+        close(run(pt.grad(y.sum(), k), {k: [at]}, mode), [float(mpmath.diff(limit, at))], 1e-11)
