@@ -56,8 +56,8 @@ def test_processes_fill_one_cold_cache_at_once(tmp_path):
 
 def test_a_cache_from_another_version_serves_no_stale_kernel(tmp_path):
     other = shutil.copytree(Path(ss.__file__).parent, tmp_path / "other" / "scalarscan")
-    with (other / "targets" / "maths" / "__init__.py").open("a") as file:
-        file.write("VECTOR[ps.Maximum] = arithmetic.minimum\n")
+    with (other / "targets" / "maths" / "arithmetic.py").open("a") as file:
+        file.write("maximum = minimum\n")
     assert finish(start(tmp_path, 2, package=other)) == [[1, 8]]
     assert finish(start(tmp_path, 2)) == [[12, 8]]
     assert finish(start(tmp_path, 2, package=other)) == [[1, 8]]
