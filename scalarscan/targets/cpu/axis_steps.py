@@ -16,6 +16,7 @@ from scalarscan.targets.cpu.frame import Frame
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import INT32, POINTER, Value, int64
 from scalarscan.targets.cpu.machine import TILE, host
+from scalarscan.targets.cpu.shuffles import collect, deal, shuffle
 from scalarscan.targets.cpu.tiles import EVERY_LANE
 from scalarscan.targets.stages import Stages, cost_of
 
@@ -146,15 +147,19 @@ class Steps:
 
     def _across_rows(self, block: Block) -> None:
         builder, lanes = self.builder, self._lanes(REGISTERS_ACROSS_ROWS)
-        last = builder.and_(builder.sub(block.rows, int64(1)), int64(-lanes.width))
+        # Several groups take one step each in turn, which goes through memory in order. So the
+        # spare lanes of a step, which overlap the first rows of the next, are overwritten.
+        is_alone = builder.icmp_signed("<=", block.rows, int64(lanes.width))
+        steps = builder.select(is_alone, block.steps, int64(1))
 
-        # The last group goes first: its spare lanes overlap the first rows of the next step.
-        def one_group(offset: Value) -> None:
-            row = builder.sub(last, offset)
-            mask = lanes.first(builder.sub(block.rows, row))
-            self._in_order(lanes, Block(int64(0), block.steps, block.rows), row, mask)
+        def one_turn(first_step: Value) -> None:
+            def one_group(row: Value) -> None:
+                mask = lanes.first(builder.sub(block.rows, row))
+                self._in_order(lanes, Block(first_step, steps, block.rows), row, mask)
 
-        llvm_ir.for_range(builder, block.rows, one_group, stride=lanes.width)
+            llvm_ir.for_range(builder, block.rows, one_group, stride=lanes.width)
+
+        llvm_ir.for_range(builder, builder.select(is_alone, int64(1), block.steps), one_turn)
 
     def _scan_row(self, steps: Value) -> None:
         """Each lane summarises a few steps, then takes them from the state that a scan gives."""
@@ -167,12 +172,12 @@ class Steps:
 
         def shifted(values: Value, fill: Value, distance: int) -> Value:
             order = [width + i if i < distance else i - distance for i in range(width)]
-            return _shuffle(builder, values, lanes.spread(fill), order)
+            return shuffle(builder, values, lanes.spread(fill), order)
 
         def one_group(index: Value, *state: Value) -> list[Value]:
             starts = [builder.add(index, int64(k * width)) for k in range(n_steps)]
             dealt = {
-                var: _deal(builder, [self._load(lanes, column, start) for start in starts])
+                var: deal(builder, [self._load(lanes, column, start) for start in starts])
                 for var, column in columns.items()
             }
             elements = [{var: dealt[var][k] for var in dealt} for k in range(n_steps)]
@@ -199,10 +204,10 @@ class Steps:
             for column, by_step in zip(
                 self.carried.values(), zip(*carried, strict=True), strict=True
             ):
-                for start, values in zip(starts, _collect(builder, by_step), strict=True):
+                for start, values in zip(starts, collect(builder, by_step), strict=True):
                     _prefetch(lanes, column, start)
                     column.store(lanes, start, values)
-            return [_shuffle(builder, values, values, [width - 1] * width) for values in after]
+            return [shuffle(builder, values, values, [width - 1] * width) for values in after]
 
         def whole_groups(state: list[Value]) -> list[Value]:
             start = list(map(lanes.spread, state))
@@ -264,7 +269,7 @@ class Steps:
         def one_group(index: Value) -> None:
             low = builder.shl(index, int64(1))
             halves = read(lanes, low), read(lanes, builder.add(low, int64(lanes.width)))
-            dealt = [_deal(builder, pair) for pair in zip(*halves, strict=True)]
+            dealt = [deal(builder, pair) for pair in zip(*halves, strict=True)]
             earlier, later = zip(*dealt, strict=True)
             mask = lanes.first(builder.sub(pairs, index))
             self._store(lanes, self.runs, index, self._combine(lanes, earlier, later, mask))
@@ -304,35 +309,6 @@ def _bind(variables: Sequence[Variable], values: Sequence[Value]) -> Bindings:
     return dict(zip(variables, values, strict=True))
 
 
-def _shuffle(builder: ir.IRBuilder, a: Value, b: Value, order: Sequence[int]) -> Value:
-    return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(order))(list(order)))
-
-
 def _first_lane(lanes: Group, values: Value, var: Variable) -> Value:
     value = lanes.builder.extract_element(lanes.to_memory(values, var.dtype), INT32(0))
     return lanes.from_memory(value, var.dtype)
-
-
-def _deal(builder: ir.IRBuilder, vectors: Sequence[Value]) -> list[Value]:
-    """From `n` consecutive vectors, `n` of which the k-th has every n-th value from the k-th on."""
-    width = vectors[0].type.count
-    for _ in range(len(vectors).bit_length() - 1):
-        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-        vectors = [
-            _shuffle(builder, *pair, range(odd, 2 * width, 2)) for odd in (0, 1) for pair in pairs
-        ]
-    return list(vectors)
-
-
-def _collect(builder: ir.IRBuilder, vectors: Sequence[Value]) -> list[Value]:
-    """The inverse of `_deal`."""
-    width, half = vectors[0].type.count, len(vectors) // 2
-    woven = [i // 2 + i % 2 * width for i in range(2 * width)]
-    for _ in range(len(vectors).bit_length() - 1):
-        pairs = list(zip(vectors[:half], vectors[half:], strict=True))
-        vectors = [
-            _shuffle(builder, *pair, order)
-            for pair in pairs
-            for order in (woven[:width], woven[width:])
-        ]
-    return list(vectors)
