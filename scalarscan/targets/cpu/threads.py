@@ -5,6 +5,7 @@ when Numba loads a function from its cache. The calling thread works too. It sta
 from inside the kernel, which alone knows how many tasks there are.
 """
 
+import sys
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
@@ -18,6 +19,8 @@ from scalarscan.targets.cpu.native import ENTRY, link
 
 #: In multiplications: several times what it takes to start and join a thread.
 MIN_WORK_PER_THREAD = 10_000_000
+#: How often to look whether a helper has ended before sleeping: for some hundred microseconds.
+MAX_POLLS = 1000
 
 N_KERNEL_ARGUMENTS = 6
 _KERNEL = numba_function_type(N_KERNEL_ARGUMENTS)
@@ -106,8 +109,7 @@ def runner() -> str:
 
     def join(i: Value) -> None:
         helper = builder.load(llvm_ir.element_pointer(builder, helpers, POINTER, i))
-        thread = _Record(builder, helper).get(_Helper.THREAD)
-        llvm_ir.call(builder, "pthread_join", INT32, thread, NULL)
+        _join(builder, _Record(builder, helper).get(_Helper.THREAD))
         llvm_ir.call(builder, "free", ir.VoidType(), helper)
 
     llvm_ir.for_range(builder, n_helpers, join)
@@ -135,6 +137,22 @@ def _define(
 
 def _is_set(builder: ir.IRBuilder, value: Value) -> Value:
     return builder.icmp_unsigned("!=", value, ir.Constant(value.type, None))
+
+
+def _join(builder: ir.IRBuilder, thread: Value) -> None:
+    """Wait for `thread`, which is at its last chunk. That ends sooner than a sleeper wakes."""
+
+    def poll(carried: list[Value]) -> tuple[list[Value], Value]:
+        polls = builder.add(carried[0], int64(1))
+        llvm_ir.call(builder, "sched_yield", INT32)
+        runs = _is_set(builder, llvm_ir.call(builder, "pthread_tryjoin_np", INT32, thread, NULL))
+        return [polls, runs], builder.and_(runs, builder.icmp_signed("<", polls, int64(MAX_POLLS)))
+
+    runs = BIT(1)
+    if sys.platform == "linux":
+        _, runs = llvm_ir.repeat(builder, BIT(1), [int64(0), runs], poll)
+    with builder.if_then(runs):
+        llvm_ir.call(builder, "pthread_join", INT32, thread, NULL)
 
 
 def _take_part(
