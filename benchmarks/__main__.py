@@ -2,7 +2,6 @@
 
 import argparse
 import atexit
-import inspect
 import os
 import shutil
 import sys
@@ -20,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--gpu", action="store_true", help="the GPU's workloads, not the CPU's")
     parser.add_argument("--ours", action="store_true", help="leave out the peers")
     parser.add_argument("--no-sweep", action="store_true", help="leave out the sweep of sizes")
-    parser.add_argument("--size", type=int, help="the number of elements, in place of the usual")
+    parser.add_argument("--size", type=int, help="about how many elements, in place of the usual")
     parser.add_argument(
         "--output",
         type=Path,
@@ -54,16 +53,13 @@ def main() -> None:
     cache = configure(options.gpu)
     from benchmarks import catalog, report, runner, sweep
 
-    known = catalog.workloads(gpu=options.gpu)
+    known = catalog.GPU if options.gpu else catalog.CPU
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no workload named {', '.join(unknown)}; choose from {', '.join(known)}")
     chosen = {name: known[name] for name in options.names or known}
     if options.size is not None:
-        fixed = [n for n, f in chosen.items() if "size" not in inspect.signature(f).parameters]
         if options.size < 1:
             parser.error(f"--size must be at least 1, got {options.size}")
-        if fixed:
-            parser.error(f"the size of {', '.join(fixed)} is fixed; name other workloads")
         chosen = {name: partial(make, size=options.size) for name, make in chosen.items()}
     output = options.output
     if output is None and not (options.ours or options.no_sweep or options.size):
@@ -72,7 +68,8 @@ def main() -> None:
     if not options.no_sweep:
         print(
             "To keep the run short, the sweep leaves out sizes at which a call would take over "
-            f"{sweep.PEER_LIMIT_SECONDS} s for a peer, or {sweep.OUR_LIMIT_SECONDS:g} s for ours."
+            f"{sweep.PEER_LIMIT_SECONDS} s for a peer, or {sweep.OUR_LIMIT_SECONDS:g} s for ours, "
+            "or its arrays would fill over half of the memory."
         )
     runner.warm_up()
     settings = runner.Settings(options.gpu, not options.ours, not options.no_sweep, cache)

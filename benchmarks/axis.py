@@ -11,26 +11,52 @@ import pytensor.tensor as pt
 import scipy.special
 
 import scalarscan as ss
-from benchmarks.harness import Applied, Build, Call, Workload, compiled, jitted, on_gpu
+from benchmarks.harness import (
+    Contender,
+    Maker,
+    Workload,
+    compiled,
+    in_both_modes,
+    jitted,
+    listed,
+    on_gpu,
+)
 
 type Shape = tuple[int, int]
 
 #: With more, one call of `pytensor.scan` takes many seconds.
 MAX_SCAN_STEPS = 10**6
+#: A recurrence is checked on this many elements.
+CHECKED = 2**26
 
 
-def in_torch(function: Callable[..., Any], *values: np.ndarray, compiles: bool = True) -> Build:
-    def build() -> Call:
+def in_torch(function: Callable[..., Any], *values: np.ndarray, compiles: bool = True) -> Contender:
+    def build() -> Callable[..., Any]:
         import torch
 
-        def wait(result: Any) -> list[Any]:
-            torch.cuda.synchronize()
-            return [result]
+        return torch.compile(function, dynamic=False) if compiles else function
 
-        call = torch.compile(function, dynamic=False) if compiles else function
-        return Applied(call, (), lambda x: torch.from_numpy(x).cuda(), wait).on(values)
+    def place(value: np.ndarray) -> Any:
+        import torch
 
-    return build
+        return torch.from_numpy(value).cuda()
+
+    def wait(result: Any) -> list[Any]:
+        import torch
+
+        torch.cuda.synchronize()
+        return [result]
+
+    return Contender(build, values, place, wait, is_swept=not compiles)
+
+
+def resized(shape: Shape, axis: int, size: int | None) -> Shape:
+    """With about `size` elements: more or fewer rows of the same length, or else a single row."""
+    if size is None:
+        return shape
+    length = shape[axis] if shape[1 - axis] > 1 and size >= shape[axis] else size
+    rows = round(size / length)
+    return (rows, length) if axis else (length, rows)
 
 
 def compose(earlier: Any, later: Any) -> tuple[Any, Any]:
@@ -47,9 +73,9 @@ def recurrence_by_hand(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return h
 
 
-def recurrence(shape: Shape, axis: int = 1, *, gpu: bool = False) -> Workload:
-    rng = np.random.default_rng(0)
-    values = [x.astype("float32") for x in (rng.uniform(0.5, 1, shape), rng.normal(size=shape))]
+def recurrence(shape: Shape, axis: int = 1, *, gpu: bool, size: int | None = None) -> Workload:
+    rng, shape = np.random.default_rng(0), resized(shape, axis, size)
+    values = [0.5 + rng.random(shape, "float32") / 2, rng.standard_normal(shape, "float32")]
     inputs = a, b = pt.fmatrices("a", "b")
 
     def ours() -> list[Any]:
@@ -74,18 +100,18 @@ def recurrence(shape: Shape, axis: int = 1, *, gpu: bool = False) -> Workload:
     def by_hand(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
         return [recurrence_by_hand(a, b) if axis else recurrence_by_hand(a.T, b.T).T]
 
-    expected = by_hand(*(x.astype("float64") for x in values))
+    first = np.s_[: max(CHECKED // shape[1], 1), :CHECKED]
+    expected = by_hand(*(x[first].astype("float64") for x in values))
     if gpu:
         contenders = {
             "scalarscan": on_gpu(inputs, ours, values),
             "torch.compile": in_torch(torch_scan, *values),
         }
     else:
-        # The floor reads and writes the same bytes. Only its time counts, so it returns nothing.
         contenders = {
             "scalarscan": compiled(inputs, ours, values, ss.mode("cpu")),
-            "np.add, as the floor": lambda: lambda: [np.add(*values)][:0],
-            "hand-written Numba": lambda: partial(by_hand, *values),
+            "np.add, as the floor": Contender(lambda: np.add, values, wait=listed, expected=[]),
+            "hand-written Numba": Contender(lambda: by_hand, values),
         }
         if shape[axis] <= MAX_SCAN_STEPS:
             contenders["pytensor.scan, NUMBA"] = compiled(inputs, scan, values, "NUMBA")
@@ -94,7 +120,8 @@ def recurrence(shape: Shape, axis: int = 1, *, gpu: bool = False) -> Workload:
     return Workload(title, values[0].size, contenders, expected, rtol=1e-5, atol=1e-5)
 
 
-def normalizer(name: str, shape: Shape, *, gpu: bool = False) -> Workload:
+def normalizer(name: str, shape: Shape, *, gpu: bool, size: int | None = None) -> Workload:
+    shape = resized(shape, 1, size)
     value = np.random.default_rng(0).standard_normal(shape, "float32")
     x = pt.fmatrix("x")
 
@@ -117,14 +144,13 @@ def normalizer(name: str, shape: Shape, *, gpu: bool = False) -> Workload:
         }
     else:
         contenders = {"scalarscan": compiled([x], graph(ss.special), [value], ss.mode("cpu"))}
-        for mode in ("NUMBA", "CVM"):
-            contenders[f"PyTensor {mode}"] = compiled([x], graph(pt.special), [value], mode)
+        contenders |= in_both_modes("PyTensor", [x], graph(pt.special), [value])
     contenders["JAX"] = jitted(in_jax, value)
     expected = [getattr(scipy.special, name)(value[:8].astype("float64"), axis=-1)]
     return Workload(f"{name} {shape}", value.size, contenders, expected, rtol=2e-5)
 
 
-def _recurrences(*, gpu: bool) -> dict[str, Callable[[], Workload]]:
+def _recurrences(*, gpu: bool) -> dict[str, Maker]:
     return {
         "recurrence": partial(recurrence, (1024, 10240), gpu=gpu),
         "recurrence-small": partial(recurrence, (16, 20480), gpu=gpu),
@@ -135,7 +161,7 @@ def _recurrences(*, gpu: bool) -> dict[str, Callable[[], Workload]]:
 
 NORMALIZERS = ("softmax", "logsumexp")
 WORKLOADS = _recurrences(gpu=False) | {
-    name: partial(normalizer, name, (1024, 10240)) for name in NORMALIZERS
+    name: partial(normalizer, name, (1024, 10240), gpu=False) for name in NORMALIZERS
 }
 GPU_WORKLOADS = _recurrences(gpu=True) | {
     name + suffix: partial(normalizer, name, shape, gpu=True)

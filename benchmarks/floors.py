@@ -8,12 +8,12 @@ import numpy as np
 from pytensor.compile import Function
 from pytensor.tensor.elemwise import DimShuffle
 
-from benchmarks.harness import Applied, Call, Workload, timed, to_numpy
+from benchmarks.harness import Applied, Workload, timed, to_numpy
 from scalarscan._compat import Apply, Graph, ps
 from scalarscan.ops.algebra import is_constant
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.branch import Branch
-from scalarscan.ops.graph import walk
+from scalarscan.ops.graph import perform, walk
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import TRANSCENDENTAL, Chain, MulAdd, Polynomial
@@ -25,16 +25,12 @@ TRANSCENDENTAL_OPERATIONS = 10
 _ONE_OPERATION = (ps.Mul, ps.TrueDiv, ps.Reciprocal, ps.Sqrt, MulAdd, Chain)
 
 
-def floor(workload: Workload, ours: Call, results: Sequence[Any], *, gpu: bool) -> dict | None:
+def floor(workload: Workload, ours: Applied, *, gpu: bool) -> dict:
     """The larger of the two times, with the counts and the measured rates behind them."""
-    moved = workload.bytes_moved
-    if moved is None and isinstance(ours, Applied):
-        moved = sum(getattr(array, "nbytes", 8) for array in (*ours.values, *results))
-    if moved is None:
-        return None
+    moved = workload.bytes_moved or sum(getattr(x, "nbytes", 8) for x in (*ours.values, *ours()))
     found = {"bytes": moved, "bytes_per_second": _copy_rate(moved, gpu)}
     times = {"bytes": moved / found["bytes_per_second"]}
-    if isinstance(ours, Applied) and (each := operations_per_element(ours)):
+    if each := operations_per_element(ours):
         rate = _gpu_operation_rate() if gpu else _cpu_operation_rate() * workload.cores
         found |= {"operations_per_element": each, "operations_per_second": rate}
         times["arithmetic"] = each * workload.size / rate
@@ -141,15 +137,13 @@ class _Counter:
                 if op.is_while and done.value:
                     break
             return [*state, done] if op.is_while else state
-        cells: list[list[Any]] = [[None] for _ in node.outputs]
-        op.perform(node, [x.value for x in operands], cells)
         varies = any(x.varies for x in operands)
         if varies and node.outputs[0].dtype == "float64":
             doubles = isinstance(op, ps.Mul | MulAdd) and any(
                 is_constant(x, 2) for x in node.inputs[:2]
             )
             self.operations += 0 if doubles else _operations(op)
-        return [_Number(value, varies) for [value] in cells]
+        return [_Number(value, varies) for value in perform(node, [x.value for x in operands])]
 
 
 def _operations(op: ps.ScalarOp) -> int:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,43 @@ import pytensor
 import scalarscan as ss
 
 type Call = Callable[[], Sequence[Any]]
-#: Builds and compiles a contender, and returns the call to time. It must wait for a GPU to finish.
-type Build = Callable[[], Call]
 
 ROUND_SECONDS = 0.05
 #: A contender sits out further rounds once it has had this long, and three of them.
 PATIENCE_SECONDS = 1.0
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class Contender:
+    #: Builds and compiles a function from the arguments to a sequence of results.
+    build: Callable[[], Callable[..., Any]]
+    values: Sequence[Any]
+    #: Takes an argument from the host to where the function wants it.
+    place: Callable[[Any], Any] = _unchanged
+    #: Waits for the results, and returns them.
+    wait: Callable[[Any], Sequence[Any]] = _unchanged
+    #: In place of the workload's, for a contender that computes something else.
+    expected: Sequence[Any] | None = None
+    #: False if each new shape would take it many seconds to compile.
+    is_swept: bool = True
+
+    def bind(self, function: Callable[..., Any] | None = None) -> "Applied":
+        """The call to time. A `function` built for another size spares building one."""
+        return Applied(function or self.build(), list(map(self.place, self.values)), self.wait)
+
+
+@dataclass(frozen=True)
+class Applied:
+    function: Any
+    values: Sequence[Any]
+    wait: Callable[[Any], Sequence[Any]]
+
+    def __call__(self) -> Sequence[Any]:
+        return self.wait(self.function(*self.values))
 
 
 @dataclass
@@ -25,9 +56,9 @@ class Workload:
     name: str
     size: int
     #: The first is ours.
-    contenders: dict[str, Build]
+    contenders: dict[str, Contender]
     #: The first elements of each result, of which a contender may return only the last ones.
-    #: With None the contenders need only agree with each other.
+    #: With None the contenders need only agree with the first.
     expected: Sequence[Any] | None
     rtol: float = 1e-9
     atol: float = 0
@@ -35,73 +66,72 @@ class Workload:
     bytes_moved: int | None = None
     #: How many cores the process is pinned to. GPU workloads are not pinned.
     cores: int = 1
+    #: Whether the data is part of what is compiled, as in a PyMC model.
+    compiles_its_data: bool = False
+
+    def check(self, name: str, results: Sequence[Any]) -> None:
+        if self.expected is None:
+            self.expected = [np.array(to_numpy(y)) for y in results]
+        own = self.contenders[name].expected
+        expected = self.expected if own is None else own
+        for got, want in zip(results[::-1], expected[::-1], strict=False):
+            sample = to_numpy(got.ravel()[: np.size(want)] if np.ndim(got) else got)
+            np.testing.assert_allclose(
+                sample.ravel(),
+                np.ravel(want),
+                self.rtol,
+                self.atol,
+                equal_nan=False,
+                err_msg=f"{name} is wrong at {self.size:,} elements",
+            )
 
 
-@dataclass
-class Applied:
-    """A call whose function the harness can also give other arguments."""
-
-    function: Any
-    values: Sequence[Any]
-    #: Takes an argument from the host to where the function wants it.
-    place: Callable[[Any], Any] = lambda value: value
-    #: Waits for the results, and returns them.
-    wait: Callable[[Any], Any] = lambda results: results
-
-    def __call__(self) -> Sequence[Any]:
-        return self.wait(self.function(*self.values))
-
-    def on(self, values: Sequence[Any]) -> "Applied":
-        return Applied(self.function, [self.place(x) for x in values], self.place, self.wait)
+#: Makes a workload of its usual size, or of about as many elements as the keyword `size` says.
+type Maker = Callable[..., Workload]
 
 
 def compiled(
     inputs: Sequence[Any], outputs: Callable[[], Any], values: Sequence[Any], mode: Any
-) -> Build:
+) -> Contender:
     """A PyTensor contender. Building its graph counts as compiling."""
-    return lambda: Applied(pytensor.function(list(inputs), list(outputs()), mode=mode), values)
+    return Contender(lambda: pytensor.function(list(inputs), list(outputs()), mode=mode), values)
 
 
-def on_gpu(inputs: Sequence[Any], outputs: Callable[[], Any], values: Sequence[Any]) -> Build:
+def in_both_modes(
+    name: str, inputs: Sequence[Any], outputs: Callable[[], Any], values: Sequence[Any]
+) -> dict[str, Contender]:
+    return {f"{name}, {mode}": compiled(inputs, outputs, values, mode) for mode in ("NUMBA", "CVM")}
+
+
+def on_gpu(inputs: Sequence[Any], outputs: Callable[[], Any], values: Sequence[Any]) -> Contender:
     """A contender under ``ss.mode("cuda")``, with its data already on the device."""
+    import cupy
 
-    def build() -> Call:
-        import cupy
+    def wait(results: Any) -> Any:
+        cupy.cuda.runtime.deviceSynchronize()
+        return results
 
-        def wait(results: Any) -> Any:
-            cupy.cuda.runtime.deviceSynchronize()
-            return results
-
-        function = pytensor.function(list(inputs), list(outputs()), mode=ss.mode("cuda"))
-        return Applied(function, (), cupy.asarray, wait).on(values)
-
-    return build
+    contender = compiled(inputs, outputs, values, ss.mode("cuda"))
+    return replace(contender, place=cupy.asarray, wait=wait)
 
 
-def jitted(function: Callable[..., Any], *values: Any) -> Build:
+def jitted(function: Callable[..., Any], *values: Any) -> Contender:
     """A JAX contender, with its data already on JAX's device."""
+    import jax
 
-    def build() -> Call:
-        import jax
+    jax.config.update("jax_enable_x64", True)
+    return Contender(lambda: jax.jit(function), values, jax.device_put, jax.block_until_ready)
 
-        jax.config.update("jax_enable_x64", True)
-        return Applied(jax.jit(function), (), jax.device_put, jax.block_until_ready).on(values)
 
-    return build
+def listed(result: Any) -> list[Any]:
+    """The `wait` of a function that has one result, and returns when that is ready."""
+    return [result]
 
 
 def to_numpy(array: Any) -> np.ndarray:
     if hasattr(array, "detach"):
         return array.detach().cpu().numpy()
     return array.get() if hasattr(array, "get") else np.asarray(array)
-
-
-def check(name: str, results: Sequence[Any], expected: Sequence[Any], workload: Workload) -> None:
-    for got, want in zip(results[::-1], expected[::-1], strict=False):
-        sample = to_numpy(got).ravel()[: np.size(want)]
-        np.testing.assert_allclose(
-            sample, np.ravel(want), workload.rtol, workload.atol, err_msg=f"{name} is wrong"
-        )
 
 
 def timed[T](action: Callable[[], T]) -> tuple[T, float]:

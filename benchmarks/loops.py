@@ -1,7 +1,7 @@
 """Workloads on loops that a user might write."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -14,25 +14,17 @@ from pytensor.scalar.loop import ScalarLoop as UpstreamLoop
 from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
-from benchmarks.harness import Build, Workload, compiled, jitted
+from benchmarks.harness import Contender, Workload, compiled, in_both_modes, jitted, listed
 
 RK4_STEPS, RK4_DT = 100, 0.05
 LAMBERT_TOLERANCE = 1e-12
-MANDELBROT_STEPS = 1000
+MANDELBROT_STEPS, MANDELBROT_SIDE = 1000, 512
+#: Answers are checked on this many elements.
+CHECKED = 65_536
 
 
-def in_both_modes(
-    name: str, inputs: Any, outputs: Callable[[], Any], values: Any
-) -> dict[str, Build]:
-    return {f"{name}, {mode}": compiled(inputs, outputs, values, mode) for mode in ("NUMBA", "CVM")}
-
-
-def by_hand(function: Callable[..., Any], *values: np.ndarray) -> Build:
-    def build() -> Callable[[], Any]:
-        loop = numba.vectorize(function)
-        return lambda: [loop(*values)]
-
-    return build
+def by_hand(function: Callable[..., Any], *values: np.ndarray) -> Contender:
+    return Contender(lambda: numba.vectorize(function), values, wait=listed)
 
 
 def rk4_step(y: Any, r: Any) -> Any:
@@ -81,9 +73,9 @@ def rk4(size: int = 65_536, *, gradient: bool = False) -> Workload:
         **in_both_modes("pytensor.scan", inputs, scan, values),
         "JAX": jitted(in_jax, *values),
     }
-    y = values[0] + 0j  # The complex step gives the derivative to rounding.
+    y = values[0][:CHECKED] + 0j  # The complex step gives the derivative to rounding.
     for _ in range(RK4_STEPS):
-        y = rk4_step(y, values[1] + 1e-30j)
+        y = rk4_step(y, values[1][:CHECKED] + 1e-30j)
     expected = [y.real, y.imag * 1e30][: 1 + gradient]
     return Workload("rk4 with d/dr" if gradient else "rk4", size, contenders, expected)
 
@@ -135,7 +127,8 @@ def lambert(size: int = 65_536) -> Workload:
         "JAX": jitted(in_jax, *values),
         "hand-written Numba": by_hand(one_element, *values),
     }
-    return Workload("lambert", size, contenders, [scipy.special.lambertw(values[0]).real])
+    expected = scipy.special.lambertw(values[0][:CHECKED]).real
+    return Workload("lambert", size, contenders, [expected])
 
 
 def mandelbrot_step(x: Any, y: Any, real: Any, imaginary: Any) -> tuple[Any, Any]:
@@ -153,11 +146,10 @@ def escape_count(real: float, imaginary: float) -> int:
     return count
 
 
-def skewed(size: int = 512 * 512) -> Workload:
-    """Escape counts on the smallest square grid that has `size` points, in shuffled order."""
-    side = math.isqrt(size - 1) + 1
-    grid = np.meshgrid(np.linspace(-2, 1, side), np.linspace(-1.5, 1.5, side))
-    order = np.random.default_rng(0).permutation(side * side)[:size]
+def skewed(size: int = MANDELBROT_SIDE**2) -> Workload:
+    """Escape counts on a square grid in shuffled order, cut short or repeated to `size`."""
+    grid = np.meshgrid(np.linspace(-2, 1, MANDELBROT_SIDE), np.linspace(-1.5, 1.5, MANDELBROT_SIDE))
+    order = np.resize(np.random.default_rng(0).permutation(grid[0].size), size)
     values = [axis.ravel()[order] for axis in grid]
     inputs = pt.dvectors("real", "imaginary")
 
@@ -202,3 +194,11 @@ def skewed(size: int = 512 * 512) -> Workload:
     # A few orbits are chaotic, so their counts depend on rounding. None of the first points' do.
     expected = [escape_count(*point) for point in zip(*(v[:2000] for v in values), strict=True)]
     return Workload("skewed", size, contenders, [np.array(expected)])
+
+
+WORKLOADS = {
+    "rk4": rk4,
+    "rk4-gradient": partial(rk4, gradient=True),
+    "lambert": lambert,
+    "skewed": skewed,
+}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import scalarscan as ss
-from benchmarks.harness import Build, Call, Workload
+from benchmarks.harness import Call, Contender, Workload
 
 
 def _censor(draws: np.ndarray) -> tuple[np.ndarray, float]:
@@ -73,12 +73,12 @@ def _compare(
 ) -> Workload:
     import pymc  # noqa: F401  So that no contender pays for it.
 
-    def contender(context: Callable[[], Any], compile_call: Callable[..., Call]) -> Build:
+    def contender(context: Callable[[], Any], compile_call: Callable[..., Call]) -> Contender:
         def build() -> Call:
             with context():
                 return compile_call(*_model(likelihood, rows))
 
-        return build
+        return Contender(build, ())
 
     contenders = {
         "with ss.enable()": contender(ss.enable, ours),
@@ -86,7 +86,9 @@ def _compare(
     }
     name = likelihood.__name__.replace("_", " ")
     # A call reads a covariate and an observation for each row.
-    return Workload(name, rows, contenders, None, rtol=1e-6, bytes_moved=16 * rows)
+    return Workload(
+        name, rows, contenders, None, rtol=1e-6, bytes_moved=16 * rows, compiles_its_data=True
+    )
 
 
 def on_cpu(likelihood: Callable[..., None], size: int = 10_000) -> Workload:

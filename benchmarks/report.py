@@ -17,6 +17,10 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.3g} s"
 
 
+def _megabytes(n_bytes: int | None) -> str:
+    return "-" if n_bytes is None else f"{n_bytes / 1e6:.1f}"
+
+
 def describe(record: dict) -> str:
     contenders = record["contenders"]
     ours = next(iter(contenders.values()))
@@ -25,17 +29,22 @@ def describe(record: dict) -> str:
         f"  {'':30}{'call':>10}{'ns/element':>15}{'x ours':>9}{'peak MB':>9}  compile",
     ]
     for name, row in contenders.items():
-        peak = "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:.1f}"
+        peak = _megabytes(row["peak_bytes"])
         warm = f", {row['warm_compile_seconds']:.1f} s warm" if row is ours else ""
         lines.append(
             f"  {name:30}{_duration(row['seconds']):>10}"
             f"{row['seconds'] / record['size'] * 1e9:15,.3f}{row['seconds'] / ours['seconds']:9.2f}"
             f"{peak:>9}  {row['cold_compile_seconds']:.1f} s cold{warm}"
         )
-    if floor := record["floor"]:
+    floor = record["floor"]
+    lines.append(
+        f"  floor, by {floor['bound']}: {_duration(floor['seconds'])}; ours takes "
+        f"{ours['seconds'] / floor['seconds']:,.1f} times that"
+    )
+    if tenfold := record.get("tenfold"):
         lines.append(
-            f"  floor, by {floor['bound']}: {_duration(floor['seconds'])}; ours takes "
-            f"{ours['seconds'] / floor['seconds']:,.1f} times that"
+            f"  at {tenfold['size']:,} elements ours takes {tenfold['time_ratio']:.1f} times as "
+            f"long, and {_megabytes(tenfold['peak_bytes'])} MB"
         )
     if sizes := list(ours.get("seconds_by_size", ())):
         lines.append(f"  {'a call, by elements':30}{''.join(f'{size:>11,}' for size in sizes)}")

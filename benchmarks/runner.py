@@ -19,9 +19,9 @@ import pytensor.tensor as pt
 
 import scalarscan as ss
 from benchmarks.floors import floor
-from benchmarks.harness import Workload, check, median_seconds, timed, to_numpy
+from benchmarks.harness import Maker, Workload, median_seconds, timed
 from benchmarks.memory import peak_device_bytes, peak_host_bytes
-from benchmarks.sweep import is_elementwise, sweep
+from benchmarks.sweep import Sweep
 from scalarscan.targets.cpu.machine import host
 
 PACKAGES = ("pytensor", "pymc", "numpy", "numba", "llvmlite", "jax", "torch", "cupy-cuda13x")
@@ -43,7 +43,7 @@ def warm_up() -> None:
         pytensor.function([x], x.cumsum() + 1, mode=mode)(np.ones(2))
 
 
-def run(make: Callable[[], Workload], settings: Settings) -> dict:
+def run(make: Maker, settings: Settings) -> dict:
     """All that is reported of one workload. The caller must not have started CUDA or JAX."""
     with _restored(settings.cache):
         record = _in_child(_measure, make, settings)
@@ -82,7 +82,7 @@ def _progress(text: str) -> None:
     print(f"  ... {text}", file=sys.stderr, flush=True)
 
 
-def _prepare(make: Callable[[], Workload], gpu: bool) -> Workload:
+def _prepare(make: Maker, gpu: bool) -> Workload:
     workload = make()
     if gpu:
         import cupy
@@ -93,23 +93,22 @@ def _prepare(make: Callable[[], Workload], gpu: bool) -> Workload:
     return workload
 
 
-def _compile_ours(make: Callable[[], Workload], gpu: bool) -> float:
+def _compile_ours(make: Maker, gpu: bool) -> float:
     _progress("compiling ours again, from a warm cache")
-    build = next(iter(_prepare(make, gpu).contenders.values()))
-    return timed(lambda: build()())[1]
+    ours = next(iter(_prepare(make, gpu).contenders.values()))
+    return timed(lambda: ours.bind()())[1]
 
 
-def _measure(make: Callable[[], Workload], settings: Settings) -> dict:
+def _measure(make: Maker, settings: Settings) -> dict:
     gpu = settings.gpu
     workload = _prepare(make, gpu)
-    calls, first_seconds, expected = {}, {}, workload.expected
-    for contender, build in list(workload.contenders.items())[: None if settings.with_peers else 1]:
-        _progress(f"compiling and checking {contender}")
-        calls[contender], building = timed(build)
-        results, calling = timed(calls[contender])
-        first_seconds[contender] = building + calling
-        expected = [np.array(to_numpy(y)) for y in results] if expected is None else expected
-        check(contender, results, expected, workload)
+    calls, first_seconds = {}, {}
+    for name, contender in list(workload.contenders.items())[: None if settings.with_peers else 1]:
+        _progress(f"compiling and checking {name}")
+        calls[name], building = timed(contender.bind)
+        results, calling = timed(calls[name])
+        first_seconds[name] = building + calling
+        workload.check(name, results)
 
     _progress("timing")
     seconds, ours = median_seconds(calls), next(iter(calls.values()))
@@ -127,12 +126,10 @@ def _measure(make: Callable[[], Workload], settings: Settings) -> dict:
             }
             for contender, call in calls.items()
         },
-        "floor": floor(workload, ours, ours(), gpu=gpu),
+        "floor": floor(workload, ours, gpu=gpu),
     }
-    if settings.with_sweep and workload.expected and is_elementwise(workload, ours):
-        found = sweep(workload, calls, seconds, expected, _progress)
-        for contender, by_size in found.items():
-            record["contenders"][contender]["seconds_by_size"] = by_size
+    if settings.with_sweep:
+        Sweep(make, workload, calls, record, peak_bytes).run(_progress)
     return record
 
 

@@ -11,7 +11,7 @@ import pytensor
 import pytensor.tensor as pt
 
 import scalarscan as ss
-from benchmarks.harness import Build, Workload, compiled
+from benchmarks.harness import Contender, Workload, compiled, in_both_modes
 
 
 def adstock_logp(u: Any, y: Any, alpha: Any, beta: Any) -> Any:
@@ -62,19 +62,15 @@ def garch_by_hand(y: np.ndarray, omega: float, alpha: float, beta: float) -> tup
 def _series(name: str, logp: Callable[..., Any], by_hand: Any, values: list[Any]) -> Workload:
     inputs = [pt.tensor(dtype="float64", shape=(None,) * np.ndim(value)) for value in values]
 
-    def contender(context: Callable[[], Any], mode: Any) -> Build:
-        def outputs() -> list[Any]:
-            with context():
-                total = logp(*inputs)
-            return [total, *pt.grad(total, [var for var in inputs if var.ndim == 0])]
-
-        return compiled(inputs, outputs, values, mode)
+    def outputs(context: Callable[[], Any]) -> list[Any]:
+        with context():
+            total = logp(*inputs)
+        return [total, *pt.grad(total, [var for var in inputs if var.ndim == 0])]
 
     contenders = {
-        "with ss.enable()": contender(ss.enable, "NUMBA"),
-        "PyTensor NUMBA": contender(nullcontext, "NUMBA"),
-        "PyTensor CVM": contender(nullcontext, "CVM"),
-        "hand-written Numba": lambda: partial(by_hand, *values),
+        "with ss.enable()": compiled(inputs, partial(outputs, ss.enable), values, "NUMBA"),
+        **in_both_modes("PyTensor", inputs, partial(outputs, nullcontext), values),
+        "hand-written Numba": Contender(lambda: by_hand, values),
     }
     return Workload(name, len(values[0]), contenders, by_hand(*values))
 

@@ -1,6 +1,8 @@
 """Workloads on the special functions."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mpmath
@@ -10,7 +12,7 @@ import scipy.special
 from pytensor.compile.mode import Mode
 
 import scalarscan as ss
-from benchmarks.harness import Build, Workload, compiled, jitted, on_gpu
+from benchmarks.harness import Contender, Workload, compiled, in_both_modes, jitted, on_gpu
 
 #: Answers are checked against mpmath on this many elements.
 CHECKED = 100
@@ -43,7 +45,9 @@ def gamma_graph(function: Callable[..., Any], order: int = 1) -> tuple[Any, Call
     return [k, x], outputs
 
 
-def with_gradient(function: Callable[..., Any], values: Any, mode: Any, order: int = 1) -> Build:
+def with_gradient(
+    function: Callable[..., Any], values: Any, mode: Any, order: int = 1
+) -> Contender:
     return compiled(*gamma_graph(function, order), values, mode)
 
 
@@ -57,8 +61,7 @@ def gamma(size: int = 200_000) -> Workload:
     values = gamma_data(size)
     contenders = {
         "scalarscan": with_gradient(ss.special.gammaincc, values, ss.mode("cpu")),
-        "PyTensor NUMBA": with_gradient(pt.gammaincc, values, "NUMBA"),
-        "PyTensor CVM": with_gradient(pt.gammaincc, values, "CVM"),
+        **in_both_modes("PyTensor", *gamma_graph(pt.gammaincc), values),
         "JAX, gradient alone": jitted(jax_gradient, *values),
     }
     return Workload("gamma", size, contenders, gamma_expected(*values), rtol=1e-6)
@@ -101,24 +104,17 @@ def gamma_on_gpu(size: int = 10_000_000) -> Workload:
 def lazy_switch(size: int = 200_000) -> Workload:
     values = gamma_data(size)
     k, x, mask = pt.dvector("k"), pt.dvector("x"), pt.vector("mask", dtype="bool")
-    draws = np.random.default_rng(1).random(size)
+    draws, exact = np.random.default_rng(1).random(size), scipy.special.gammaincc(*values)
 
-    def masked(share: float) -> Build:
+    def masked(share: float) -> Contender:
         chosen = draws < share
-        build = compiled(
+        contender = compiled(
             [mask, k, x],
             lambda: [pt.switch(mask, ss.special.gammaincc(k, x), 0)],
             [chosen, *values],
             ss.mode("cpu"),
         )
-
-        def checked() -> Callable[[], Any]:
-            call = build()
-            expected = np.where(chosen, scipy.special.gammaincc(*values), 0)
-            np.testing.assert_allclose(call()[0], expected, rtol=1e-10)
-            return call
-
-        return checked
+        return replace(contender, expected=[np.where(chosen, exact, 0)])
 
     return Workload("switch", size, {"5% true": masked(0.05), "all true": masked(1)}, [])
 
@@ -129,17 +125,13 @@ def _against_pytensor(
     """A function with its gradients in its first `wrt` arguments."""
     inputs = [pt.tensor(shape=(None,) * np.ndim(value)) for value in values]
 
-    def contender(namespace: Any, mode: Any) -> Build:
-        def outputs() -> list[Any]:
-            y = getattr(namespace, name)(*inputs)
-            return [y, *pt.grad(y.sum(), inputs[:wrt])]
-
-        return compiled(inputs, outputs, values, mode)
+    def outputs(namespace: Any) -> list[Any]:
+        y = getattr(namespace, name)(*inputs)
+        return [y, *pt.grad(y.sum(), inputs[:wrt])]
 
     contenders = {
-        "scalarscan": contender(ss.special, ss.mode("cpu")),
-        "PyTensor NUMBA": contender(pt, "NUMBA"),
-        "PyTensor CVM": contender(pt, "CVM"),
+        "scalarscan": compiled(inputs, partial(outputs, ss.special), values, ss.mode("cpu")),
+        **in_both_modes("PyTensor", inputs, partial(outputs, pt), values),
     }
     return Workload(name, values[-1].size, contenders, expected, rtol=1e-6)
 
@@ -163,16 +155,15 @@ def beta(size: int = 200_000) -> Workload:
 
 
 def hyp2f1(size: int = 2000) -> Workload:
-    values = [1.25, 2.5, 4.0, np.random.default_rng(0).uniform(0.9, 0.99, size)]
-    *parameters, z = values
-    # The gradients are sums over all of z, so they come from SciPy, by central differences.
-    gradients = [
-        (
-            scipy.special.hyp2f1(*(parameters + h), z) - scipy.special.hyp2f1(*(parameters - h), z)
-        ).sum()
-        / 2e-4
+    # The gradients are sums over all of z, so they come from SciPy, by central differences. That
+    # is slow, so a long z repeats itself.
+    parameters, z = [1.25, 2.5, 4.0], np.random.default_rng(0).uniform(0.9, 0.99, min(size, 20_000))
+    differences = (
+        scipy.special.hyp2f1(*(parameters + h), z) - scipy.special.hyp2f1(*(parameters - h), z)
         for h in 1e-4 * np.eye(3)
-    ]
+    )
+    gradients = [np.resize(each, size).sum() / 2e-4 for each in differences]
+    values = [*parameters, np.resize(z, size)]
     [value] = _exact(mpmath.hyp2f1, [*parameters, z[:CHECKED]], 0)
     return _against_pytensor("hyp2f1", values, 3, [value, *gradients])
 

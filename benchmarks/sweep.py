@@ -1,61 +1,79 @@
-"""Time a workload's compiled functions from 10 to 1e7 elements."""
+"""Time a workload from 10 to 1e7 elements, and at ten times its usual size."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from pytensor.compile import Function
-
-from benchmarks.harness import Applied, Call, Workload, check, median_seconds, timed, to_numpy
-from scalarscan.ops.axis import AxisKernel
+from benchmarks.harness import Applied, Call, Maker, Workload, median_seconds, timed
 
 SIZES = [10**exponent for exponent in range(1, 8)]
 #: A size is left out if one call would take longer than this, for ours and for a peer.
 OUR_LIMIT_SECONDS, PEER_LIMIT_SECONDS = 5.0, 0.5
 
 
-def is_elementwise(workload: Workload, ours: Call) -> bool:
-    """Whether cutting or repeating the arguments does the same to the results."""
-    return (
-        isinstance(ours, Applied)
-        and isinstance(ours.function, Function)
-        and all(np.shape(value) in ((), (workload.size,)) for value in ours.values)
-        and not any(isinstance(n.op, AxisKernel) for n in ours.function.maker.fgraph.apply_nodes)
-    )
+@dataclass
+class Sweep:
+    """Adds to the `record` of the workload `usual`, whose contenders are compiled as `calls`."""
 
+    make: Maker
+    usual: Workload
+    calls: dict[str, Applied]
+    record: dict[str, Any]
+    peak_bytes: Callable[[Call], int | None]
 
-def sweep(
-    workload: Workload,
-    calls: dict[str, Call],
-    seconds: dict[str, float],
-    expected: Sequence[Any],
-    progress: Callable[[str], None],
-) -> dict[str, dict[int, float]]:
-    """A call's seconds, by contender and size, on the workload's data cut short or repeated."""
-    calls = {name: call for name, call in calls.items() if isinstance(call, Applied)}
-    limits = dict.fromkeys(calls, PEER_LIMIT_SECONDS) | {next(iter(calls)): OUR_LIMIT_SECONDS}
-    found: dict[str, dict[int, float]] = {name: {} for name in calls}
-    for size in SIZES:
-        progress(f"{size:,} elements")
-        # A result with one element is a sum, which changes with the size.
-        wanted = [np.ravel(want)[: size if np.size(want) > 1 else 0] for want in expected]
-        quick = {}
-        for name, call in calls.items():
-            known = {workload.size: seconds[name], **found[name]}
-            if size * min(time / n for n, time in known.items()) > limits[name]:
-                continue
-            resized = call.on([_resize(value, size) for value in call.values])
-            results, first = timed(resized)
-            check(f"{name} at {size:,} elements", results, wanted, workload)
-            del results
-            if first > PEER_LIMIT_SECONDS:
-                found[name][size] = timed(resized)[1]
-            else:
-                quick[name] = resized
-        for name, median in median_seconds(quick, rounds=3).items():
-            found[name][size] = median
-    return found
+    def __post_init__(self) -> None:
+        self.ours = next(iter(self.calls))
+        self.rows = {
+            name: row
+            for name, row in self.record["contenders"].items()
+            if self.usual.contenders[name].is_swept
+        }
 
+    def run(self, progress: Callable[[str], None]) -> None:
+        for row in self.rows.values():
+            row["seconds_by_size"] = {}
+        for size in (SIZES[0], SIZES[-1]) if self.usual.compiles_its_data else SIZES:
+            if names := [name for name in self.rows if self._is_affordable(name, size)]:
+                progress(f"{size:,} elements")
+                self._add_size(self.make(size=size), names)
+        if self._is_affordable(self.ours, 10 * self.usual.size):
+            progress("ten times the size")
+            self._add_tenfold(self.make(size=10 * self.usual.size))
 
-def _resize(value: Any, size: int) -> Any:
-    return np.resize(to_numpy(value), size) if np.ndim(value) else value
+    def _is_affordable(self, name: str, size: int) -> bool:
+        row = self.rows[name]
+        known = {self.usual.size: row["seconds"], **row["seconds_by_size"]}
+        seconds = size * min(time / n for n, time in known.items())
+        n_bytes = size * self.record["floor"]["bytes"] / self.usual.size
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limit = OUR_LIMIT_SECONDS if name == self.ours else PEER_LIMIT_SECONDS
+        return seconds <= limit and n_bytes <= memory / 2
+
+    def _checked_call(self, workload: Workload, name: str) -> Applied:
+        function = None if workload.compiles_its_data else self.calls[name].function
+        call = workload.contenders[name].bind(function)
+        workload.check(name, call())
+        return call
+
+    def _add_size(self, workload: Workload, names: list[str]) -> None:
+        calls = {
+            name: self._checked_call(workload, name)
+            for name in names
+            if name in workload.contenders
+        }
+        seconds = {name: timed(call)[1] for name, call in calls.items()}
+        quick = {name: call for name, call in calls.items() if seconds[name] < PEER_LIMIT_SECONDS}
+        for name, time in (seconds | median_seconds(quick, rounds=5)).items():
+            self.rows[name]["seconds_by_size"][workload.size] = time
+
+    def _add_tenfold(self, workload: Workload) -> None:
+        """The usual size is timed again, in turn with it, so that the ratio is of one moment."""
+        call = self._checked_call(workload, self.ours)
+        seconds = median_seconds({"usual": self.calls[self.ours], "tenfold": call})
+        self.record["tenfold"] = {
+            "size": workload.size,
+            "seconds": seconds["tenfold"],
+            "time_ratio": seconds["tenfold"] / seconds["usual"],
+            "peak_bytes": self.peak_bytes(call),
+        }

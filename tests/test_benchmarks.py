@@ -10,8 +10,9 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
+from benchmarks.axis import resized
 from benchmarks.floors import operations_per_element
-from benchmarks.harness import Workload, check, compiled
+from benchmarks.harness import Contender, Workload, compiled
 
 
 def command(*arguments):
@@ -36,6 +37,7 @@ def test_a_run_replaces_its_own_records_and_keeps_the_others(tmp_path):
     [ours] = record["contenders"].values()
     assert {"cold_compile_seconds", "warm_compile_seconds", "peak_bytes"} < ours.keys()
     assert list(ours["seconds_by_size"])[:2] == ["10", "100"]
+    assert record["tenfold"]["size"] == 10_000
 
 
 def test_an_unknown_workload_is_refused_with_the_known_ones():
@@ -43,14 +45,28 @@ def test_an_unknown_workload_is_refused_with_the_known_ones():
 
 
 def test_a_wrong_answer_names_its_contender():
-    workload = Workload("squares", 3, {}, [np.array([1.0, 4.0])])
-    check("right", [np.array([1.0, 4.0, 9.0])], workload.expected, workload)
-    with pytest.raises(AssertionError, match="doubling is wrong"):
-        check("doubling", [np.array([2.0, 4.0, 6.0])], workload.expected, workload)
+    contenders = {"f": Contender(lambda: np.square, [np.arange(1.0, 4.0)])}
+    workload = Workload("squares", 3, contenders, [np.array([1.0, 4.0])])
+    workload.check("f", [np.array([1.0, 4.0, 9.0])])
+    with pytest.raises(AssertionError, match="f is wrong at 3 elements"):
+        workload.check("f", [np.array([2.0, 4.0, 6.0])])
+
+
+@pytest.mark.parametrize(
+    ("usual", "axis", "size", "shape"),
+    [
+        ((16, 200), 1, 32_000, (160, 200)),
+        ((16, 200), 1, 10, (1, 10)),
+        ((1, 200), 1, 2000, (1, 2000)),
+        ((200, 16), 0, 1000, (200, 5)),
+    ],
+)
+def test_rows_keep_their_length_at_other_sizes_if_they_can(usual, axis, size, shape):
+    assert resized(usual, axis, size) == shape
 
 
 def test_multiplications_are_counted_for_the_steps_that_each_element_takes():
     x, n = pt.dvector("x"), pt.lvector("n")
     power = ss.fori_loop(0, n, lambda i, s: s * x, x)
-    call = compiled([x, n], lambda: [power], [np.ones(2), np.array([2, 10])], ss.mode("cpu"))()
-    assert operations_per_element(call) == 6
+    ours = compiled([x, n], lambda: [power], [np.ones(2), np.array([2, 10])], ss.mode("cpu"))
+    assert operations_per_element(ours.bind()) == 6
