@@ -1,9 +1,6 @@
 """Run the CUDA kernels of loops along an axis without a GPU, on emulated warps and blocks."""
 
 import ctypes
-import subprocess
-import tempfile
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +9,11 @@ from scalarscan.ops.axis import AxisKernel
 from scalarscan.targets.cuda.axis_launch import AxisLaunch
 from scalarscan.targets.cuda.axis_plan import VECTOR_BYTES
 from scalarscan.targets.cuda.axis_source import AxisSource
-from scalarscan.targets.cuda.nvrtc import compile_cubin
+from tests.host_compiler import host_library
 
 MULTIPROCESSORS = 2
-SHIM = Path(__file__).with_name("warps_on_host.h")
+SHIM = Path(__file__).with_name("warps_on_host.h").read_text()
 CALL = "static void call_kernel() { scalarscan_kernel(*(const Arguments*)packed_arguments); }"
-
-
-@cache
-def load(source):
-    assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "kernel.so"
-        flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-ffp-contract=off"]
-        flags.append("-fno-gnu-unique")  # Or all kernels would share the first one's arrays.
-        command = ["g++", "-xc++", *flags, "-include", SHIM, "-", "-o", library]
-        subprocess.run(command, input=source + CALL, text=True, check=True)
-        return ctypes.CDLL(str(library))
 
 
 class HostAxisKernel(AxisKernel):
@@ -46,7 +31,7 @@ class HostAxisKernel(AxisKernel):
         for is_second, blocks in enumerate(launch.launches):
             extra = failure.ctypes.data, workspace.ctypes.data, is_second
             arguments = np.array([*addresses, *extra, *launch.layout], "int64")
-            library = load(launch.text(is_aligned=is_aligned))
+            library = host_library(launch.text(is_aligned=is_aligned), before=SHIM, after=CALL)
             library.launch(blocks, launch.plan.threads, ctypes.c_void_p(arguments.ctypes.data))
         if failure:
             raise RuntimeError(source.messages[failure - 1])

@@ -6,20 +6,16 @@ of one thread each run it.
 
 import ctypes
 import math
-import subprocess
-import tempfile
-from functools import cache
 from itertools import compress
-from pathlib import Path
 
 import numpy as np
 
 import scalarscan as ss
 from scalarscan.ops.kernel import Kernel, is_uniform
 from scalarscan.rewrites.kernels import is_open, is_open_axis_kernel, replace_kernels
-from scalarscan.targets.cuda.nvrtc import compile_cubin
 from scalarscan.targets.cuda.program import ENTRY, bits_of, generate, layout
 from tests import cuda_axis_on_host
+from tests.host_compiler import host_library
 
 BLOCKS = 3
 SHIM = f"""
@@ -41,14 +37,8 @@ static void atomicMax(int* at, int value) {{ if (value > *at) *at = value; }}
 """
 
 
-@cache
 def load(source):
-    assert compile_cubin(source, "sm_90").startswith(b"\x7fELF")
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "kernel.so"
-        command = ["g++", "-xc++", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-"]
-        subprocess.run([*command, "-o", library], input=SHIM + source, text=True, check=True)
-        return ctypes.CDLL(str(library))
+    return host_library(source, before=SHIM)
 
 
 class HostKernel(Kernel):

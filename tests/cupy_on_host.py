@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from scalarscan.targets.cuda import kernel, linker, runtime
+from scalarscan.targets.cuda import base, linker, runtime
 from tests.helpers import mode_for
 
 #: ("to device" or "to host", number of elements)
@@ -139,11 +139,11 @@ def installed():
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setattr(linker, "require_gpu", lambda: None)
         patch.setattr(runtime, "_module", _module)
-        kernel._launcher.cache_clear()
+        base._launcher.cache_clear()
         try:
             yield cupy
         finally:
-            kernel._launcher.cache_clear()
+            base._launcher.cache_clear()
 
 
 @pytest.fixture(name="cupy", params=["cuda-on-host", "cuda"])

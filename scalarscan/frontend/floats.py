@@ -13,9 +13,9 @@ from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.block import Block
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import freeze
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.tensors import elemwise
 
 
 def float_dtype(*values: Any) -> str:
@@ -46,7 +46,7 @@ class TracedFunction:
         return op is not None and op == self._op
 
     def _trace(self, n_args: int) -> None:
-        name = self._function.__name__.strip("_")
+        name = self._function.__name__.removeprefix("traced").strip("_")
         with (
             config.change_flags(floatX="float64", cast_policy="numpy+floatX"),
             Trace(name) as trace,

@@ -11,8 +11,8 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, ancestors
 from scalarscan.frontend.dtypes import Kind, kind_of_literal, signature
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import Dtypes, stop_gradient
-from scalarscan.ops.tensors import elemwise
 
 
 def now() -> int:

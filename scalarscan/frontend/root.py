@@ -21,9 +21,9 @@ from scalarscan.frontend.options import (
 )
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.block import Block
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import freeze
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.tensors import elemwise
 
 #: The value and the slope of the function at a point.
 type Linearize = Callable[[Variable], list[Variable]]

@@ -10,8 +10,9 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import FunctionGraph, OpFromGraph, Variable, ps, toposort
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import captured, freeze, walk
-from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize, tensor_constant
+from scalarscan.ops.tensors import scalar_constant, scalarize, tensor_constant
 
 #: The rewrites that replace a cancelling form by an exact one. Others in the database rearrange
 #: arithmetic, which a body may depend on.

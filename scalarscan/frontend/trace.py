@@ -19,9 +19,10 @@ from scalarscan.ops.base import BodyOp
 from scalarscan.ops.block import Block
 from scalarscan.ops.capacity import check_nesting_depth
 from scalarscan.ops.contract import contract
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import captured, freeze
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize, tensor_constant
+from scalarscan.ops.tensors import scalar_constant, scalarize, tensor_constant
 
 _current: ContextVar["Trace | None"] = ContextVar("scalarscan_trace", default=None)
 

@@ -8,9 +8,9 @@ from scalarscan._compat import Apply, UpstreamLoop, Variable, ps
 from scalarscan.frontend.floats import TracedFunction
 from scalarscan.integration.logarithms import as_probability
 from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import is_supported
-from scalarscan.ops.tensors import elemwise
 from scalarscan.special import beta, gamma, quantiles
 from scalarscan.special.common import in_float64
 from scalarscan.special.hypergeometric import hyp2f1_or_polynomial
@@ -29,16 +29,16 @@ _FUNCTIONS: dict[type, Function] = {
 
 #: For each of our functions, PyTensor's Op, and what is applied to that.
 _ORIGINALS: dict[TracedFunction, tuple[ps.ScalarOp, ...]] = {
-    gamma._gammainc: (ps.gammainc,),
-    gamma._gammaincc: (ps.gammaincc,),
-    gamma._log_gammainc: (ps.gammainc, ps.log),
-    gamma._log_gammaincc: (ps.gammaincc, ps.log),
-    beta._betainc: (ps.betainc,),
-    beta._log_betainc: (ps.betainc, ps.log),
-    beta._log_betaincc: (ps.betainc, ps.neg, ps.log1p),
-    quantiles._gammaincinv: (ps.gammaincinv,),
-    quantiles._gammainccinv: (ps.gammainccinv,),
-    quantiles._betaincinv: (ps.betaincinv,),
+    gamma.traced_gammainc: (ps.gammainc,),
+    gamma.traced_gammaincc: (ps.gammaincc,),
+    gamma.traced_log_gammainc: (ps.gammainc, ps.log),
+    gamma.traced_log_gammaincc: (ps.gammaincc, ps.log),
+    beta.traced_betainc: (ps.betainc,),
+    beta.traced_log_betainc: (ps.betainc, ps.log),
+    beta.traced_log_betaincc: (ps.betainc, ps.neg, ps.log1p),
+    quantiles.traced_gammaincinv: (ps.gammaincinv,),
+    quantiles.traced_gammainccinv: (ps.gammainccinv,),
+    quantiles.traced_betaincinv: (ps.betaincinv,),
     hyp2f1_or_polynomial: (ps.hyp2f1,),
 }
 

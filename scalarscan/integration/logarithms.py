@@ -18,10 +18,10 @@ from scalarscan.special import beta, gamma
 
 #: For each probability, its logarithm and the logarithm of its complement.
 _LOGARITHMS = {
-    gamma._gammainc: (gamma._log_gammainc, gamma._log_gammaincc),
-    gamma._gammaincc: (gamma._log_gammaincc, gamma._log_gammainc),
-    beta._betainc: (beta._log_betainc, beta._log_betaincc),
-    beta._betaincc: (beta._log_betaincc, beta._log_betainc),
+    gamma.traced_gammainc: (gamma.traced_log_gammainc, gamma.traced_log_gammaincc),
+    gamma.traced_gammaincc: (gamma.traced_log_gammaincc, gamma.traced_log_gammainc),
+    beta.traced_betainc: (beta.traced_log_betainc, beta.traced_log_betaincc),
+    beta.traced_betaincc: (beta.traced_log_betaincc, beta.traced_log_betainc),
 }
 _COMPLEMENTS = dict(_LOGARITHMS.values())
 

@@ -115,14 +115,24 @@ def captured(
     ]
 
 
+def dependents(nodes: Iterable[Apply], sources: Iterable[Variable]) -> set[Variable]:
+    """`sources`, and all that `nodes`, in topological order, compute from them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def perform(node: Apply, operands: Sequence[Any]) -> list[Any]:
+    """The results of `node` on numbers, by its Op's Python implementation."""
+    cells: list[list[Any]] = [[None] for _ in node.outputs]
+    node.op.perform(node, operands, cells)
+    return [value for [value] in cells]
+
+
 def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     """Evaluate `graph` on numbers with each Op's Python implementation."""
-
-    def perform(node: Apply, operands: list[Any]) -> list[Any]:
-        cells: list[list[Any]] = [[None] for _ in node.outputs]
-        node.op.perform(node, operands, cells)
-        return [value for [value] in cells]
-
     typed = [np.dtype(var.dtype).type(x) for var, x in zip(graph.inputs, inputs, strict=True)]
     with np.errstate(all="ignore"):
         return walk(graph, typed, perform, lambda var: var.data)

@@ -7,11 +7,8 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Apply, Constant, UpstreamLoop, Variable, ps
 from scalarscan.ops.algebra import build, constant
-from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import dtypes_of, inline
 from scalarscan.ops.primitives import Dtypes
-
-__all__ = ["elemwise", "scalar_constant", "scalarize", "tensor_constant"]
 
 
 def tensor_constant(var: Constant) -> Variable:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from pytensor.graph.rewriting.basic import get_active_mode, graph_rewriter, node_rewriter
-from pytensor.link.jax.linker import JAXLinker
+from pytensor.graph.rewriting.basic import graph_rewriter, node_rewriter
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import atleast_Nd
 from pytensor.tensor.basic import Alloc
@@ -22,7 +21,7 @@ from scalarscan.ops.primitives import Chain
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.tensors import scalar_constant
 from scalarscan.ops.unlikely import unless
-from scalarscan.rewrites.kernels import replace_all
+from scalarscan.rewrites.kernels import is_for_jax, replace_all
 from scalarscan.rewrites.lazy_switch import lazy_switch
 
 _check_not_empty = CheckAndRaise(IndexError, "A loop of no steps has no last step.")
@@ -46,7 +45,7 @@ def local_last_state(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     _, _, final = op.split_outputs(states.owner.outputs)
     last = final[loop.update.index(loop.results[states.index])]
     # JAX checks no index, and would warn of the check.
-    if not states.type.shape[op.axis] and not isinstance(get_active_mode(fgraph).linker, JAXLinker):
+    if not states.type.shape[op.axis] and not is_for_jax(fgraph):
         running = next(x for x in states.owner.inputs if not x.type.broadcastable[op.axis])
         last = _check_not_empty(last, running.shape[op.axis] > 0)
     index[op.axis] = 0

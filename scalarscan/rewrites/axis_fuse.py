@@ -163,14 +163,14 @@ class _Fusion:
     def replacements(self) -> dict[Variable, Variable]:
         tensors = dict(zip(self.loop.operands, self.inputs, strict=True))
         outputs = apply_kernel(self.op, self.loop, tensors, self.names).outputs
-        return {
-            old: new.dimshuffle(["x"] * old.ndim)
-            if new.ndim < old.ndim
-            else new.squeeze(self.op.axis)
-            if new.ndim > old.ndim
-            else new
-            for old, new in zip(self.results, outputs, strict=True)
-        }
+        pairs = zip(self.results, outputs, strict=True)
+        return {old: self._with_ndim(new, old.ndim) for old, new in pairs}
+
+    def _with_ndim(self, output: Variable, ndim: int) -> Variable:
+        """What is replaced may be a sum that kept its axes, or a row's result that lost one."""
+        if output.ndim < ndim:
+            return output.dimshuffle(["x"] * ndim)
+        return output.squeeze(self.op.axis) if output.ndim > ndim else output
 
 
 def _is_elementwise(node: Apply) -> bool:

@@ -5,19 +5,21 @@ from collections.abc import Callable, Sequence
 from pytensor.graph.rewriting.basic import (
     GraphRewriter,
     copy_stack_trace,
+    get_active_mode,
     graph_rewriter,
     node_rewriter,
 )
+from pytensor.link.jax.linker import JAXLinker
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.elemwise import LoopElemwise, is_dummy
+from scalarscan.ops.elemwise import LoopElemwise, elemwise, is_dummy
 from scalarscan.ops.graph import freeze, inline
 from scalarscan.ops.kernel import Kernel
-from scalarscan.ops.tensors import elemwise, scalar_constant, scalarize
+from scalarscan.ops.tensors import scalar_constant, scalarize
 
 
 @node_rewriter([Elemwise])
@@ -127,3 +129,8 @@ def on_kernels(
         return node.op.like(node.op, transformation(node.op.fgraph)).make_node(*node.inputs).outputs
 
     return replace_kernels(replace, accepts)
+
+
+def is_for_jax(fgraph: FunctionGraph) -> bool:
+    """Whether JAX will run `fgraph`. It can differentiate a kernel, and cannot raise."""
+    return isinstance(get_active_mode(fgraph).linker, JAXLinker)

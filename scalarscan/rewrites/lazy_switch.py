@@ -3,9 +3,6 @@
 from collections.abc import Iterable
 from functools import partial, reduce
 
-from pytensor.graph.rewriting.basic import get_active_mode
-from pytensor.link.jax.linker import JAXLinker
-
 from scalarscan._compat import Apply, Constant, FunctionGraph, Graph, Variable, ancestors, ps
 from scalarscan.ops.algebra import call, constant, op_of
 from scalarscan.ops.branch import Branch
@@ -14,6 +11,7 @@ from scalarscan.ops.graph import freeze, substitute, transform
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain
+from scalarscan.rewrites.kernels import is_for_jax
 
 #: A boolean variable and the value that it must have.
 type Literal = tuple[Variable, bool]
@@ -35,8 +33,7 @@ class Guard(Branch):
 
 def lazy_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     # JAX may differentiate the kernel in a seed, and then needs the partial where that is zero.
-    test_seeds = not isinstance(get_active_mode(fgraph).linker, JAXLinker)
-    graph = lazy_switch(node.op.fgraph, test_seeds)
+    graph = lazy_switch(node.op.fgraph, test_seeds=not is_for_jax(fgraph))
     return Kernel.like(node.op, graph).make_node(*node.inputs).outputs
 
 

@@ -4,8 +4,7 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 
 from scalarscan._compat import FunctionGraph
 from scalarscan.autodiff import group_derivatives
-from scalarscan.ops.elemwise import is_dummy
-from scalarscan.ops.tensors import elemwise
+from scalarscan.ops.elemwise import elemwise, is_dummy
 from scalarscan.rewrites.kernels import replace_all
 
 

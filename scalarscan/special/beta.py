@@ -29,22 +29,22 @@ def betainc(a: Any, b: Any, x: Any) -> Variable:
     It is NaN unless ``a >= 0``, ``b >= 0`` and ``0 <= x <= 1``. A shape of 0 or infinity gives the
     limit, unless both are 0 or both infinite. As in SciPy, it is 0 at x = 0 and 1 at x = 1.
     """
-    return in_float64(_betainc, a, b, x)
+    return in_float64(traced_betainc, a, b, x)
 
 
 def betaincc(a: Any, b: Any, x: Any) -> Variable:
     """``1 - betainc(a, b, x)``, accurate also where I rounds to 1."""
-    return in_float64(_betaincc, a, b, x)
+    return in_float64(traced_betaincc, a, b, x)
 
 
 def log_betainc(a: Any, b: Any, x: Any) -> Variable:
     """``log(betainc(a, b, x))``, accurate also where I underflows or rounds to 1."""
-    return in_float64(_log_betainc, a, b, x)
+    return in_float64(traced_log_betainc, a, b, x)
 
 
 def log_betaincc(a: Any, b: Any, x: Any) -> Variable:
     """``log(betaincc(a, b, x))``, accurate also where 1 - I underflows or rounds to 1."""
-    return in_float64(_log_betaincc, a, b, x)
+    return in_float64(traced_log_betaincc, a, b, x)
 
 
 def log_beta_tail(a: Any, b: Any, x: Any, y: Any, *, upper: bool) -> Variable:
@@ -168,20 +168,20 @@ def _log_probability(a: Variable, b: Variable, x: Variable, y: Variable) -> Vari
 
 
 @TracedFunction
-def _betainc(a: Variable, b: Variable, x: Variable) -> Variable:
+def traced_betainc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _probability(a, b, x, 1 - x)
 
 
 @TracedFunction
-def _betaincc(a: Variable, b: Variable, x: Variable) -> Variable:
+def traced_betaincc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _probability(b, a, 1 - x, x)
 
 
 @TracedFunction
-def _log_betainc(a: Variable, b: Variable, x: Variable) -> Variable:
+def traced_log_betainc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _log_probability(a, b, x, 1 - x)
 
 
 @TracedFunction
-def _log_betaincc(a: Variable, b: Variable, x: Variable) -> Variable:
+def traced_log_betaincc(a: Variable, b: Variable, x: Variable) -> Variable:
     return _log_probability(b, a, 1 - x, x)

@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import custom_derivative
 from scalarscan.frontend.floats import float_dtype
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import Polynomial
-from scalarscan.ops.tensors import elemwise
 from scalarscan.special import coefficients
 
 LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)

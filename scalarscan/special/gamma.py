@@ -40,22 +40,22 @@ def gammainc(k: Any, x: Any) -> Variable:
 
     It is NaN unless ``k >= 0`` and ``x >= 0``, and at (0, 0) and (inf, inf).
     """
-    return in_float64(_gammainc, k, x)
+    return in_float64(traced_gammainc, k, x)
 
 
 def gammaincc(k: Any, x: Any) -> Variable:
     """The regularised upper incomplete gamma function ``Q(k, x) = 1 - P(k, x)``."""
-    return in_float64(_gammaincc, k, x)
+    return in_float64(traced_gammaincc, k, x)
 
 
 def log_gammainc(k: Any, x: Any) -> Variable:
     """``log(gammainc(k, x))``, accurate also where P underflows or rounds to 1."""
-    return in_float64(_log_gammainc, k, x)
+    return in_float64(traced_log_gammainc, k, x)
 
 
 def log_gammaincc(k: Any, x: Any) -> Variable:
     """``log(gammaincc(k, x))``, accurate also where Q underflows or rounds to 1."""
-    return in_float64(_log_gammaincc, k, x)
+    return in_float64(traced_log_gammaincc, k, x)
 
 
 class _Tail(NamedTuple):
@@ -206,14 +206,14 @@ def _probability(k: Variable, x: Variable, upper: bool) -> Variable:
 
 
 @TracedFunction
-def _gammainc(k: Variable, x: Variable) -> Variable:
+def traced_gammainc(k: Variable, x: Variable) -> Variable:
     return custom_derivative(
         lambda k, x: _probability(k, x, upper=False), None, lambda p, k, x: _density(k, x)
     )(k, x)
 
 
 @TracedFunction
-def _gammaincc(k: Variable, x: Variable) -> Variable:
+def traced_gammaincc(k: Variable, x: Variable) -> Variable:
     return custom_derivative(
         lambda k, x: _probability(k, x, upper=True), None, lambda q, k, x: -_density(k, x)
     )(k, x)
@@ -253,10 +253,10 @@ def _log_probability(k: Variable, x: Variable, upper: bool) -> Variable:
 
 
 @TracedFunction
-def _log_gammainc(k: Variable, x: Variable) -> Variable:
+def traced_log_gammainc(k: Variable, x: Variable) -> Variable:
     return _log_probability(k, x, upper=False)
 
 
 @TracedFunction
-def _log_gammaincc(k: Variable, x: Variable) -> Variable:
+def traced_log_gammaincc(k: Variable, x: Variable) -> Variable:
     return _log_probability(k, x, upper=True)

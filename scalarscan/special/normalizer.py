@@ -18,9 +18,9 @@ from scalarscan.frontend.cumulative import checked_input
 from scalarscan.frontend.floats import float_dtype
 from scalarscan.frontend.rows import Rows
 from scalarscan.frontend.trace import Trace
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import chain
 from scalarscan.ops.recurrence import Role
-from scalarscan.ops.tensors import elemwise
 
 
 def softmax(x: Any, *, axis: int = -1) -> Variable:

@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative, while_loop
 from scalarscan.frontend.floats import TracedFunction
-from scalarscan.special.beta import TINY, density_at_zero
+from scalarscan.special.beta import TINY, density_at_zero, in_domain
 from scalarscan.special.beta_regions import beta_tail, swap_if
 from scalarscan.special.common import in_float64, undefined
 from scalarscan.special.gamma import gamma_tail
@@ -36,12 +36,12 @@ def gammaincinv(k: Any, p: Any) -> Variable:
     It is NaN unless ``k >= 0`` and ``0 <= p <= 1``. A result below the normal range of float64 is
     0, with the derivatives that it has at p = 0.
     """
-    return in_float64(_gammaincinv, k, p)
+    return in_float64(traced_gammaincinv, k, p)
 
 
 def gammainccinv(k: Any, q: Any) -> Variable:
     """The x with ``gammaincc(k, x) = q``, accurate also where 1 - q rounds to 1."""
-    return in_float64(_gammainccinv, k, q)
+    return in_float64(traced_gammainccinv, k, q)
 
 
 def betaincinv(a: Any, b: Any, p: Any) -> Variable:
@@ -50,7 +50,7 @@ def betaincinv(a: Any, b: Any, p: Any) -> Variable:
     It is NaN unless ``a >= 0``, ``b >= 0`` and ``0 <= p <= 1``, and if the shapes are both 0 or
     both infinite. Underflow is as in `gammaincinv`.
     """
-    return in_float64(_betaincinv, a, b, p)
+    return in_float64(traced_betaincinv, a, b, p)
 
 
 class _LogTail(NamedTuple):
@@ -161,12 +161,12 @@ def _gamma_quantile(k: Variable, probability: Variable, upper: bool) -> Variable
 
 
 @TracedFunction
-def _gammaincinv(k: Variable, p: Variable) -> Variable:
+def traced_gammaincinv(k: Variable, p: Variable) -> Variable:
     return _gamma_quantile(k, p, upper=False)
 
 
 @TracedFunction
-def _gammainccinv(k: Variable, q: Variable) -> Variable:
+def traced_gammainccinv(k: Variable, q: Variable) -> Variable:
     return _gamma_quantile(k, q, upper=True)
 
 
@@ -194,8 +194,7 @@ def _solve_beta(a: Variable, b: Variable, p: Variable) -> tuple[Variable, Variab
 
     def edge() -> Variable:
         at_one = pt.eq(p, 1) | ((p > 0) & (a > b))
-        shapes = (a >= 0) & (b >= 0) & (a + b > 0) & ((a < np.inf) | (b < np.inf))
-        return pt.switch(shapes & (p >= 0) & (p <= 1), pt.switch(at_one, np.inf, 0), np.nan)
+        return pt.switch(in_domain(a, b, p, 1 - p), pt.switch(at_one, np.inf, 0), np.nan)
 
     is_interior = (a > 0) & (b > 0) & (a + b < np.inf) & (p > 0) & (p < 1)
     return _from_odds(cond(is_interior, inside, edge))
@@ -222,7 +221,7 @@ def _beta_slopes(
 
 
 @TracedFunction
-def _betaincinv(a: Variable, b: Variable, p: Variable) -> Variable:
+def traced_betaincinv(a: Variable, b: Variable, p: Variable) -> Variable:
     def partial(i: int) -> Callable[..., tuple[Variable, Variable]]:
         def slopes(point: tuple[Variable, Variable], *args: Variable) -> tuple[Variable, Variable]:
             slope = _beta_slopes(*point, *args)[i]

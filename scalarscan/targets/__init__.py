@@ -40,5 +40,5 @@ rewrites.register(
     position=4.8,
 )
 rewrites.register("scalarscan_cuda", _lowering("cuda.kernel", "cuda.axis"), position=10)
-rewrites.register("scalarscan_cpu", _lowering("cpu.dispatch", "cpu.axis"), "numba", position=11)
+rewrites.register("scalarscan_cpu", _lowering("cpu.elementwise", "cpu.axis"), "numba", position=11)
 rewrites.register("scalarscan_scan", _lowering("scan", "scan_axis"), *REQUIRED, position=12)

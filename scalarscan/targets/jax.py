@@ -18,10 +18,10 @@ from scalarscan.autodiff.expand import expansion
 from scalarscan.autodiff.orders import plus
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.block import Block
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.prune import prune
-from scalarscan.ops.tensors import elemwise
 from scalarscan.rewrites.hoist import hoist
 from scalarscan.targets.masked import MaskedArrays, Step
 

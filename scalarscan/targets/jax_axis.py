@@ -33,6 +33,13 @@ def jax_funcify_JaxAxisKernel(op: JaxAxisKernel, node: Apply, **kwargs: Any) -> 
     def in_order(array: Array) -> Array:
         return jnp.flip(array, 0) if op.reverse else array
 
+    def as_output(result: Array, role: Role) -> Array:
+        if role is Role.TOTAL:
+            return result.sum()
+        if role is Role.ROW:
+            return jnp.expand_dims(result, op.axis)
+        return jnp.moveaxis(in_order(result), 0, op.axis)
+
     def kernel(*inputs: Array) -> Any:
         arrays = [jnp.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
         shape = list(op.runtime_shape(node, arrays))
@@ -46,14 +53,7 @@ def jax_funcify_JaxAxisKernel(op: JaxAxisKernel, node: Apply, **kwargs: Any) -> 
 
         rows = _Rows(loop, running, fixed, length, tuple(shape))
         results = rows.by_summaries() if loop.summary and length else rows.step_by_step()
-        outputs = [
-            results[j].sum()
-            if role is Role.TOTAL
-            else jnp.expand_dims(results[j], op.axis)
-            if role is Role.ROW
-            else jnp.moveaxis(in_order(results[j]), 0, op.axis)
-            for j, role in enumerate(op.roles)
-        ]
+        outputs = [as_output(results[j], role) for j, role in enumerate(op.roles)]
         return outputs if len(outputs) > 1 else outputs[0]
 
     return kernel

@@ -8,12 +8,20 @@ from pytensor.graph.rewriting.basic import get_active_mode
 from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, Scan, ScanInfo, Variable, ps
-from scalarscan.ops.tensors import elemwise, tensor_constant
+from scalarscan.ops.elemwise import elemwise
+from scalarscan.ops.tensors import tensor_constant
 from scalarscan.targets.masked import MaskedArrays, Step
 
 _PREFIX = "ss."
 #: Rewrites that would rearrange a body's arithmetic.
 _NOT_IN_BODIES = ("canonicalize", "stabilize", "specialize", "uncanonicalize", "add_mul_fusion")
+#: The C linkers count the steps of a `Scan` in 32 bits, and refuse a higher limit outright.
+MAX_STEPS = 2**32 - 1
+
+_check_ended = CheckAndRaise(
+    RuntimeError,
+    f"A loop that runs as a Scan must end within {MAX_STEPS} steps. Use ss.mode('cpu').",
+)
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
@@ -80,7 +88,9 @@ class Tensors(MaskedArrays[Variable]):
         update, goes_on = step(state, inner_reads)
         op = self.scan([], state, inner_reads, [], update, name, until=~goes_on.any())
         n_steps = pt.concatenate([limits.ravel(), [0]]).max()
-        return op.make_node(n_steps, *init, *reads).outputs[:]
+        taken, first, *others = op.make_node(pt.minimum(n_steps, MAX_STEPS), *init, *reads).outputs
+        has_ended = (taken < MAX_STEPS).all()
+        return [taken, *(_check_ended(var, has_ended) for var in (first, *others))]
 
     def scan(
         self,

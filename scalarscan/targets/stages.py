@@ -1,10 +1,10 @@
 """Split a recurrence into the work that must wait for the state and the work that need not."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from scalarscan._compat import Apply, Variable, ancestors, toposort
 from scalarscan.ops.cost import op_cost
-from scalarscan.ops.graph import captured, known_with
+from scalarscan.ops.graph import captured, dependents, known_with
 from scalarscan.ops.kernel import is_uniform
 from scalarscan.ops.recurrence import Role
 from scalarscan.targets.legalize import legalize
@@ -38,9 +38,10 @@ class Stages:
 
         inputs = list(zip(loop.operands, node.inputs, strict=True))
         self.running = [x for x, var in inputs if not var.type.broadcastable[op.axis]]
-        stateful = self._dependents([*loop.state, *summary.earlier, *summary.later])
-        moving = self._dependents(self.running)
-        varying = self._dependents(x for x, var in inputs if not is_uniform(var))
+        nodes = list(toposort(loop.expressions))
+        stateful = dependents(nodes, [*loop.state, *summary.earlier, *summary.later])
+        moving = dependents(nodes, self.running)
+        varying = dependents(nodes, (x for x, var in inputs if not is_uniform(var)))
 
         self.shared = _frontier(loop.expressions, varying | stateful)
         self.per_row = [x for x in _frontier(loop.expressions, moving | stateful) if x in varying]
@@ -49,13 +50,6 @@ class Stages:
         self.prepared = [x for x in _frontier([*core, *reused], stateful) if x in moving]
         self.carried = [x for x in reused if x in stateful]
         self.settled = [x for x in _frontier(second_pass, moving) if x in stateful]
-
-    def _dependents(self, leaves: Iterable[Variable]) -> set[Variable]:
-        found = set(leaves)
-        for node in toposort(self.loop.expressions):
-            if not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
-        return found
 
 
 def _frontier(expressions: Sequence[Variable], inner: Collection[Variable]) -> list[Variable]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress
 
 from scalarscan._compat import Apply, Graph, Variable
 from scalarscan.ops.branch import Branch
+from scalarscan.ops.graph import dependents
 from scalarscan.ops.loop import ScalarLoop
 
 type Flags = tuple[bool, ...]
@@ -12,16 +14,12 @@ type Flags = tuple[bool, ...]
 
 def per_element(graph: Graph, inputs_vary: Sequence[bool]) -> set[Variable]:
     """The varying inputs and all that is computed from them, which cannot be done beforehand."""
-    found = {var for var, varies in zip(graph.inputs, inputs_vary, strict=True) if varies}
-    for node in graph.toposort():
-        if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
+    return dependents(graph.toposort(), compress(graph.inputs, inputs_vary))
 
 
 @lru_cache(maxsize=1024)
 def _varying_variables(graph: Graph, inputs_vary: Flags) -> frozenset[Variable]:
-    varying = {var for var, varies in zip(graph.inputs, inputs_vary, strict=True) if varies}
+    varying = set(compress(graph.inputs, inputs_vary))
     for node in graph.toposort():
         flags = _outputs_vary(node, tuple(var in varying for var in node.inputs))
         varying.update(var for var, varies in zip(node.outputs, flags, strict=True) if varies)

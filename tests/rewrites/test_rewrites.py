@@ -12,8 +12,18 @@ from pytensor.scan.op import Scan
 import scalarscan as ss
 from scalarscan.ops.branch import Branch
 from scalarscan.rewrites.lazy_switch import Guard
-from scalarscan.targets.cpu.dispatch import CpuKernel
-from tests.helpers import close, derivatives, each, inner_ops, kernels, loops, run
+from scalarscan.targets.cpu.elementwise import CpuKernel
+from tests.helpers import (
+    TARGETS,
+    close,
+    derivatives,
+    each,
+    inner_ops,
+    kernels,
+    loops,
+    mode_for,
+    run,
+)
 
 CPU = ss.mode("cpu")
 k, x = pt.dvectors("k", "x")
@@ -193,7 +203,9 @@ class TestLazySwitch:
         with pytest.raises(RuntimeError):
             eager(self.xs)
 
-    def test_in_the_gradient_graph_too(self, mode):
+    @pytest.mark.parametrize("target", TARGETS)  # DebugMode also runs the graph as it was built.
+    def test_in_the_gradient_graph_too(self, target):
+        mode = mode_for(target)
         y = pt.switch(self.mask, 5 * x, pt.log(self.doubled()) * x)
         value, slope, curvature = derivatives(y, x, 2)
         values = {x: self.xs, self.mask: self.xs <= 0}

@@ -5,10 +5,8 @@ whole blocks, as an elementwise kernel's does on tiles, before and after the ste
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from llvmlite import ir
-from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.ops.axis import MISMATCH, AxisKernel
@@ -18,13 +16,13 @@ from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block, RowIndex, View
 from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
 from scalarscan.targets.cpu.columns import Column, Operand
-from scalarscan.targets.cpu.dispatch import describe_program, funcify_kernel
-from scalarscan.targets.cpu.elementwise import column_sum
 from scalarscan.targets.cpu.group import Group
+from scalarscan.targets.cpu.kernel import CpuOp
 from scalarscan.targets.cpu.linker import thread_count
 from scalarscan.targets.cpu.llvm_ir import Value, int64
 from scalarscan.targets.cpu.machine import TILE, host
 from scalarscan.targets.cpu.program import Program, ProgramBuilder
+from scalarscan.targets.cpu.sums import column_sum
 from scalarscan.targets.cpu.tasks import Task
 from scalarscan.targets.cpu.tiles import EVERY_LANE, Tile
 from scalarscan.targets.cpu.work import expected_cost
@@ -44,24 +42,14 @@ MAX_COST_WITHIN = 20
 type Values = dict[Variable, Operand]
 
 
-class CpuAxisKernel(AxisKernel):
-    """An `AxisKernel` that Numba runs as SIMD code, with its rows shared among `threads`."""
+class CpuAxisKernel(CpuOp, AxisKernel):
+    """Its rows are shared among the threads."""
 
     __props__ = (*AxisKernel.__props__, "threads")
-    mismatch: str | None = MISMATCH.format("")
-
-    def __init__(self, *args: Any, threads: int = 1) -> None:
-        super().__init__(*args)
-        self.threads = threads
+    mismatch = MISMATCH.format("")
 
     def program(self, node: Apply) -> Program:
         return _Emitter(node).program()
-
-    def describe(self, node: Apply) -> tuple[str, list[str]]:
-        return describe_program(self.program(node), self.threads, self.fgraph)
-
-
-register_funcify_and_cache_key(CpuAxisKernel)(funcify_kernel)
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:

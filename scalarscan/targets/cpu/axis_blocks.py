@@ -6,17 +6,14 @@ the rows of one step lie side by side, and the steps of a block of one row do.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 from llvmlite import ir
 
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column
-from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.lines import copy_line
+from scalarscan.targets.cpu.llvm_ir import Value, int64
 from scalarscan.targets.cpu.machine import MAX_LANES
-
-#: Bytes in a vector of the copy that reverses a line.
-_REVERSED_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -78,12 +75,11 @@ class View:
         ]
 
         def one_line(i: Value) -> None:
-            arguments = [
-                value
+            target, source = (
+                (builder.gep(address, [builder.mul(i, outer)]), inner)
                 for address, inner, outer in (sides[::-1] if to_array else sides)
-                for value in (builder.gep(address, [builder.mul(i, outer)]), inner)
-            ]
-            builder.call(_line_copier(builder.module, column.dtype), [*arguments, length])
+            )
+            copy_line(builder, target, source, column.dtype, length)
 
         with builder.if_then(builder.icmp_unsigned("!=", start, column.address)):
             llvm_ir.for_range(builder, lines, one_line)
@@ -164,59 +160,3 @@ class RowIndex:
             strides.append(stride if is_present else int64(0))
             stride = self.builder.mul(stride, length) if is_present else stride
         return strides[::-1]
-
-
-def _line_copier(module: ir.Module, dtype: str) -> ir.Function:
-    """``copy(target, target_stride, source, source_stride, count)``, with strides in bytes."""
-    bits = llvm_ir.bits(dtype)
-    if (name := f"copy_line_{bits}") in module.globals:
-        return module.globals[name]
-    signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64, POINTER, INT64, INT64])
-    function = ir.Function(module, signature, name)
-    function.linkage = "internal"
-    builder = ir.IRBuilder(function.append_basic_block())
-    target, target_stride, source, source_stride, count = function.args
-    element, itemsize, width = ir.IntType(bits), bits // 8, _REVERSED_BYTES * 8 // bits
-    vector = ir.VectorType(element, width)
-
-    def at(address: Value, stride: Value, i: Value, kind: ir.Type) -> Value:
-        return builder.bitcast(builder.gep(address, [builder.mul(i, stride)]), kind.as_pointer())
-
-    def strides_are(of_target: int, of_source: int) -> Value:
-        return builder.and_(
-            builder.icmp_signed("==", target_stride, int64(of_target * itemsize)),
-            builder.icmp_signed("==", source_stride, int64(of_source * itemsize)),
-        )
-
-    with builder.if_then(strides_are(1, 1)):
-        llvm_ir.call(builder, "memcpy", POINTER, target, source, builder.mul(count, target_stride))
-        builder.ret_void()
-
-    whole = builder.and_(count, int64(-width))
-    starts = [int64(0)]
-    for of_target, of_source in ((1, -1), (-1, 1), (1, 0)):
-
-        def one_vector(i: Value, of_target: int = of_target, of_source: int = of_source) -> None:
-            last = builder.add(i, int64(width - 1))
-            if of_source:
-                lowest = at(source, source_stride, i if of_source > 0 else last, vector)
-                values, order = builder.load(lowest, align=1), list(range(width))[::-1]
-            else:
-                value = builder.load(at(source, source_stride, i, element), align=1)
-                values, order = builder.insert_element(vector(None), value, INT32(0)), [0] * width
-            values = builder.shuffle_vector(values, values, ir.VectorType(INT32, width)(order))
-            lowest = at(target, target_stride, i if of_target > 0 else last, vector)
-            builder.store(values, lowest, align=1)
-
-        starts.append(builder.select(strides_are(of_target, of_source), whole, int64(0)))
-        llvm_ir.for_range(builder, starts[-1], one_vector, stride=width)
-    done = reduce(builder.or_, starts)
-
-    def one_element(i: Value) -> None:
-        i = builder.add(i, done)
-        value = builder.load(at(source, source_stride, i, element), align=1)
-        builder.store(value, at(target, target_stride, i, element), align=1)
-
-    llvm_ir.for_range(builder, builder.sub(count, done), one_element)
-    builder.ret_void()
-    return function

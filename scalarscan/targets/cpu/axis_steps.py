@@ -6,8 +6,7 @@ from functools import partial, reduce
 from llvmlite import ir
 
 from scalarscan._compat import Variable
-from scalarscan.ops.graph import captured
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.graph import captured, dtypes_of
 from scalarscan.ops.recurrence import reading
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block
@@ -15,7 +14,7 @@ from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Operand
 from scalarscan.targets.cpu.frame import Frame
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import INT32, POINTER, Value, int64
-from scalarscan.targets.cpu.machine import TILE, host
+from scalarscan.targets.cpu.machine import TILE, element_bits, host
 from scalarscan.targets.cpu.shuffles import collect, deal, shuffle
 from scalarscan.targets.cpu.tiles import EVERY_LANE
 from scalarscan.targets.stages import Stages, cost_of
@@ -36,13 +35,12 @@ PREFETCH_BYTES = 4096
 type Bindings = dict[Variable, Value]
 
 
-def element_bits(stages: Stages) -> int:
-    dtypes = [var.dtype for var in stages.loop.state]
-    return max([32, *map(llvm_ir.bits, list(filter(is_float, dtypes)) or dtypes)])
+def _lane_bits(stages: Stages) -> int:
+    return element_bits(dtypes_of(stages.loop.state))
 
 
 def lanes_across_rows(stages: Stages) -> int:
-    return host().lanes(element_bits(stages), REGISTERS_ACROSS_ROWS)
+    return host().lanes(_lane_bits(stages), REGISTERS_ACROSS_ROWS)
 
 
 class Steps:
@@ -80,7 +78,7 @@ class Steps:
                 self._across_rows(block)
 
     def _lanes(self, registers: int) -> Group:
-        bits = element_bits(self.stages)
+        bits = _lane_bits(self.stages)
         self.frame.widths.append(width := host().lanes(bits, registers))
         return Group(self.frame, width, bits)
 

@@ -1,27 +1,39 @@
-"""The program of an elementwise kernel: cut the arrays into tiles, each of them a task."""
+"""The CPU's elementwise kernel: cut the arrays into tiles, each of them a task."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
 
-from scalarscan._compat import Apply
+from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.ops.graph import captured
-from scalarscan.ops.kernel import is_uniform
+from scalarscan.ops.kernel import Kernel, is_uniform
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand
-from scalarscan.targets.cpu.frame import Frame
-from scalarscan.targets.cpu.group import Group
+from scalarscan.targets.cpu.kernel import CpuOp
+from scalarscan.targets.cpu.lines import copy_line
+from scalarscan.targets.cpu.linker import thread_count
 from scalarscan.targets.cpu.llvm_ir import BIT, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.machine import TILE, host
 from scalarscan.targets.cpu.program import Program, ProgramBuilder
+from scalarscan.targets.cpu.sums import column_sum
 from scalarscan.targets.cpu.tasks import Task
 from scalarscan.targets.cpu.tiles import Tile
 from scalarscan.targets.cpu.work import expected_cost
 from scalarscan.targets.legalize import legalize
 
-#: Partial sums within a tile. It is fixed, so that a sum has the same bits on every processor.
-SUM_LANES = 16
+
+class CpuKernel(CpuOp):
+    __props__ = (*Kernel.__props__, "threads")
+
+    def program(self, node: Apply) -> Program:
+        return generate(node)
+
+
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    op = node.op
+    kernel = CpuKernel(op.fgraph, op.summed, op.ndim, op.sources, threads=thread_count(fgraph))
+    return kernel.make_node(*node.inputs).outputs
 
 
 def generate(node: Apply) -> Program:
@@ -76,23 +88,6 @@ def _copy(builder: ir.IRBuilder, target: Value, source: Value, dtype: str, count
     llvm_ir.call(builder, "memcpy", POINTER, builder.bitcast(target, POINTER), source, size)
 
 
-def column_sum(frame: Frame, column: Column, count: Value) -> Value:
-    """The sum of a column in float64."""
-    builder, lanes = frame.builder, Group(frame, SUM_LANES, 64)
-    zero = lanes.spread(lanes.zero("float64"))
-
-    def add(start: Value, partial: Value) -> list[Value]:
-        terms = lanes.cast(column.load(lanes, start), column.dtype, "float64")
-        present = lanes.first(builder.sub(count, start))
-        return [builder.fadd(partial, lanes.select(present, terms, zero))]
-
-    [partial] = llvm_ir.for_range(builder, count, add, [zero], stride=SUM_LANES)
-    terms = [builder.extract_element(partial, int64(lane)) for lane in range(SUM_LANES)]
-    while len(terms) > 1:
-        terms = [builder.fadd(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
-    return terms[0]
-
-
 @dataclass
 class _Array:
     """An input with any strides, read in C order of the broadcast shape."""
@@ -103,10 +98,14 @@ class _Array:
     strides: Sequence[Value]
     dtype: str
 
+    @property
+    def itemsize(self) -> Value:
+        return int64(llvm_ir.bits(self.dtype) // 8)
+
     def tile(self, own: Column, start: Value, count: Value, is_full: Value) -> Column:
         """`count` elements from `start` on: where they lie if that serves, or copied to `own`."""
         builder = self.builder
-        step = itemsize = int64(llvm_ir.bits(self.dtype) // 8)
+        step = self.itemsize
         is_dense = ir.Constant(BIT, 1)
         for length, stride in reversed(list(zip(self.shape, self.strides, strict=True))):
             fits = builder.icmp_signed("==", stride, step)
@@ -114,7 +113,7 @@ class _Array:
                 is_dense, builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
             )
             step = builder.mul(step, length)
-        dense = Column(builder.gep(self.data, [builder.mul(start, itemsize)]), self.dtype)
+        dense = Column(builder.gep(self.data, [builder.mul(start, self.itemsize)]), self.dtype)
         with builder.if_else(is_dense) as (contiguous, strided):
             with contiguous, builder.if_then(builder.not_(is_full)):
                 _copy(builder, own.address, dense.address, self.dtype, count)
@@ -137,13 +136,8 @@ class _Array:
                 row = builder.gep(row, [builder.mul(i, stride)])
             rest = builder.sub(self.shape[-1], index[-1])
             length = llvm_ir.minimum(builder, rest, builder.sub(count, done))
-
-            def one_element(i: Value) -> None:
-                source = Column(builder.gep(row, [builder.mul(i, self.strides[-1])]), self.dtype)
-                value = builder.load(source.at(builder, int64(0)), align=1)
-                builder.store(value, column.at(builder, builder.add(done, i)))
-
-            llvm_ir.for_range(builder, length, one_element)
+            target = builder.bitcast(column.at(builder, done), POINTER), self.itemsize
+            copy_line(builder, target, (row, self.strides[-1]), self.dtype, length)
             index[-1], carry = int64(0), ir.Constant(BIT, 1)
             for axis in reversed(range(len(index) - 1)):
                 advanced = builder.add(index[axis], builder.zext(carry, INT64))

@@ -1,10 +1,13 @@
 """The processor that Numba compiles for, and how many lanes suit a piece of code on it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
 from numba.core.registry import cpu_target
 
+from scalarscan.ops.primitives import is_float
+from scalarscan.targets.cpu.llvm_ir import bits
 from scalarscan.targets.maths import SCALING, VECTOR, Definitions
 
 #: Elements in a tile. It is large so that a rare arm of a branch still fills its groups of lanes.
@@ -81,3 +84,8 @@ def registers_per_value(size: int, state: int, lockstep: bool) -> int:
         return 8 if state <= 2 and size < 200 else 4
     fitting = host().n_registers // (2 * state + 2)
     return 8 if fitting >= 8 else 4 if fitting >= 4 else 2
+
+
+def element_bits(dtypes: Collection[str]) -> int:
+    """The width of a lane, and of its masks. Floats decide, as they do most of the arithmetic."""
+    return max([32, *map(bits, list(filter(is_float, dtypes)) or dtypes)])

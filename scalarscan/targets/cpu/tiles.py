@@ -15,14 +15,13 @@ from scalarscan.ops.cost import op_cost
 from scalarscan.ops.graph import captured
 from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.primitives import is_float
 from scalarscan.ops.unlikely import Unlikely
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.frame import Frame
 from scalarscan.targets.cpu.group import Group, is_cheap, is_gated_limit
 from scalarscan.targets.cpu.llvm_ir import BIT, Value, int64
-from scalarscan.targets.cpu.machine import host, registers_per_value
+from scalarscan.targets.cpu.machine import element_bits, host, registers_per_value
 from scalarscan.targets.cpu.rounds import Rounds, needs_rounds
 from scalarscan.targets.cpu.selection import Selection, select
 from scalarscan.targets.uniform import loop_varies, per_element
@@ -161,11 +160,10 @@ class Tile:
                 dtypes |= {
                     t for t, varies in zip(node.op.output_dtypes, members, strict=False) if varies
                 }
-        # Floats do most of the arithmetic, so masks take their width.
-        element_bits = max(32, *map(llvm_ir.bits, list(filter(is_float, dtypes)) or dtypes), 0)
-        width = host().lanes(element_bits, registers_per_value(size, state, lockstep))
+        bits = element_bits(dtypes)
+        width = host().lanes(bits, registers_per_value(size, state, lockstep))
         self.frame.widths.append(width)
-        return Group(self.frame, width, element_bits)
+        return Group(self.frame, width, bits)
 
     def _sorted_branch(self, node: Apply, count: Value) -> None:
         results = self._columns_for([node])

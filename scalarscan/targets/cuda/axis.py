@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
@@ -11,7 +11,7 @@ from scalarscan.ops.axis import AxisKernel
 from scalarscan.targets.cuda.axis_launch import AxisLaunch
 from scalarscan.targets.cuda.axis_plan import VECTOR_BYTES, Strategy
 from scalarscan.targets.cuda.axis_source import AxisSource
-from scalarscan.targets.cuda.dispatch import device_function
+from scalarscan.targets.cuda.base import CudaOp, raise_failure
 from scalarscan.targets.cuda.program import ENTRY
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
 
@@ -22,15 +22,9 @@ _DESCRIPTIONS = {
 }
 
 
-class CudaAxisKernel(AxisKernel):
-    """An `AxisKernel` that runs on the GPU. Outside `CudaLinker` its results come to the host."""
-
-    def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        import cupy
-
-        arrays = [cupy.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
-        for cell, array in zip(storage, device_function(self, node)(*arrays), strict=True):
-            cell[0] = array.get()
+class CudaAxisKernel(CudaOp, AxisKernel):
+    def launcher(self, node: Apply) -> DeviceFunction:
+        return planned(partial(_plan, node, AxisSource(node)))
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
         strategy = AxisSource(node).traits.strategy
@@ -40,17 +34,6 @@ class CudaAxisKernel(AxisKernel):
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return CudaAxisKernel.like(node.op).make_node(*node.inputs).outputs
-
-
-@device_function.register(CudaAxisKernel)
-def _device_function(op: CudaAxisKernel, node: Apply) -> DeviceFunction:
-    return _launcher(op, tuple(var.type for var in node.inputs))
-
-
-@lru_cache(maxsize=256)
-def _launcher(op: CudaAxisKernel, types: tuple[Any, ...]) -> DeviceFunction:
-    node = op.make_node(*(kind() for kind in types))
-    return planned(partial(_plan, node, AxisSource(node)))
 
 
 def _plan(node: Apply, source: AxisSource, *examples: Any) -> DeviceFunction:
@@ -87,8 +70,8 @@ def _plan(node: Apply, source: AxisSource, *examples: Any) -> DeviceFunction:
             addresses[-1] = workspace.ptr
         for is_second, start in enumerate(starters(is_aligned)):
             start(*addresses, is_second, *layout)
-        if failure is not None and (number := int(failure)):
-            raise RuntimeError(messages[number - 1])
+        if failure is not None:
+            raise_failure(failure, messages)
         for j, dtype in sums:
             outputs[j] = outputs[j].sum().astype(dtype, copy=False)
         return outputs

@@ -111,7 +111,7 @@ class AxisSource:
                 "__device__ void store(const Arguments& arguments, long long at)"
             ):
                 for i in sums:
-                    line(f"store_block_sum(of{i}, (double*)arguments.data[{i}] + at);")
+                    line(f"store_block_sum<THREADS>(of{i}, (double*)arguments.data[{i}] + at);")
         line(";")
 
     def _output(self, j: int) -> int:

@@ -99,15 +99,3 @@ template <class T, bool PACKED> struct Line {
     }
   }
 };
-
-// A sum over the block by a fixed tree, so that it has the same bits in every run.
-__device__ inline void store_block_sum(double term, double* sum) {
-  __shared__ double terms[THREADS];
-  terms[threadIdx.x] = term;
-  for (int half = THREADS / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half) terms[threadIdx.x] += terms[threadIdx.x + half];
-  }
-  if (threadIdx.x == 0) *sum = terms[0];
-  __syncthreads();
-}

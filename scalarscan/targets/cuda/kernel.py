@@ -1,18 +1,18 @@
 """`CudaKernel`, and its launch."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from pytensor.compile import optdb
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.ops.kernel import Kernel, is_uniform
+from scalarscan.ops.kernel import is_uniform
 from scalarscan.rewrites.kernels import replace_kernels
 from scalarscan.targets import scan
-from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
+from scalarscan.targets.cuda.base import CudaOp, raise_failure
+from scalarscan.targets.cuda.dispatch import Place, operand_places
 from scalarscan.targets.cuda.program import (
     BLOCK,
     ENTRY,
@@ -27,21 +27,11 @@ from scalarscan.targets.cuda.rewrites import fuse_device_scalars, is_shape_arith
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
 
 
-class CudaKernel(Kernel):
-    """A `Kernel` that runs on the GPU.
-
-    `CudaLinker` leaves its results there. Elsewhere, as inside a `Scan`, they come to the host.
-    """
-
-    def prepare_node(self, node: Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
-        launcher(node)
-
-    def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        import cupy
-
-        arrays = [cupy.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
-        for cell, array in zip(storage, launcher(node)(*arrays), strict=True):
-            cell[0] = array.get()
+class CudaKernel(CudaOp):
+    def launcher(self, node: Apply) -> DeviceFunction:
+        program = generate(node)
+        load(program.source, ENTRY)  # So that compiling is not left to the first call.
+        return planned(partial(_plan, node, program))
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
         key = sorting_key(self.fgraph, tuple(not is_uniform(var) for var in node.inputs))
@@ -67,23 +57,6 @@ optdb.register(
 @operand_places.register(CudaKernel)
 def _scalars_go_by_value(op: CudaKernel, node: Apply) -> list[Place]:
     return [Place.EITHER if is_uniform(var) else Place.DEVICE for var in node.inputs]
-
-
-@device_function.register(CudaKernel)
-def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
-    return launcher(node)
-
-
-def launcher(node: Apply) -> DeviceFunction:
-    return _launcher(node.op, tuple(var.type for var in node.inputs))
-
-
-@lru_cache(maxsize=256)
-def _launcher(op: CudaKernel, types: tuple[Any, ...]) -> DeviceFunction:
-    node = op.make_node(*(kind() for kind in types))
-    program = generate(node)
-    load(program.source, ENTRY)  # So that compiling is not left to the first call.
-    return planned(partial(_plan, node, program))
 
 
 def _plan(node: Apply, program: Program, *examples: Any) -> DeviceFunction:
@@ -117,8 +90,7 @@ def _plan(node: Apply, program: Program, *examples: Any) -> DeviceFunction:
         if blocks and program.messages:
             failure = cupy.zeros((), "int32")
             launch(*numbers, failure.data.ptr, *fixed)
-            if number := int(failure):
-                raise RuntimeError(program.messages[number - 1])
+            raise_failure(failure, program.messages)
         elif blocks:
             launch(*numbers, 0, *fixed)
         if sums:

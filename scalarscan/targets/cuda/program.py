@@ -103,10 +103,10 @@ def generate(node: Apply) -> Program:
             with _sorted_tiles(writer, for_each(legalize(key, DEFINITIONS))):
                 store(element())
         for j in sums:
-            writer.line(f"store_block_sum(sum{j}, y{j});")
+            writer.line(f"store_block_sum<{BLOCK}>(sum{j}, y{j} + blockIdx.x);")
     if sums:
         _write_totals(writer, {j: node.outputs[j].dtype for j in sums})
-    helpers = PRELUDE + _BLOCK_SUM + ("" if key is None else sorter_source(BLOCK))
+    helpers = PRELUDE + ("" if key is None else sorter_source(BLOCK))
     source = helpers + "\n".join(writer.lines) + "\n"
     return Program(source, tuple(writer.messages), is_sorted=key is not None)
 
@@ -126,21 +126,6 @@ def _sorted_tiles(writer: Writer, key: Callable[[], list[str]]) -> Iterator[None
             yield
 
 
-#: A fixed tree and no atomics, so that a sum has the same bits in every run.
-_BLOCK_SUM = f"""\
-template <class T> __device__ inline void store_block_sum(double term, T* sums) {{
-  __shared__ double terms[{BLOCK}];
-  terms[threadIdx.x] = term;
-  for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {{
-    __syncthreads();
-    if (threadIdx.x < half) terms[threadIdx.x] += terms[threadIdx.x + half];
-  }}
-  if (threadIdx.x == 0) sums[blockIdx.x] = terms[0];
-  __syncthreads();
-}}
-"""
-
-
 def _write_totals(writer: Writer, dtypes: dict[int, str]) -> None:
     parameters = ["long long size", *(f"const double* y{j}" for j in dtypes)]
     parameters += [f"{C_TYPES[dtype]}* total{j}" for j, dtype in dtypes.items()]
@@ -151,7 +136,7 @@ def _write_totals(writer: Writer, dtypes: dict[int, str]) -> None:
             for j in dtypes:
                 writer.line(f"sum{j} += y{j}[at];")
         for j in dtypes:
-            writer.line(f"store_block_sum(sum{j}, total{j});")
+            writer.line(f"store_block_sum<{BLOCK}>(sum{j}, total{j});")
 
 
 def _parameters(node: Apply) -> list[str]:

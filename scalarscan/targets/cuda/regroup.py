@@ -13,7 +13,7 @@ from scalarscan._compat import Apply, Constant, Graph, Variable, ps, toposort
 from scalarscan.ops.algebra import constant, rebuild
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.cost import is_speculable, op_cost
-from scalarscan.ops.graph import freeze, inline, placeholders
+from scalarscan.ops.graph import dependents, freeze, inline, placeholders
 from scalarscan.ops.unlikely import Unlikely
 
 KEY_BITS = 7
@@ -61,11 +61,9 @@ def sorting_key(graph: Graph, inputs_vary: tuple[bool, ...]) -> Graph | None:
 
 def _is_foreseeable(pred: Variable, varying_inputs: set[Variable]) -> bool:
     """Whether `pred` differs between elements, and is safe and cheap to compute for any of them."""
-    nodes, varying, total = list(toposort([pred])), set(varying_inputs), 0
-    for node in nodes:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-            total += op_cost(node.op)
+    nodes = list(toposort([pred]))
+    varying = dependents(nodes, varying_inputs)
+    total = sum(op_cost(node.op) for node in nodes if node.outputs[0] in varying)
     is_safe = all(is_speculable(node.op) for node in nodes)
     return pred in varying and total <= MAX_PREDICATE_COST and is_safe
 

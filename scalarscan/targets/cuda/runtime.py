@@ -33,9 +33,7 @@ def _module(source: str, device_id: int) -> Any:
     return module
 
 
-def bind_launch(
-    function: Any, blocks: int, threads: int, n_parameters: int, shared_bytes: int = 0
-) -> Callable[..., None]:
+def bind_launch(function: Any, blocks: int, threads: int, n_parameters: int) -> Callable[..., None]:
     """``launch(*integers)``, which runs `function` from `load` on CuPy's current stream.
 
     Every parameter of the kernel must be an address or a ``long long``. The result owns the
@@ -53,7 +51,7 @@ def bind_launch(
     def launch(*integers: int) -> None:
         pack(values, 0, *integers)
         stream, parameters = current_stream().ptr, address_of(addresses)
-        start(function.ptr, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0)
+        start(function.ptr, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
 
     return launch
 

@@ -35,6 +35,18 @@ template <class T> __device__ inline T choose(bool condition, T a, T b) {
 #endif
   return b ^ ((a ^ b) & (T)mask);
 }
+
+// By a fixed tree and with no atomics, so that a sum has the same bits in every run.
+template <int MAX_THREADS, class T> __device__ inline void store_block_sum(double term, T* sum) {
+  __shared__ double terms[MAX_THREADS];
+  terms[threadIdx.x] = term;
+  for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) terms[threadIdx.x] += terms[threadIdx.x + half];
+  }
+  if (threadIdx.x == 0) *sum = terms[0];
+  __syncthreads();
+}
 """
 
 #: These wrap around for integers, so they are done unsigned: signed overflow is undefined in C++.

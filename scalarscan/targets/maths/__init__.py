@@ -8,6 +8,7 @@ the instructions `Scale`, `Exponent`, `Mantissa` and `Lookup`.
 from collections.abc import Callable
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.primitives import is_float
 from scalarscan.targets.maths import (
     arithmetic,
     error_function,
@@ -32,8 +33,7 @@ IN_C_LIBRARY = {
 
 
 def _library_power(x: Variable, y: Variable) -> Variable:
-    is_float = x.dtype.startswith("float")
-    return library("pow")(x, y) if is_float else arithmetic.integer_power(x, y)
+    return library("pow")(x, y) if is_float(x.dtype) else arithmetic.integer_power(x, y)
 
 
 PORTABLE: Definitions = {

@@ -8,9 +8,9 @@ from scalarscan.targets.maths.instructions import (
     copysign,
     evaluate_polynomial,
     fma,
-    in_float64,
     madd,
     where,
+    widened,
 )
 
 
@@ -32,7 +32,7 @@ def _exp_square(x: Variable, sign: int) -> Variable:
     return ps.exp(sign * square) * madd(fma(x, x, -square), sign, 1)
 
 
-@in_float64
+@widened
 def erfcx(x: Variable) -> Variable:
     scaled = _scaled(abs(x))
     return unless(x < 0, 2 * _exp_square(x, 1) - scaled, scaled)
@@ -42,12 +42,12 @@ def _tail(x: Variable) -> Variable:
     return _exp_square(x, -1) * _scaled(abs(x))
 
 
-@in_float64
+@widened
 def erfc(x: Variable) -> Variable:
     return where(x < 0, 2 - _tail(x), _tail(x))
 
 
-@in_float64
+@widened
 def erf(x: Variable) -> Variable:
     near_zero = madd(x, evaluate_polynomial(coefficients.ERF, x * x), x)
     return where(abs(x) < 1, near_zero, copysign(1 - _tail(x), x))

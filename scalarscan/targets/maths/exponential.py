@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.primitives import is_float
 from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.arithmetic import integer_power
@@ -16,15 +17,13 @@ from scalarscan.targets.maths.instructions import (
     evaluate_polynomial,
     fma,
     from_bits,
-    in_float64,
     madd,
     rounder,
     shift_left,
     shift_right,
     where,
+    widened,
 )
-
-INF, NAN = float("inf"), float("nan")
 
 
 def _power_of_two(rounded: Variable) -> Variable:
@@ -49,7 +48,7 @@ def _exponential(x: Variable, low: Variable | None, *, minus_one: bool) -> Varia
     half = madd(n, 0.5, magic)
     extreme = (e + 1) * _power_of_two(half) * _power_of_two(n - (half - magic) + magic)
     limit = 1.5 * info.maxexp * math.log(2)
-    extreme = where(x > limit, INF, where(x < -limit, 0, extreme))
+    extreme = where(x > limit, math.inf, where(x < -limit, 0, extreme))
     is_extreme = abs(x) > (-info.minexp - 1) * math.log(2)
     return unless(is_extreme, extreme - 1 if minus_one else extreme, usual)
 
@@ -90,8 +89,8 @@ def log_of_parts(f: Variable, n: Variable, correction: Variable | None = None) -
 
 
 def _with_log_limits(x: Variable, result: Variable) -> Variable:
-    at_edge = where(ps.eq(x, 0), -INF, where(x < 0, NAN, x))
-    return unless(~((x > 0) & (x < INF)), at_edge, result)
+    at_edge = where(ps.eq(x, 0), -math.inf, where(x < 0, math.nan, x))
+    return unless(~((x > 0) & (x < math.inf)), at_edge, result)
 
 
 def log(x: Variable) -> Variable:
@@ -155,7 +154,7 @@ def _precise_log(x: Variable) -> tuple[Variable, Variable]:
     return _two_sum(high, madd(n, ln2_low, tail + first_error + second_error))
 
 
-@in_float64
+@widened
 def _float_power(x: Variable, y: Variable) -> Variable:
     size = abs(x)
     high, low = _precise_log(size)
@@ -167,10 +166,10 @@ def _float_power(x: Variable, y: Variable) -> Variable:
     is_whole = ps.eq(ps.trunc(y), y)
     is_odd = is_whole & ps.neq(ps.trunc(y * 0.5), y * 0.5)
     signed = where(is_odd, copysign(result, x), result)
-    signed = where((x < 0) & (x > -INF) & ~is_whole, NAN, signed)
+    signed = where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
     is_one = ps.eq(y, 0) | ps.eq(x, 1) | (ps.eq(x, -1) & ps.isinf(y))
     return unless(~(x > 0) | ps.isnan(exponent), where(is_one, 1, signed), result)
 
 
 def power(x: Variable, y: Variable) -> Variable:
-    return _float_power(x, y) if x.dtype.startswith("float") else integer_power(x, y)
+    return _float_power(x, y) if is_float(x.dtype) else integer_power(x, y)

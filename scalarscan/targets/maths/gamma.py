@@ -11,12 +11,11 @@ from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     at_most,
     evaluate_polynomial,
-    in_float64,
     madd,
     where,
+    widened,
 )
 
-INF, NAN = float("inf"), float("nan")
 ASYMPTOTIC = coefficients.GAMMA_ASYMPTOTIC_FROM
 
 
@@ -43,12 +42,12 @@ def _positive_gammaln(x: Variable) -> Variable:
     return where(x < ASYMPTOTIC, reduced, madd(x - 0.5, logarithm - 1, rest))
 
 
-@in_float64
+@widened
 def gammaln(x: Variable) -> Variable:
     positive = _positive_gammaln(abs(x))
     sine = ps.sin(math.pi * abs(_offset_from_integer(x)))
     reflected = -ps.log(sine / math.pi) - ps.log(-x) - positive  # 5.5.3
-    return unless(x < 0, where(ps.eq(x, -INF), INF, reflected), positive)
+    return unless(x < 0, where(ps.eq(x, -math.inf), math.inf, reflected), positive)
 
 
 def _positive_psi(x: Variable) -> Variable:
@@ -70,12 +69,12 @@ def _positive_psi(x: Variable) -> Variable:
     return where(x < ASYMPTOTIC, reduced, large)
 
 
-@in_float64
+@widened
 def psi(x: Variable) -> Variable:
     positive = _positive_psi(where(x < 0, 1 - x, x))
     offset = _offset_from_integer(x)
     cotangent = ps.sin(math.pi * (0.5 - abs(offset))) / ps.sin(math.pi * offset)
-    reflected = where(ps.eq(offset, 0), NAN, positive - math.pi * cotangent)  # 5.5.4
+    reflected = where(ps.eq(offset, 0), math.nan, positive - math.pi * cotangent)  # 5.5.4
     return unless(x < 0, reflected, positive)
 
 
@@ -100,7 +99,7 @@ def _positive_zeta(s: Variable, x: Variable) -> Variable:
     return head + shifted ** (1 - s) * madd(series, inverse, 1 / (s - 1))
 
 
-@in_float64
+@widened
 def polygamma(n: Variable, x: Variable) -> Variable:
     """``(-1)**(n + 1) * n! * zeta(n + 1, x)`` (DLMF 25.11.12)."""
     s = n.astype("float64") + 1
@@ -110,7 +109,7 @@ def polygamma(n: Variable, x: Variable) -> Variable:
     fraction = x - ps.floor(x)
     reflected = _positive_zeta(s, fraction) + sign * (_positive_zeta(s, 1 - fraction) - positive)
     zeta = unless(x < 0, reflected, positive)
-    return unless(n < 1, where(n < 0, NAN, ps.psi(x)), sign * ps.gamma(s) * zeta)
+    return unless(n < 1, where(n < 0, math.nan, ps.psi(x)), sign * ps.gamma(s) * zeta)
 
 
 def trigamma(x: Variable) -> Variable:

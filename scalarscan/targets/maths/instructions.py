@@ -151,14 +151,14 @@ def at_least(x: Variable, limit: float) -> Variable:
     return where(x < limit, limit, x)
 
 
-def in_float64(function: Callable[..., Variable]) -> Callable[..., Variable]:
+def widened(function: Callable[..., Variable]) -> Callable[..., Variable]:
     """A function of float64 as one of either float dtype."""
 
-    def widened(*operands: Variable) -> Variable:
+    def either(*operands: Variable) -> Variable:
         wide = [x.astype("float64") if x.dtype == "float32" else x for x in operands]
         return function(*wide).astype(operands[-1].dtype)
 
-    return widened
+    return either
 
 
 def rounder(dtype: str) -> float:

@@ -10,12 +10,12 @@ from scalarscan.targets.maths.instructions import (
     evaluate_polynomial,
     fma,
     from_bits,
-    in_float64,
     library,
     madd,
     rounder,
     shift_left,
     where,
+    widened,
 )
 
 #: Beyond this, three floats do not hold enough of pi / 2, and the C library takes over.
@@ -37,11 +37,11 @@ def _sine(x: Variable, quarter_turns: int) -> Variable:
     return from_bits(bits_of(result) ^ shift_left(quadrant & 2, 62))
 
 
-@in_float64
+@widened
 def sin(x: Variable) -> Variable:
     return unless(abs(x) > MAX_REDUCED, library("sin")(x), where(ps.eq(x, 0), x, _sine(x, 0)))
 
 
-@in_float64
+@widened
 def cos(x: Variable) -> Variable:
     return unless(abs(x) > MAX_REDUCED, library("cos")(x), _sine(x, 1))

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import converge, fori_loop, while_loop
-from scalarscan.special.hypergeometric_solution import (
+from scalarscan.special.hypergeometric.solution import (
     MAX_TERMS,
     NEGLIGIBLE,
     ONE,

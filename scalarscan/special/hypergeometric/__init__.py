@@ -23,7 +23,7 @@ from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative, fori_loop
 from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special.common import in_float64, undefined, without_derivatives
-from scalarscan.special.hypergeometric_routes import Arguments, distance_to_pole, search
+from scalarscan.special.hypergeometric.routes import Arguments, distance_to_pole, search
 
 #: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
 CLOSED_FORM_ORDERS = 6

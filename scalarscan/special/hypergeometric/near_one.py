@@ -20,7 +20,7 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import while_loop
 from scalarscan.special.common import polynomial
-from scalarscan.special.hypergeometric_solution import (
+from scalarscan.special.hypergeometric.solution import (
     MAX_TERMS,
     NEGLIGIBLE,
     ONE,

@@ -10,8 +10,8 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import stop_gradient
-from scalarscan.ops.tensors import elemwise
 
 #: The rounding error of a sum, as a share of the sum of its terms' sizes.
 ROUNDING = 2 * float(np.finfo("float64").eps)

@@ -13,8 +13,8 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, fori_loop, while_loop
 from scalarscan.special.common import without_derivatives
-from scalarscan.special.hypergeometric_near_one import matching_point, toward_one
-from scalarscan.special.hypergeometric_solution import (
+from scalarscan.special.hypergeometric.near_one import matching_point, toward_one
+from scalarscan.special.hypergeometric.solution import (
     MAX_TERMS,
     TINY,
     ZERO,
@@ -23,7 +23,7 @@ from scalarscan.special.hypergeometric_solution import (
     fixed,
     reach,
 )
-from scalarscan.special.hypergeometric_steps import advance, descend, from_zero
+from scalarscan.special.hypergeometric.steps import advance, descend, from_zero
 
 #: The search ends at this estimate of the relative error.
 GOOD_ERROR = 1e-11
