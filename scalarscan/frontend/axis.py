@@ -16,6 +16,7 @@ from scalarscan.frontend.trace import Trace
 from scalarscan.ops.affine import affine_summary
 from scalarscan.ops.algebra import call, cast, constant, placeholder
 from scalarscan.ops.branch import Branch
+from scalarscan.ops.capacity import check_state_size
 from scalarscan.ops.cost import is_speculable
 from scalarscan.ops.graph import placeholders, substitute
 from scalarscan.ops.recurrence import Role, Summary
@@ -206,6 +207,7 @@ def _trace_combine(rows: Rows, combine: Binary, kinds: Sequence[Kind]) -> _Combi
         return result, result
 
     paths = flatten(rows.element)
+    check_state_size(f"The pair of arguments of {trace.role('combine')}", 2 * len(paths))
     model = unflatten(rows.element, map(trace.dummy, kinds, paths))
     step, n = trace_step(trace, "combine", both, (model, model)), len(kinds)
     element = [cast(x, kind.dtype) for x, kind in zip(rows.scalars, step.kinds, strict=False)]

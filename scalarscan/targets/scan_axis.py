@@ -32,7 +32,6 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
     def from_sequence(slices: Variable) -> Variable:
         slices = slices[::-1] if op.reverse else slices
-        # After no step, `Scan` does not know the shape of a slice.
         slices = slices.reshape((shape[op.axis], *row_shape))
         return pt.moveaxis(slices, 0, op.axis).squeeze(op.axis + 1)
 
@@ -49,9 +48,12 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     n, length = len(emitted), shape[op.axis]
     scanned: list[Variable] = []
     if outputs:
-        scan = target.scan(elements, state, reads, outputs[:n], outputs[n:], op.sources[0])
+        # After no step, every length of what `Scan` emits is 0. So none may be static.
+        size = pt.lscalar()
+        flat = [y.ravel()[:size] for y in outputs[:n]]
+        scan = target.scan(elements, state, [*reads, size], flat, outputs[n:], op.sources[0])
         inputs = [length, *running.values(), *init, *[length] * n, model, *fixed.values()]
-        scanned = scan.make_node(*inputs).outputs
+        scanned = scan.make_node(*inputs, model.size.astype("int64")).outputs
 
     results = dict(zip(emitted, map(from_sequence, scanned[:n]), strict=True))
     ending = loop.results_of(Role.ROW, Role.ELEMENT)

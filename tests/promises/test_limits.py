@@ -67,6 +67,8 @@ def test_a_larger_state_is_refused_before_the_body_is_called():
     state = [ps.float64() for _ in range(257)]
     with pytest.raises(ValueError, match="`init` of ScalarLoop has 257 members"):
         ss.ScalarLoop(state, state)
+    with pytest.raises(ValueError, match="arguments of `combine` of associative_scan has 258"):
+        ss.associative_scan(lambda a, b: pytest.fail("traced"), (pt.dvector("x"),) * 129)
 
 
 def test_deeper_nesting_is_refused_and_so_is_recursion():
@@ -112,3 +114,19 @@ def calls_to_compile(build, size):
 def test_the_work_of_compiling_grows_in_step_with_the_body(build, size, power):
     calls_to_compile(build, 1)  # Imports, and what is derived once in a process.
     assert calls_to_compile(build, 4 * size) < 1.25 * 4**power * calls_to_compile(build, size)
+
+
+@pytest.mark.parametrize("linker", ["CVM", "FAST_COMPILE"])
+def test_a_limit_beyond_32_bits_on_the_c_and_python_linkers(linker):
+    x = pt.dvector("x")
+    y = ss.while_loop(lambda s: s < 8, lambda s: 2 * s, x, max_steps=2**62)
+    close(run(y, {x: [3.0, 9.0]}, linker), [12, 9])
+
+
+def test_a_scan_that_cannot_count_further_raises(monkeypatch):
+    monkeypatch.setattr("scalarscan.targets.scan.MAX_STEPS", 5)
+    n = pt.lvector("n")
+    count = ss.fori_loop(0, n, lambda i, s: s + i, 0)
+    close(run(count, {n: [4, 2]}, ss.mode("scan")), [6, 1])
+    with pytest.raises(RuntimeError, match="runs as a Scan must end within"):
+        run(count, {n: [4, 7]}, ss.mode("scan"))
