@@ -1,5 +1,4 @@
 import os
-from contextlib import nullcontext
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -35,8 +34,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def _float64_where_assumed(request):
-    is_assumed = request.node.get_closest_marker("float64")
-    with pytensor.config.change_flags(floatX="float64") if is_assumed else nullcontext():
+    if pytensor.config.floatX == "float64" or not request.node.get_closest_marker("float64"):
+        yield
+        return
+    import jax
+
+    with pytensor.config.change_flags(floatX="float64"), jax.enable_x64():
         yield
 
 

@@ -11,6 +11,8 @@ from notebooks.execute import NOTEBOOKS, execute
 from scalarscan import demo
 from tests.cupy_on_host import cupy_fixture  # noqa: F401
 
+pytestmark = pytest.mark.float64
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -100,6 +100,7 @@ def test_the_online_fold_agrees_with_the_parallel_reduction(mode):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((4_000_000, 1), 0), ((1_000_000, 5), 0), ((3, 2_000_000), 1)]
 )
+@pytest.mark.float64
 def test_float32_moments_of_millions_of_values_far_from_zero(fast_mode, shape, axis):
     x, value = pt.fmatrix("x"), rng.normal(1e4, 1, shape).astype("float32")
     mean, variance = run(ss.mean_var(x, axis=axis), {x: value}, fast_mode)

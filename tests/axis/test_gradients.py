@@ -160,6 +160,7 @@ def test_an_untaken_arm_puts_no_nan_in_a_gradient(mode):
 @pytest.mark.parametrize(
     "case", ["fold", "associative_scan", "linear_recurrence", "softmax and its kin"]
 )
+@pytest.mark.float64
 def test_jax_differentiates_the_function_itself(case):
     jax = pytest.importorskip("jax")
     ours, exact = CASES[case]

@@ -31,7 +31,9 @@ FAMILIES = {
 
 
 def data(family):
-    return (WEEKS / 40, LIMITS / 40) if family == "beta" else (WEEKS, LIMITS)
+    # Exact in float32: PyMC rounds observations to floatX, and a censored one must equal its limit.
+    scale = 3 / 128 if family == "beta" else 1
+    return WEEKS * scale, LIMITS * scale
 
 
 def model(family):

@@ -94,6 +94,7 @@ def test_known_shape_derivatives():
     assert_allclose(result["aa"][0], 0.0936953082314443, rtol=1e-10)
 
 
+@pytest.mark.float64
 def test_second_derivative_under_jax():
     a = pt.dscalar("a")
     result = run(derivatives(betainc(a, 4, 0.3), a, 2)[1:], {a: 2.5}, mode_for("jax"))

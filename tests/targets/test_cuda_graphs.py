@@ -140,7 +140,7 @@ def test_an_index_out_of_bounds_raises(cupy, index):
 
 def test_a_scatter_of_long_runs_has_the_same_bits_in_every_call(cupy):
     targets, terms = RNG.geometric(0.5, 40_000) - 1, RNG.normal(size=40_000)
-    function = pytensor.function([rows, v], pt.zeros(50)[rows].inc(v), ss.mode("cuda"))
+    function = pytensor.function([rows, v], pt.zeros(50, v.dtype)[rows].inc(v), ss.mode("cuda"))
     first = function(targets, terms)
     close(first, np.bincount(targets, terms, 50), rtol=1e-11)
     close(function(targets, terms), first, rtol=0)
@@ -179,6 +179,7 @@ def test_scalars_come_from_either_side(cupy):
     close(function(V, *scalars).get(), V * -0.5 - 3)
 
 
+@pytest.mark.float64
 def test_random_draws_and_scans_run_on_the_host(cupy):
     rng = pytensor.shared(np.random.default_rng(1))
     next_rng, noise = pt.random.normal(size=v.shape, rng=rng, return_next_rng=True)
@@ -235,6 +236,7 @@ class TestSharedVariables:
         close(w.get_value(), np.full(40, 4.0))
 
 
+@pytest.mark.float64
 def test_a_hierarchical_censored_model_keeps_its_data_on_the_device(cupy):
     pm = pytest.importorskip("pymc")
     times = np.minimum(np.random.default_rng(0).gamma(2.5, size=GROUPS.size), 2)

@@ -9,6 +9,7 @@ import scalarscan as ss
 from tests.helpers import close
 
 jax = pytest.importorskip("jax")
+pytestmark = pytest.mark.float64
 
 
 def as_jax(inputs, output):
