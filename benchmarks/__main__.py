@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
@@ -16,6 +17,7 @@ RESULTS = Path(__file__).parent / "results"
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="workloads; by default all of them")
+    parser.add_argument("--list", action="store_true", help="print the workloads' names")
     parser.add_argument("--gpu", action="store_true", help="the GPU's workloads, not the CPU's")
     parser.add_argument("--ours", action="store_true", help="leave out the peers")
     parser.add_argument("--no-sweep", action="store_true", help="leave out the sweep of sizes")
@@ -43,7 +45,11 @@ def configure(gpu: bool) -> Path:
     ):
         os.environ[name] = os.path.join(cache, name.lower())
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if gpu else {"JAX_PLATFORMS": "cpu"}
+    # With its platform named, a JAX without CUDA fails instead of running on the CPU.
+    os.environ |= {
+        "JAX_PLATFORMS": "cuda" if gpu else "cpu",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
     return Path(cache)
 
 
@@ -54,6 +60,13 @@ def main() -> None:
     from benchmarks import catalog, report, runner, sweep
 
     known = catalog.GPU if options.gpu else catalog.CPU
+    if options.list:
+        print(*known, sep="\n")
+        return
+    if options.gpu and not find_spec("cupy"):
+        parser.error("--gpu needs CuPy; `make bench-gpu` installs it")
+    if options.output and options.output.is_dir():
+        parser.error(f"--output must name a file, and {options.output} is a directory")
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no workload named {', '.join(unknown)}; choose from {', '.join(known)}")
     chosen = {name: known[name] for name in options.names or known}
@@ -81,6 +94,8 @@ def main() -> None:
         except ChildProcessError:  # Which has printed its own traceback.
             failed.append(name)
             continue
+        if "sweep_error" in record:
+            failed.append(f"the sweep of {name}")
         machine = record["machine"]
         print(report.describe(record), flush=True)
         if output:

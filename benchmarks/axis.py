@@ -19,7 +19,9 @@ from benchmarks.harness import (
     in_both_modes,
     jitted,
     listed,
+    normals,
     on_gpu,
+    sample,
 )
 
 type Shape = tuple[int, int]
@@ -27,7 +29,7 @@ type Shape = tuple[int, int]
 #: With more, one call of `pytensor.scan` takes many seconds.
 MAX_SCAN_STEPS = 10**6
 #: A recurrence is checked on this many elements.
-CHECKED = 2**26
+CHECKED = 2**20
 
 
 def in_torch(function: Callable[..., Any], *values: np.ndarray, compiles: bool = True) -> Contender:
@@ -64,18 +66,30 @@ def compose(earlier: Any, later: Any) -> tuple[Any, Any]:
 
 
 @numba.njit
-def recurrence_by_hand(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def along_rows(a: np.ndarray, b: np.ndarray, zero: np.floating) -> np.ndarray:
+    """The recurrence by hand, with a state of the dtype of `zero`."""
     h = np.empty_like(b)
     for row in range(len(a)):
-        state = b.dtype.type(0)
+        state = zero
         for t in range(a.shape[1]):
             h[row, t] = state = a[row, t] * state + b[row, t]
     return h
 
 
+@numba.njit
+def along_columns(a: np.ndarray, b: np.ndarray, zero: np.floating) -> np.ndarray:
+    h, state = np.empty_like(b), np.full(b.shape[1], zero)
+    for t in range(len(a)):
+        for column in range(a.shape[1]):
+            h[t, column] = state[column] = a[t, column] * state[column] + b[t, column]
+    return h
+
+
 def recurrence(shape: Shape, axis: int = 1, *, gpu: bool, size: int | None = None) -> Workload:
-    rng, shape = np.random.default_rng(0), resized(shape, axis, size)
-    values = [0.5 + rng.random(shape, "float32") / 2, rng.standard_normal(shape, "float32")]
+    shape = resized(shape, axis, size)
+    values = [np.random.default_rng(0).random(shape, "float32"), normals(1, shape)]
+    values[0] += 1
+    values[0] /= 2
     inputs = a, b = pt.fmatrices("a", "b")
 
     def ours() -> list[Any]:
@@ -97,11 +111,8 @@ def recurrence(shape: Shape, axis: int = 1, *, gpu: bool, size: int | None = Non
 
         return associative_scan(compose, (a, b), axis)[1]
 
-    def by_hand(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-        return [recurrence_by_hand(a, b) if axis else recurrence_by_hand(a.T, b.T).T]
-
-    first = np.s_[: max(CHECKED // shape[1], 1), :CHECKED]
-    expected = by_hand(*(x[first].astype("float64") for x in values))
+    by_hand = along_rows if axis else along_columns
+    expected = [sample(by_hand(*values, np.float64(0)).ravel(), CHECKED)]
     if gpu:
         contenders = {
             "scalarscan": on_gpu(inputs, ours, values),
@@ -111,10 +122,10 @@ def recurrence(shape: Shape, axis: int = 1, *, gpu: bool, size: int | None = Non
         contenders = {
             "scalarscan": compiled(inputs, ours, values, ss.mode("cpu")),
             "np.add, as the floor": Contender(lambda: np.add, values, wait=listed, expected=[]),
-            "hand-written Numba": Contender(lambda: by_hand, values),
+            "hand-written Numba": Contender(lambda: by_hand, [*values, np.float32(0)], wait=listed),
         }
         if shape[axis] <= MAX_SCAN_STEPS:
-            contenders["pytensor.scan, NUMBA"] = compiled(inputs, scan, values, "NUMBA")
+            contenders |= in_both_modes("pytensor.scan", inputs, scan, values)
     contenders["JAX"] = jitted(jax_scan, *values)
     title = f"recurrence {shape}{' along axis 0' * (axis == 0)}"
     return Workload(title, values[0].size, contenders, expected, rtol=1e-5, atol=1e-5)
@@ -122,7 +133,7 @@ def recurrence(shape: Shape, axis: int = 1, *, gpu: bool, size: int | None = Non
 
 def normalizer(name: str, shape: Shape, *, gpu: bool, size: int | None = None) -> Workload:
     shape = resized(shape, 1, size)
-    value = np.random.default_rng(0).standard_normal(shape, "float32")
+    value = normals(0, shape)
     x = pt.fmatrix("x")
 
     def graph(namespace: Any) -> Callable[[], list[Any]]:
@@ -146,7 +157,7 @@ def normalizer(name: str, shape: Shape, *, gpu: bool, size: int | None = None) -
         contenders = {"scalarscan": compiled([x], graph(ss.special), [value], ss.mode("cpu"))}
         contenders |= in_both_modes("PyTensor", [x], graph(pt.special), [value])
     contenders["JAX"] = jitted(in_jax, value)
-    expected = [getattr(scipy.special, name)(value[:8].astype("float64"), axis=-1)]
+    expected = [getattr(scipy.special, name)(sample(value, 8).astype("float64"), axis=-1)]
     return Workload(f"{name} {shape}", value.size, contenders, expected, rtol=2e-5)
 
 

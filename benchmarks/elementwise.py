@@ -8,7 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 import scipy.special
 
-from benchmarks.harness import Workload, jitted, on_gpu
+from benchmarks.harness import Workload, jitted, normals, on_gpu, sample
 
 
 def gated(x: Any, y: Any, erf: Callable[[Any], Any]) -> list[Any]:
@@ -16,7 +16,7 @@ def gated(x: Any, y: Any, erf: Callable[[Any], Any]) -> list[Any]:
 
 
 def gelu_on_gpu(size: int = 2**26) -> Workload:
-    values = np.random.default_rng(0).standard_normal((2, size), "float32")
+    values = [normals(seed, (size,)) for seed in (0, 1)]
     inputs = pt.fvectors("x", "y")
 
     def in_jax(x: Any, y: Any) -> list[Any]:
@@ -28,7 +28,7 @@ def gelu_on_gpu(size: int = 2**26) -> Workload:
         "scalarscan": on_gpu(inputs, lambda: gated(*inputs, pt.erf), values),
         "JAX": jitted(in_jax, *values),
     }
-    expected = gated(*values[:, :1000].astype("float64"), scipy.special.erf)
+    expected = gated(*(sample(x, 10_000).astype("float64") for x in values), scipy.special.erf)
     return Workload("gelu(x) * y, float32", size, contenders, expected, rtol=1e-5, atol=1e-5)
 
 

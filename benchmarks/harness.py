@@ -1,5 +1,6 @@
 """Describe a workload, and check and time its contenders."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -36,9 +37,9 @@ class Contender:
     #: False if each new shape would take it many seconds to compile.
     is_swept: bool = True
 
-    def bind(self, function: Callable[..., Any] | None = None) -> "Applied":
-        """The call to time. A `function` built for another size spares building one."""
-        return Applied(function or self.build(), list(map(self.place, self.values)), self.wait)
+    def bind(self, function: Callable[..., Any]) -> "Applied":
+        """The call to time, of what `build` gave for this size or another."""
+        return Applied(function, list(map(self.place, self.values)), self.wait)
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,8 @@ class Workload:
     size: int
     #: The first is ours.
     contenders: dict[str, Contender]
-    #: The first elements of each result, of which a contender may return only the last ones.
-    #: With None the contenders need only agree with the first.
-    expected: Sequence[Any] | None
+    #: A `sample` of each result. A contender may return only the last results.
+    expected: Sequence[Any]
     rtol: float = 1e-9
     atol: float = 0
     #: The fewest bytes that a call must read and write. By default, our arguments and results.
@@ -70,20 +70,29 @@ class Workload:
     compiles_its_data: bool = False
 
     def check(self, name: str, results: Sequence[Any]) -> None:
-        if self.expected is None:
-            self.expected = [np.array(to_numpy(y)) for y in results]
         own = self.contenders[name].expected
         expected = self.expected if own is None else own
-        for got, want in zip(results[::-1], expected[::-1], strict=False):
-            sample = to_numpy(got.ravel()[: np.size(want)] if np.ndim(got) else got)
+        assert len(results) > 0, f"{name} returns nothing"
+        for got, want in zip(results[::-1], map(np.atleast_1d, expected[::-1]), strict=False):
             np.testing.assert_allclose(
-                sample.ravel(),
-                np.ravel(want),
+                sample(to_numpy(got).reshape(-1, *want.shape[1:]), len(want)),
+                want,
                 self.rtol,
                 self.atol,
                 equal_nan=False,
                 err_msg=f"{name} is wrong at {self.size:,} elements",
             )
+
+
+def sample(array: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` of its rows, evenly spread from the first to the last."""
+    return array[np.linspace(0, len(array) - 1, min(count, len(array))).astype(int)]
+
+
+def normals(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    """In float32. They repeat past the largest usual size, as drawing billions takes minutes."""
+    count = min(math.prod(shape), 2**27 + 1)
+    return np.resize(np.random.default_rng(seed).standard_normal(count, "float32"), shape)
 
 
 #: Makes a workload of its usual size, or of about as many elements as the keyword `size` says.

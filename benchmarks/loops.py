@@ -14,7 +14,15 @@ from pytensor.scalar.loop import ScalarLoop as UpstreamLoop
 from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
-from benchmarks.harness import Contender, Workload, compiled, in_both_modes, jitted, listed
+from benchmarks.harness import (
+    Contender,
+    Workload,
+    compiled,
+    in_both_modes,
+    jitted,
+    listed,
+    sample,
+)
 
 RK4_STEPS, RK4_DT = 100, 0.05
 LAMBERT_TOLERANCE = 1e-12
@@ -73,9 +81,9 @@ def rk4(size: int = 65_536, *, gradient: bool = False) -> Workload:
         **in_both_modes("pytensor.scan", inputs, scan, values),
         "JAX": jitted(in_jax, *values),
     }
-    y = values[0][:CHECKED] + 0j  # The complex step gives the derivative to rounding.
+    y = sample(values[0], CHECKED) + 0j  # The complex step gives the derivative to rounding.
     for _ in range(RK4_STEPS):
-        y = rk4_step(y, values[1][:CHECKED] + 1e-30j)
+        y = rk4_step(y, sample(values[1], CHECKED) + 1e-30j)
     expected = [y.real, y.imag * 1e30][: 1 + gradient]
     return Workload("rk4 with d/dr" if gradient else "rk4", size, contenders, expected)
 
@@ -127,7 +135,7 @@ def lambert(size: int = 65_536) -> Workload:
         "JAX": jitted(in_jax, *values),
         "hand-written Numba": by_hand(one_element, *values),
     }
-    expected = scipy.special.lambertw(values[0][:CHECKED]).real
+    expected = scipy.special.lambertw(sample(values[0], CHECKED)).real
     return Workload("lambert", size, contenders, [expected])
 
 
@@ -191,9 +199,10 @@ def skewed(size: int = MANDELBROT_SIDE**2) -> Workload:
         "JAX": jitted(in_jax, *values),
         "hand-written Numba": by_hand(escape_count, *values),
     }
-    # A few orbits are chaotic, so their counts depend on rounding. None of the first points' do.
-    expected = [escape_count(*point) for point in zip(*(v[:2000] for v in values), strict=True)]
-    return Workload("skewed", size, contenders, [np.array(expected)])
+    # A few orbits are chaotic, so their counts depend on rounding. A nudge shows which.
+    points = list(zip(*(sample(axis, 2000).tolist() for axis in values), strict=True))
+    counts = np.array([[escape_count(x + h, y) for x, y in points] for h in (0, 1e-13, -1e-13)])
+    return Workload("skewed", size, contenders, [np.ma.masked_where(np.ptp(counts, 0), counts[0])])
 
 
 WORKLOADS = {

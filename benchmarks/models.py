@@ -2,107 +2,155 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 import scalarscan as ss
 from benchmarks.harness import Call, Contender, Workload
 
-
-def _censor(draws: np.ndarray) -> tuple[np.ndarray, float]:
-    limit = float(np.median(draws))
-    return np.minimum(draws, limit), limit
-
-
-def censored_gamma(pm: Any, rng: np.random.Generator, z: np.ndarray, eta: Any) -> None:
-    observed, limit = _censor(rng.gamma(2.5, np.exp(-0.3 * z)))
-    shape = pm.LogNormal("shape", np.log(2.5), 0.5, initval=2.5)
-    pm.Censored("y", pm.Gamma.dist(shape, pm.math.exp(eta)), None, limit, observed=observed)
+#: The intercept, the slope and the logarithm of the shape, at which a model is evaluated.
+POINT = np.array([0.05, 0.25, 0.9])
+PRIOR_SCALES = np.array([1, 1, 0.5])
 
 
-def censored_student_t(pm: Any, rng: np.random.Generator, z: np.ndarray, eta: Any) -> None:
-    observed, limit = _censor(0.3 * z + rng.standard_t(4, z.size))
-    nu = pm.LogNormal("nu", np.log(4), 0.5, initval=4.0)
-    pm.Censored("y", pm.StudentT.dist(nu, mu=eta, sigma=1), None, limit, observed=observed)
+@dataclass(frozen=True)
+class Family:
+    """A distribution as a function of its shape and of the linear predictor."""
+
+    name: str
+    in_scipy: Callable[[Any, Any], Any]
+    in_pymc: Callable[[Any, Any, Any], Any]
+    true_shape: float = 2.5
+    #: Zeros go unseen. Otherwise, the upper half is censored.
+    is_truncated: bool = False
 
 
-def censored_beta(pm: Any, rng: np.random.Generator, z: np.ndarray, eta: Any) -> None:
-    observed, limit = _censor(rng.beta(2.5, 3 * np.exp(0.3 * z)))
-    shape = pm.LogNormal("shape", np.log(2.5), 0.5, initval=2.5)
-    pm.Censored("y", pm.Beta.dist(shape, 3 * pm.math.exp(eta)), None, limit, observed=observed)
+GAMMA = Family(
+    "censored gamma",
+    lambda shape, eta: stats.gamma(shape, scale=np.exp(-eta)),
+    lambda pm, shape, eta: pm.Gamma.dist(shape, pm.math.exp(eta)),
+)
+STUDENT_T = Family(
+    "censored student t",
+    lambda nu, eta: stats.t(nu, eta),
+    lambda pm, nu, eta: pm.StudentT.dist(nu, mu=eta, sigma=1),
+    true_shape=4,
+)
+BETA = Family(
+    "censored beta",
+    lambda shape, eta: stats.beta(shape, 3 * np.exp(eta)),
+    lambda pm, shape, eta: pm.Beta.dist(shape, 3 * pm.math.exp(eta)),
+)
+NEGATIVE_BINOMIAL = Family(
+    "truncated negative binomial",
+    lambda alpha, eta: stats.nbinom(alpha, alpha / (alpha + 3 * np.exp(eta))),
+    lambda pm, alpha, eta: pm.NegativeBinomial.dist(mu=3 * pm.math.exp(eta), alpha=alpha),
+    is_truncated=True,
+)
 
 
-def truncated_negative_binomial(pm: Any, rng: np.random.Generator, z: np.ndarray, eta: Any) -> None:
-    p, counts = 2.5 / (2.5 + 3 * np.exp(0.3 * z)), np.zeros(z.size, "int64")
-    while (zero := counts == 0).any():
-        counts[zero] = rng.negative_binomial(2.5, p[zero])
-    alpha = pm.LogNormal("alpha", np.log(2.5), 0.5, initval=2.5)
-    base = pm.NegativeBinomial.dist(mu=3 * pm.math.exp(eta), alpha=alpha)
-    pm.Truncated("y", base, lower=1, observed=counts)
+class Regression:
+    """Data of `size` rows, which repeat after `distinct` so that SciPy can check them quickly."""
+
+    def __init__(self, family: Family, size: int, distinct: int) -> None:
+        self.family, self.size = family, size
+        rng = np.random.default_rng(0)
+        self.z = rng.normal(size=min(size, distinct))
+        truth = family.in_scipy(family.true_shape, 0.3 * self.z)
+        self.y = truth.rvs(size=self.z.shape, random_state=rng)
+        if family.is_truncated:
+            while (zero := self.y == 0).any():
+                self.y[zero] = truth.rvs(size=self.z.shape, random_state=rng)[zero]
+        else:
+            self.limit = float(np.median(self.y))
+            self.y = np.minimum(self.y, self.limit)
+
+    def model(self) -> Any:
+        import pymc as pm
+
+        family = self.family
+        z, y = (np.resize(column, self.size) for column in (self.z, self.y))
+        with pm.Model() as model:
+            b0, b1 = pm.Normal("b0"), pm.Normal("b1")
+            shape = pm.LogNormal("shape", np.log(family.true_shape), PRIOR_SCALES[-1])
+            base = family.in_pymc(pm, shape, b0 + b1 * z)
+            if family.is_truncated:
+                pm.Truncated("y", base, lower=1, observed=y)
+            else:
+                pm.Censored("y", base, None, self.limit, observed=y)
+        return model
+
+    def log_density(self, point: np.ndarray) -> float:
+        b0, b1, log_shape = point
+        rows = self.family.in_scipy(np.exp(log_shape), b0 + b1 * self.z)
+        if self.family.is_truncated:
+            terms = rows.logpmf(self.y) - rows.logsf(0)
+        else:
+            terms = np.where(self.y < self.limit, rows.logpdf(self.y), rows.logsf(self.y))
+        prior = stats.norm([0, 0, np.log(self.family.true_shape)], PRIOR_SCALES)
+        return np.resize(terms, self.size).sum() + prior.logpdf(point).sum()
+
+    def expected(self) -> list[Any]:
+        at = self.log_density
+        return [at(POINT), [(at(POINT + h) - at(POINT - h)) / 2e-5 for h in 1e-5 * np.eye(3)]]
 
 
-def _model(likelihood: Callable[..., None], rows: int) -> tuple[Any, dict[str, np.ndarray]]:
-    """The model, and the point at which it is evaluated."""
-    import pymc as pm
-
-    rng = np.random.default_rng(0)
-    z = rng.normal(size=rows)
-    with pm.Model() as model:
-        b0, b1 = pm.Normal("b0"), pm.Normal("b1")
-        likelihood(pm, rng, z, b0 + b1 * z)
-    point = {var.name: np.array(0.9) for var in model.value_vars}
-    return model, point | {"b0": np.array(0.05), "b1": np.array(0.25)}
+def _point_of(model: Any) -> dict[str, np.ndarray]:
+    return {var.name: np.array(x) for var, x in zip(model.value_vars, POINT, strict=True)}
 
 
-def _logp_and_gradient(model: Any, point: dict[str, np.ndarray]) -> Call:
-    function = model.logp_dlogp_function(ravel_inputs=True, initial_point=point)
+def _logp_and_gradient(model: Any) -> Call:
+    function = model.logp_dlogp_function(ravel_inputs=True, initial_point=_point_of(model))
     function.set_extra_values({})
-    raveled = np.array([point[var.name] for var in model.value_vars])
-    return lambda: function(raveled)
+    return partial(function, POINT)
 
 
-def _gradient(model: Any, point: dict[str, np.ndarray], **options: Any) -> Call:
-    function = model.compile_dlogp(**options)
+def _gradient(model: Any, **options: Any) -> Call:
+    function, point = model.compile_dlogp(**options), _point_of(model)
     return lambda: [function(point)]
 
 
 def _compare(
-    likelihood: Callable[..., None], rows: int, ours: Callable[..., Call], peer: Callable[..., Call]
+    data: Regression, ours: Callable[[Any], Call], peer: Callable[[Any], Call]
 ) -> Workload:
     import pymc  # noqa: F401  So that no contender pays for it.
 
-    def contender(context: Callable[[], Any], compile_call: Callable[..., Call]) -> Contender:
-        def build() -> Call:
-            with context():
-                return compile_call(*_model(likelihood, rows))
-
-        return Contender(build, ())
+    def build(context: Callable[[], Any], compile_call: Callable[[Any], Call]) -> Call:
+        with context():
+            return compile_call(data.model())
 
     contenders = {
-        "with ss.enable()": contender(ss.enable, ours),
-        "PyMC alone": contender(nullcontext, peer),
+        "with ss.enable()": Contender(partial(build, ss.enable, ours), ()),
+        "PyMC alone": Contender(partial(build, nullcontext, peer), ()),
     }
-    name = likelihood.__name__.replace("_", " ")
-    # A call reads a covariate and an observation for each row.
     return Workload(
-        name, rows, contenders, None, rtol=1e-6, bytes_moved=16 * rows, compiles_its_data=True
+        data.family.name,
+        data.size,
+        contenders,
+        data.expected(),
+        rtol=1e-6,
+        bytes_moved=16 * data.size,  # A covariate and an observation for each row.
+        compiles_its_data=True,
     )
 
 
-def on_cpu(likelihood: Callable[..., None], size: int = 10_000) -> Workload:
-    return _compare(likelihood, size, _logp_and_gradient, _logp_and_gradient)
+def on_cpu(family: Family, size: int = 10_000) -> Workload:
+    return _compare(Regression(family, size, 10_000), _logp_and_gradient, _logp_and_gradient)
 
 
-def on_gpu(likelihood: Callable[..., None], size: int = 1_000_000) -> Workload:
-    return _compare(likelihood, size, partial(_gradient, mode=ss.mode("cuda")), _gradient)
+def on_gpu(family: Family, size: int = 1_000_000) -> Workload:
+    data = Regression(family, size, 1_000_000)
+    return _compare(data, partial(_gradient, mode=ss.mode("cuda")), _gradient)
 
 
 WORKLOADS = {
-    "censored-gamma": partial(on_cpu, censored_gamma),
-    "censored-t": partial(on_cpu, censored_student_t),
-    "censored-beta": partial(on_cpu, censored_beta),
-    "truncated-counts": partial(on_cpu, truncated_negative_binomial),
+    "censored-gamma": partial(on_cpu, GAMMA),
+    "censored-t": partial(on_cpu, STUDENT_T),
+    "censored-beta": partial(on_cpu, BETA),
+    "truncated-counts": partial(on_cpu, NEGATIVE_BINOMIAL),
 }
-GPU_WORKLOADS = {"censored-gamma": partial(on_gpu, censored_gamma)}
+GPU_WORKLOADS = {"censored-gamma": partial(on_gpu, GAMMA)}

@@ -5,7 +5,8 @@ import os
 import platform
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -19,7 +20,7 @@ import pytensor.tensor as pt
 
 import scalarscan as ss
 from benchmarks.floors import floor
-from benchmarks.harness import Maker, Workload, median_seconds, timed
+from benchmarks.harness import Applied, Contender, Maker, Workload, median_seconds, timed
 from benchmarks.memory import peak_device_bytes, peak_host_bytes
 from benchmarks.sweep import Sweep
 from scalarscan.targets.cpu.machine import host
@@ -84,19 +85,27 @@ def _progress(text: str) -> None:
 
 def _prepare(make: Maker, gpu: bool) -> Workload:
     workload = make()
+    if not gpu and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-workload.cores :])
     if gpu:
         import cupy
 
         cupy.zeros(1).get()  # Creating the context is no part of compiling.
-    elif hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-workload.cores :])
     return workload
+
+
+def _first_call(contender: Contender) -> tuple[Applied, Sequence[Any], float]:
+    """The call, its results, and the seconds to get those, but for placing the arguments."""
+    contender.place(np.zeros(1))  # Which imports the contender's library, and starts it.
+    function, building = timed(contender.build)
+    call = contender.bind(function)
+    results, calling = timed(call)
+    return call, results, building + calling
 
 
 def _compile_ours(make: Maker, gpu: bool) -> float:
     _progress("compiling ours again, from a warm cache")
-    ours = next(iter(_prepare(make, gpu).contenders.values()))
-    return timed(lambda: ours.bind()())[1]
+    return _first_call(next(iter(_prepare(make, gpu).contenders.values())))[-1]
 
 
 def _measure(make: Maker, settings: Settings) -> dict:
@@ -105,9 +114,7 @@ def _measure(make: Maker, settings: Settings) -> dict:
     calls, first_seconds = {}, {}
     for name, contender in list(workload.contenders.items())[: None if settings.with_peers else 1]:
         _progress(f"compiling and checking {name}")
-        calls[name], building = timed(contender.bind)
-        results, calling = timed(calls[name])
-        first_seconds[name] = building + calling
+        calls[name], results, first_seconds[name] = _first_call(contender)
         workload.check(name, results)
 
     _progress("timing")
@@ -129,7 +136,11 @@ def _measure(make: Maker, settings: Settings) -> dict:
         "floor": floor(workload, ours, gpu=gpu),
     }
     if settings.with_sweep:
-        Sweep(make, workload, calls, record, peak_bytes).run(_progress)
+        try:
+            Sweep(make, workload, calls, record, peak_bytes).run(_progress)
+        except Exception as error:  # Keep what has been measured; the command will fail.
+            traceback.print_exc()
+            record["sweep_error"] = repr(error)
     return record
 
 

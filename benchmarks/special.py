@@ -12,7 +12,15 @@ import scipy.special
 from pytensor.compile.mode import Mode
 
 import scalarscan as ss
-from benchmarks.harness import Contender, Workload, compiled, in_both_modes, jitted, on_gpu
+from benchmarks.harness import (
+    Contender,
+    Workload,
+    compiled,
+    in_both_modes,
+    jitted,
+    on_gpu,
+    sample,
+)
 
 #: Answers are checked against mpmath on this many elements.
 CHECKED = 100
@@ -29,7 +37,7 @@ def gamma_expected(k: np.ndarray, x: np.ndarray, order: int = 1) -> list[np.ndar
         with mpmath.workdps(30):
             return float(mpmath.diff(lambda s: mpmath.gammainc(s, x, regularized=True), k, n))
 
-    pairs = list(zip(k[:CHECKED], x[:CHECKED], strict=True))
+    pairs = list(zip(sample(k, CHECKED), sample(x, CHECKED), strict=True))
     return [np.array([derivative(*pair, n) for pair in pairs]) for n in range(order + 1)]
 
 
@@ -150,7 +158,7 @@ def beta(size: int = 200_000) -> Workload:
     def betainc(a: Any, b: Any, x: Any) -> Any:
         return mpmath.betainc(a, b, 0, x, regularized=True)
 
-    expected = _exact(betainc, [value[:CHECKED] for value in values], 2)
+    expected = _exact(betainc, [sample(value, CHECKED) for value in values], 2)
     return _against_pytensor("betainc", values, 2, expected)
 
 
@@ -164,7 +172,7 @@ def hyp2f1(size: int = 2000) -> Workload:
     )
     gradients = [np.resize(each, size).sum() / 2e-4 for each in differences]
     values = [*parameters, np.resize(z, size)]
-    [value] = _exact(mpmath.hyp2f1, [*parameters, z[:CHECKED]], 0)
+    [value] = _exact(mpmath.hyp2f1, [*parameters, sample(values[-1], CHECKED)], 0)
     return _against_pytensor("hyp2f1", values, 3, [value, *gradients])
 
 

@@ -33,13 +33,23 @@ class Sweep:
     def run(self, progress: Callable[[str], None]) -> None:
         for row in self.rows.values():
             row["seconds_by_size"] = {}
-        for size in (SIZES[0], SIZES[-1]) if self.usual.compiles_its_data else SIZES:
-            if names := [name for name in self.rows if self._is_affordable(name, size)]:
+        sizes = (SIZES[0], SIZES[-1]) if self.usual.compiles_its_data else SIZES
+        tenfold = 10 * self.usual.size
+        for size in sorted({*sizes, tenfold}):
+            wanted = self.rows if size in sizes else [self.ours]
+            if names := [name for name in wanted if self._is_affordable(name, size)]:
                 progress(f"{size:,} elements")
-                self._add_size(self.make(size=size), names)
-        if self._is_affordable(self.ours, 10 * self.usual.size):
-            progress("ten times the size")
-            self._add_tenfold(self.make(size=10 * self.usual.size))
+                self._measure(self.make(size=size), names, size in sizes, size == tenfold)
+
+    def _measure(
+        self, workload: Workload, names: list[str], is_step: bool, is_tenfold: bool
+    ) -> None:
+        present = [name for name in names if name in workload.contenders]
+        calls = {name: self._checked_call(workload, name) for name in present}
+        if is_step:
+            self._add_step(workload.size, calls)
+        if is_tenfold and self.ours in calls:
+            self._add_tenfold(workload.size, calls[self.ours])
 
     def _is_affordable(self, name: str, size: int) -> bool:
         row = self.rows[name]
@@ -51,28 +61,22 @@ class Sweep:
         return seconds <= limit and n_bytes <= memory / 2
 
     def _checked_call(self, workload: Workload, name: str) -> Applied:
-        function = None if workload.compiles_its_data else self.calls[name].function
-        call = workload.contenders[name].bind(function)
+        contender, compiled = workload.contenders[name], self.calls[name].function
+        call = contender.bind(contender.build() if workload.compiles_its_data else compiled)
         workload.check(name, call())
         return call
 
-    def _add_size(self, workload: Workload, names: list[str]) -> None:
-        calls = {
-            name: self._checked_call(workload, name)
-            for name in names
-            if name in workload.contenders
-        }
+    def _add_step(self, size: int, calls: dict[str, Applied]) -> None:
         seconds = {name: timed(call)[1] for name, call in calls.items()}
         quick = {name: call for name, call in calls.items() if seconds[name] < PEER_LIMIT_SECONDS}
         for name, time in (seconds | median_seconds(quick, rounds=5)).items():
-            self.rows[name]["seconds_by_size"][workload.size] = time
+            self.rows[name]["seconds_by_size"][size] = time
 
-    def _add_tenfold(self, workload: Workload) -> None:
+    def _add_tenfold(self, size: int, call: Applied) -> None:
         """The usual size is timed again, in turn with it, so that the ratio is of one moment."""
-        call = self._checked_call(workload, self.ours)
         seconds = median_seconds({"usual": self.calls[self.ours], "tenfold": call})
         self.record["tenfold"] = {
-            "size": workload.size,
+            "size": size,
             "seconds": seconds["tenfold"],
             "time_ratio": seconds["tenfold"] / seconds["usual"],
             "peak_bytes": self.peak_bytes(call),

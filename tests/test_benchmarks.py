@@ -44,12 +44,12 @@ def test_an_unknown_workload_is_refused_with_the_known_ones():
     assert "no workload named gama; choose from" in command("gama").stderr
 
 
-def test_a_wrong_answer_names_its_contender():
+def test_an_answer_that_is_wrong_at_its_end_names_its_contender():
     contenders = {"f": Contender(lambda: np.square, [np.arange(1.0, 4.0)])}
-    workload = Workload("squares", 3, contenders, [np.array([1.0, 4.0])])
+    workload = Workload("squares", 3, contenders, [np.array([1.0, 9.0])])
     workload.check("f", [np.array([1.0, 4.0, 9.0])])
     with pytest.raises(AssertionError, match="f is wrong at 3 elements"):
-        workload.check("f", [np.array([2.0, 4.0, 6.0])])
+        workload.check("f", [np.array([1.0, 4.0, 6.0])])
 
 
 @pytest.mark.parametrize(
@@ -69,4 +69,4 @@ def test_multiplications_are_counted_for_the_steps_that_each_element_takes():
     x, n = pt.dvector("x"), pt.lvector("n")
     power = ss.fori_loop(0, n, lambda i, s: s * x, x)
     ours = compiled([x, n], lambda: [power], [np.ones(2), np.array([2, 10])], ss.mode("cpu"))
-    assert operations_per_element(ours.bind()) == 6
+    assert operations_per_element(ours.bind(ours.build())) == 6
