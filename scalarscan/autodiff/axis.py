@@ -20,6 +20,7 @@ from scalarscan.ops.affine import affine_summary
 from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.block import Block
+from scalarscan.ops.capacity import check_derivative_order
 from scalarscan.ops.elemwise import integer_gradient
 from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
@@ -35,6 +36,9 @@ class AxisLoop(AxisKernel):
     Its last outputs are the state before each step and the final state. The gradient reads them,
     and so shares the value's loop; a rewrite drops those that it does not.
     """
+
+    #: How many gradients were taken to get it.
+    order = 0
 
     @classmethod
     def of(cls, loop: Recurrence, axis: int, ndim: int, reverse: bool, name: str) -> Self:
@@ -54,6 +58,7 @@ class AxisLoop(AxisKernel):
     def pullback(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
     ) -> list[Variable]:
+        check_derivative_order(self.sources[0].rpartition("gradient of ")[2], self.order + 1)
         given = {
             j: grad.astype(outputs[j].dtype)
             for j, grad in enumerate(grads)
@@ -70,6 +75,7 @@ class AxisLoop(AxisKernel):
         backward, owners = _adjoint(self.recurrence, list(given), wanted)
         name = f"gradient of {self.sources[0]}"
         op = AdjointLoop.of(backward, self.axis, self.ndim, not self.reverse, name)
+        op.order = self.order + 1
         _, before, final = self.split_outputs(outputs)
         parts = op.results(*inputs, *before, *final, *given.values()) if owners else []
         for i, part in zip(owners, parts, strict=True):
@@ -104,6 +110,7 @@ class AdjointLoop(AxisLoop):
 def _vectorize(op: AxisLoop, node: Apply, *inputs: Variable) -> Apply:
     ndim = max(var.ndim for var in inputs)
     batched = type(op)(op.recurrence, op.axis + ndim - op.ndim, ndim, op.reverse, op.sources)
+    batched.order = op.order
     return batched.make_node(*(atleast_Nd(var, n=ndim) for var in inputs))
 
 

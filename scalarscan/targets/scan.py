@@ -20,7 +20,7 @@ MAX_STEPS = 2**32 - 1
 
 _check_ended = CheckAndRaise(
     RuntimeError,
-    f"A loop that runs as a Scan must end within {MAX_STEPS} steps. Use ss.mode('cpu').",
+    f"A loop that runs as a Scan must take under {MAX_STEPS} steps. Use ss.mode('cpu').",
 )
 
 

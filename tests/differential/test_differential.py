@@ -6,6 +6,7 @@ import pytest
 
 import scalarscan as ss
 from scalarscan.frontend import axis
+from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.masked import MaskedArrays
 from tests.differential.cases import draw_case
 from tests.differential.compare import check
@@ -32,10 +33,10 @@ def test_few_elements_escape_the_comparison():
     assert sum(expectation(n).is_smooth.mean() for n in NUMBERS) > 0.7 * len(NUMBERS)
 
 
-def check_all_that_use(construct):
+def check_all_that_use(construct, target="scan"):
     for number in NUMBERS:
         if construct in expectation(number).case.source:
-            check(expectation(number), ss.mode("scan"))
+            check(expectation(number), ss.mode(target))
 
 
 def test_it_catches_a_mask_dropped_from_the_state(monkeypatch):
@@ -59,6 +60,18 @@ def test_it_catches_a_mask_dropped_from_an_arm(monkeypatch):
     )
     with pytest.raises(RuntimeError, match="did not finish"):
         check_all_that_use("'raise'")
+
+
+def test_it_catches_a_mask_dropped_from_the_lanes(monkeypatch):
+    """On the CPU, a lane that has finished does not keep its result."""
+    steps = Group.steps
+
+    def unmasked(self, op, operands, mask, used, *bounds):
+        return steps(self, op, operands, mask, [False] * len(used), *bounds)
+
+    monkeypatch.setattr(Group, "steps", unmasked)
+    with pytest.raises(AssertionError, match="is wrong in"):
+        check_all_that_use("_loop", "cpu")
 
 
 def test_it_catches_swapped_combine_operands(monkeypatch):

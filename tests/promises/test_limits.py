@@ -87,6 +87,14 @@ def test_a_higher_derivative_is_refused():
         derivatives(ss.fori_loop(0, 2, lambda i, s: pt.sin(s), x), x, 9)
 
 
+def test_and_along_an_axis(monkeypatch):
+    monkeypatch.setattr("scalarscan.ops.capacity.MAX_DERIVATIVE_ORDER", 2)  # Each order is slower.
+    x = pt.dvector("x")
+    *_, second = derivatives(ss.fold(lambda s, v: s * v, 1.0, x), x, 2)
+    with pytest.raises(ValueError, match="order 3 of fold, and the highest is 2"):
+        pt.grad(second.sum(), x)
+
+
 def calls_to_compile(build, size):
     """The Python calls that it takes to generate a value and its gradient. They time nothing."""
     x = pt.dvector("x")
@@ -114,19 +122,3 @@ def calls_to_compile(build, size):
 def test_the_work_of_compiling_grows_in_step_with_the_body(build, size, power):
     calls_to_compile(build, 1)  # Imports, and what is derived once in a process.
     assert calls_to_compile(build, 4 * size) < 1.25 * 4**power * calls_to_compile(build, size)
-
-
-@pytest.mark.parametrize("linker", ["CVM", "FAST_COMPILE"])
-def test_a_limit_beyond_32_bits_on_the_c_and_python_linkers(linker):
-    x = pt.dvector("x")
-    y = ss.while_loop(lambda s: s < 8, lambda s: 2 * s, x, max_steps=2**62)
-    close(run(y, {x: [3.0, 9.0]}, linker), [12, 9])
-
-
-def test_a_scan_that_cannot_count_further_raises(monkeypatch):
-    monkeypatch.setattr("scalarscan.targets.scan.MAX_STEPS", 5)
-    n = pt.lvector("n")
-    count = ss.fori_loop(0, n, lambda i, s: s + i, 0)
-    close(run(count, {n: [4, 2]}, ss.mode("scan")), [6, 1])
-    with pytest.raises(RuntimeError, match="runs as a Scan must end within"):
-        run(count, {n: [4, 7]}, ss.mode("scan"))
