@@ -6,7 +6,9 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto
 
 # What each configuration of test-portability runs. For all of it: make test-generic TESTS=tests
-SEMANTICS := tests/ops tests/autodiff tests/frontend
+SEMANTICS := tests/ops tests/autodiff tests/frontend \
+  tests/axis/test_fold.py::test_empty_rows_and_no_rows \
+  tests/axis/test_scan_takeover.py::test_n_steps_is_checked
 MACHINE_CODE := tests/targets/test_operations.py tests/targets/test_maths.py \
   tests/promises/test_same_bits.py tests/promises/test_masking.py tests/special/test_gamma.py \
   tests/axis/test_fold.py::test_any_axis_and_direction \

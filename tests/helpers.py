@@ -1,6 +1,7 @@
 """Compile on a target, and look at what was compiled."""
 
 import atexit
+import re
 import shutil
 
 import numpy as np
@@ -82,3 +83,8 @@ def derivatives(y, x, order=1):
     for _ in range(order):
         results.append(pytensor.grad(results[-1].sum(), x))
     return results
+
+
+def examples(path):
+    """The Python in a page of the manual."""
+    return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)

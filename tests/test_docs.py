@@ -1,7 +1,6 @@
 """The examples in the manual and the notebooks run, and so does the demo."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -10,14 +9,11 @@ import scalarscan as ss
 from notebooks.execute import NOTEBOOKS, execute
 from scalarscan import demo
 from tests.cupy_on_host import cupy_fixture  # noqa: F401
+from tests.helpers import examples
 
 pytestmark = pytest.mark.float64
 
 ROOT = Path(__file__).parents[1]
-
-
-def examples(path):
-    return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
 
 
 def run_examples(path):

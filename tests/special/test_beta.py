@@ -1,12 +1,10 @@
-"""The incomplete beta functions. `data/beta.csv` holds 20-digit values from ball arithmetic."""
+"""The incomplete beta functions."""
 
 from functools import cache
 from itertools import combinations_with_replacement
-from pathlib import Path
 
 import mpmath as mp
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy import inf, nan
@@ -14,8 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from scalarscan.special.beta import betainc, betaincc, log_beta_tail, log_betainc, log_betaincc
 from tests.helpers import derivatives, mode_for, run
+from tests.special.helpers import keyed, table, with_derivatives
 
-TABLE = np.genfromtxt(Path(__file__).parent / "data/beta.csv", delimiter=",", names=True)
+TABLE = table("beta")
 POINTS = TABLE["a"], TABLE["b"], TABLE["x"]
 
 OUTSIDE = [
@@ -24,25 +23,10 @@ OUTSIDE = [
 ]  # fmt: skip
 
 
-def compiled(inputs, outputs):
-    """A function of numbers or vectors that returns `outputs` under their names."""
-    function = pytensor.function(inputs, list(outputs.values()))
-
-    def call(*args):
-        arrays = np.broadcast_arrays(*(np.array(arg, "float64", ndmin=1) for arg in args))
-        return dict(zip(outputs, function(*map(np.array, arrays)), strict=True))
-
-    return call
-
-
 @cache
 def probability():
-    """`betainc` under the key "", and its derivatives under keys such as "a" and "bx"."""
-    inputs = {name: pt.dvector(name) for name in "abx"}
-    outputs = {"": betainc(*inputs.values())}
-    for key in [*"abx", *map("".join, combinations_with_replacement("abx", 2))]:
-        outputs[key] = pt.grad(outputs[key[:-1]].sum(), inputs[key[-1]])
-    return compiled(list(inputs.values()), outputs)
+    second = map("".join, combinations_with_replacement("abx", 2))
+    return with_derivatives(betainc, "abx", [*"abx", *second])
 
 
 @cache
@@ -53,7 +37,7 @@ def log_tail():
     in_a, in_b, in_x, in_y = pt.grad(value.sum(), [a, b, x, y])
     again = pt.grad((in_x - in_y).sum(), [x, y])
     outputs = {"": value, "a": in_a, "b": in_b, "x": in_x - in_y, "xx": again[0] - again[1]}
-    return compiled([a, b, x, y], {**outputs, "y alone": in_y})
+    return keyed([a, b, x, y], {**outputs, "y alone": in_y})
 
 
 def reference_log(a, b, x):
@@ -113,7 +97,7 @@ def test_derivatives_in_x(point):
             assert_allclose(result[key], float(mp.diff(density, point, order)), rtol=1e-11)
         a, b, x = map(mp.mpf, point)
         _, slope, curvature = mp.diffs(lambda x: reference_log(a, b, x), x, 2)
-    assert_allclose([logs["x"][0], logs["xx"][0]], [float(slope), float(curvature)], rtol=1e-11)
+    assert_allclose([logs["x"], logs["xx"]], [float(slope), float(curvature)], rtol=1e-11)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +128,7 @@ def test_extreme_arguments_in_both_tails(point):
                 reference_slope(lambda p, q=q, u=u: reference_log(p, q, u), p),
                 reference_slope(lambda q, p=p, u=u: reference_log(p, q, u), q),
             ]
-            assert_allclose([result[key][0] for key in ("", "a", "b")], expected, rtol=1e-12)
+            assert_allclose([result[key] for key in ("", "a", "b")], expected, rtol=1e-12)
 
 
 def test_gradient_of_bin_probabilities():
@@ -165,7 +149,7 @@ def test_end_points():
 
 def test_logarithm_at_end_points():
     low, high = log_tail()(2, 3, 0, 1), log_tail()(2, [0.5, 1, 3], 1, 0)
-    assert_allclose([low[key][0] for key in ("", "a", "x", "xx")], [-inf, -inf, inf, -inf])
+    assert_allclose([low[key] for key in ("", "a", "x", "xx")], [-inf, -inf, inf, -inf])
     assert_allclose(low["b"], 1 / 3 + 1 / 4)  # psi(a + b) - psi(b)
     assert_array_equal([high[""], high["a"], high["b"]], 0)
     assert_array_equal(high["x"], [inf, 2, 0])

@@ -1,6 +1,3 @@
-import csv
-from pathlib import Path
-
 import mpmath
 import numpy as np
 import pytensor
@@ -9,15 +6,13 @@ import pytest
 
 import scalarscan as ss
 from tests.helpers import close, run
+from tests.special.helpers import table
 
 INF, NAN = np.inf, np.nan
 k, x = pt.dvectors("k", "x")
 
-#: Values to 20 digits from ball arithmetic, 25 rows for each region.
-with (Path(__file__).parent / "data" / "gamma.csv").open() as file:
-    ROWS = list(csv.DictReader(file))
-TABLE = {name: np.array([float(row[name]) for row in ROWS]) for name in ROWS[0] if name != "region"}
-IN_TAIL = np.array([row["region"] in ("shoulder", "upper_tail", "lower_tail") for row in ROWS])
+TABLE = table("gamma")
+IN_TAIL = np.isin(TABLE["region"], ["shoulder", "upper_tail", "lower_tail"])
 
 
 def d(y, wrt):
@@ -49,7 +44,7 @@ def at():
 
 
 def check_against_table(results):
-    for name in results.keys() & TABLE.keys():
+    for name in results.keys() & TABLE.dtype.names:
         bound = np.where(IN_TAIL, 2e-12, 1e-13) * np.abs(TABLE[name]) + 1e-290
         assert (np.abs(results[name] - TABLE[name]) <= bound).all(), name
 

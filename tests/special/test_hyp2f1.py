@@ -1,8 +1,6 @@
 """The kernel is slow to compile, so these tests share three functions."""
 
-import csv
 from math import gamma
-from pathlib import Path
 
 import mpmath
 import numpy as np
@@ -12,36 +10,21 @@ import pytest
 
 from scalarscan.special.hypergeometric import hyp2f1
 from tests.helpers import close
+from tests.special.helpers import table, with_derivatives
 
 INF, NAN = np.inf, np.nan
-TABLE = list(csv.DictReader((Path(__file__).parent / "data/hyp2f1.csv").read_text().splitlines()))
-
-
-def compiled(*orders):
-    """A function from (a, b, c, z) to a dict of derivatives, with keys such as "" and "az"."""
-    inputs = {name: pt.dvector(name) for name in "abcz"}
-    outputs = {"": hyp2f1(*inputs.values())}
-    for order in filter(None, orders):
-        outputs[order] = pt.grad(outputs[order[:-1]].sum(), inputs[order[-1]])
-    function = pytensor.function(list(inputs.values()), list(outputs.values()))
-
-    def evaluate(*args):
-        args = np.array(np.broadcast_arrays(*args), float)
-        results = function(*args.reshape(4, -1))
-        return {k: v.reshape(args.shape[1:]) for k, v in zip(outputs, results, strict=True)}
-
-    return evaluate
+TABLE = table("hyp2f1")
 
 
 @pytest.fixture(scope="module")
 def first(second):
-    in_parameters = compiled(*"abc")
+    in_parameters = with_derivatives(hyp2f1, "abcz", "abc")
     return lambda *args: in_parameters(*args) | {"z": second(*args)["z"]}
 
 
 @pytest.fixture(scope="module")
 def second():
-    return compiled("a", "z", "aa", "az", "zz")
+    return with_derivatives(hyp2f1, "abcz", ["a", "z", "aa", "az", "zz"])
 
 
 def exact(point, order=""):
@@ -58,10 +41,10 @@ def exact(point, order=""):
         return float(derivative(mpmath.matrix(point), order))
 
 
-@pytest.mark.parametrize("region", dict.fromkeys(row["region"] for row in TABLE))
+@pytest.mark.parametrize("region", np.unique(TABLE["region"]).tolist())
 def test_reference_table(first, region):
     def column(name):
-        return np.array([float(row[name]) for row in TABLE if row["region"] == region])
+        return TABLE[name][TABLE["region"] == region]
 
     got = first(*map(column, "abcz"))
     close(got[""], column("F"), rtol=1e-11)

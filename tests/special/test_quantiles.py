@@ -1,11 +1,9 @@
-"""The gamma and beta quantiles. The tables in `data/` hold 20-digit values from ball arithmetic."""
+"""The gamma and beta quantiles."""
 
 from functools import cache
-from pathlib import Path
 
 import mpmath as mp
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy import inf, nan
@@ -13,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from scalarscan.special.quantiles import betaincinv, gammainccinv, gammaincinv
 from tests.helpers import run
+from tests.special.helpers import table, with_derivatives
 
 FUNCTIONS = {
     "gamma": (gammaincinv, "kp", ["kk", "kp", "pp"]),
@@ -24,28 +23,20 @@ FUNCTIONS = {
 @cache
 def compiled(name):
     function, arguments, second_derivatives = FUNCTIONS[name]
-    inputs = {letter: pt.dvector(letter) for letter in arguments}
-    outputs = {"": function(*inputs.values())}
-    for key in [*arguments, *second_derivatives]:
-        outputs[key] = pt.grad(outputs[key[:-1]].sum(), inputs[key[-1]])
-    return list(outputs), pytensor.function(list(inputs.values()), list(outputs.values()))
+    return with_derivatives(function, arguments, [*arguments, *second_derivatives])
 
 
 def quantile(name, *args):
-    """The value under the key "", and derivatives under keys such as "k" and "kp"."""
-    keys, function = compiled(name)
-    arrays = np.broadcast_arrays(*(np.array(arg, "float64", ndmin=1) for arg in args))
-    return dict(zip(keys, function(*map(np.array, arrays)), strict=True))
+    return compiled(name)(*args)
 
 
 @pytest.mark.parametrize("name, shapes", [("gamma", "k"), ("beta", "ab")])
 def test_table(name, shapes):
-    path = Path(__file__).parent / f"data/{name}_inverse.csv"
-    table = np.genfromtxt(path, delimiter=",", names=True)
-    result = quantile(name, *(table[shape] for shape in shapes), table["p"])
-    assert_allclose(result[""], table["x"], rtol=2e-12)
+    rows = table(f"{name}_inverse")
+    result = quantile(name, *(rows[shape] for shape in shapes), rows["p"])
+    assert_allclose(result[""], rows["x"], rtol=2e-12)
     for shape in shapes:
-        assert_allclose(result[shape], table[f"dx_d{shape}"], rtol=2e-12)
+        assert_allclose(result[shape], rows[f"dx_d{shape}"], rtol=2e-12)
 
 
 def test_known_derivatives():
@@ -59,7 +50,7 @@ def test_gamma_second_derivatives(point):
     result = quantile("gamma", *point)
 
     def exact(k, p):
-        return mp.findroot(lambda x: mp.gammainc(k, 0, x, regularized=True) - p, result[""][0])
+        return mp.findroot(lambda x: mp.gammainc(k, 0, x, regularized=True) - p, result[""])
 
     with mp.workdps(20):
         for key, order in {"kk": (2, 0), "kp": (1, 1), "pp": (0, 2)}.items():
@@ -88,7 +79,7 @@ def test_beta_derivatives_where_the_quantile_rounds_to_one():
 def test_upper_gamma(k, q):
     result = quantile("upper gamma", k, q)
     with mp.workdps(60):
-        k, x = mp.mpf(k), mp.mpf(result[""][0])
+        k, x = mp.mpf(k), mp.mpf(result[""])
         density = x ** (k - 1) * mp.exp(-x) / mp.gamma(k)
         tail, in_k = mp.diffs(lambda k: mp.gammainc(k, x, regularized=True), k, 1)
         assert abs(tail - q) / density < 1e-13 * x

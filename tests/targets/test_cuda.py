@@ -91,9 +91,9 @@ def test_device_arrays_are_checked_as_host_arrays_are(cuda, cupy):
 
 def test_shared_variables_are_updated_on_the_host(cuda, cupy):
     state = pytensor.shared(K.copy())
-    pytensor.function([k], [], updates={state: sqrt(state * k)}, mode=cuda)(cupy.asarray(K))
+    pytensor.function([k], [], updates={state: sqrt(state * k)}, mode=cuda)(cupy.asarray(4 * K))
     assert type(state.get_value()) is np.ndarray
-    close(state.get_value(), K)
+    close(state.get_value(), 2 * K)
 
 
 def test_more_elements_than_threads_and_the_same_sum_in_every_run():

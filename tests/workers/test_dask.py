@@ -1,6 +1,5 @@
 """Compiled functions run on a `distributed` cluster, here one of two processes on loopback."""
 
-import re
 from types import SimpleNamespace
 
 import dask.array as da
@@ -14,7 +13,7 @@ import xarray as xr
 from distributed import Client, LocalCluster
 
 import scalarscan as ss
-from tests.helpers import close
+from tests.helpers import close, examples
 
 pytestmark = [pytest.mark.workers, pytest.mark.usefixtures("cluster")]
 
@@ -41,9 +40,9 @@ def cluster():
 @pytest.fixture(scope="module")
 def manual(request):
     """What the examples in docs/dask.md define."""
-    page = (request.config.rootpath / "docs" / "dask.md").read_text()
+    page = request.config.rootpath / "docs" / "dask.md"
     names = {"__name__": "manual"}  # Not "__main__": the cluster is the fixture's.
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    exec("\n".join(examples(page)), names)
     return SimpleNamespace(**names)
 
 
