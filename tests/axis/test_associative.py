@@ -58,7 +58,7 @@ def test_a_combine_that_does_not_commute_is_exact_at_every_length(target, option
 @pytest.mark.parametrize("options", [{}, {"axis": 0}, {"axis": 0, "reverse": True}], ids=str)
 def test_and_for_every_number_of_rows(target, options):
     function = composing(mode_for(target), **options)
-    for rows in around(1, 4, 16, 32, 128, 1024):
+    for rows in around(1, 4, 16, 32, 128, 1024, 2048):
         for length in (3, 130):
             check_composition(function, rows, length, **options)
     check_composition(function, 33, 9000, **options)

@@ -1,5 +1,8 @@
 """Any broadcast pattern and memory layout works, and mismatched shapes raise."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -96,3 +99,27 @@ def test_inputs_are_not_overwritten_or_aliased(mode):
     )
     close([values, untouched, doubled], [original, original, 8 * original])
     assert not np.shares_memory(untouched, values)
+
+
+def at_the_end_of_memory(array):
+    """A copy of `array` after which any access is a fault."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), "uint8")
+    after = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(after, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_vector_loads_stay_within_their_arrays(axis):
+    x = pt.matrix("x", dtype="int32")
+    outputs = ss.cumsum(x, axis=axis), ss.fori_loop(0, 2, lambda i, s: s + x, x)
+    function = pytensor.function([x], outputs)
+    for shape in [(205, 10), (217, 10), (2049, 1), (2176, 1), (70, 33), (3, 977), (3, 2049)]:
+        value = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+        value = at_the_end_of_memory(value.T if axis else value)
+        sums, tripled = function(value)
+        close(sums, value.cumsum(axis), rtol=0)
+        close(tripled, 3 * value, rtol=0)

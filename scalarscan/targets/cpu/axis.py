@@ -30,8 +30,8 @@ from scalarscan.targets.stages import Stages, cost_of
 
 #: Fewer rows than this run one at a time.
 MIN_ROWS_ACROSS = 4
-#: Rows that lie side by side in memory are taken this many at a time.
-MAX_ROWS_ACROSS = 1024
+#: Rows that lie side by side are taken this many at a time: a block of one step needs no copy.
+MAX_ROWS_ACROSS = TILE
 #: Rows that lie far apart are taken this many at a time. More would evict each other's lines.
 DISTANT_ROWS = 32
 #: A shorter contiguous row does not repay the tree of combinations within it.

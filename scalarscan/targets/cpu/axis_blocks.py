@@ -30,11 +30,12 @@ class View:
     data: Column
     step_stride: Value
     row_stride: Value
+    n_steps: Value
 
     @classmethod
     def of_rows(cls, column: Column) -> "View":
         """A column with one value for each row, repeated along the rows."""
-        return cls(column, int64(0), _itemsize(column))
+        return cls(column, int64(0), _itemsize(column), int64(1))
 
     def column_for(self, builder: ir.IRBuilder, block: Block, spare: Column) -> Column:
         """The array's own memory if that can serve as the column of `block`; else `spare`."""
@@ -43,19 +44,20 @@ class View:
         def equal(a: Value, b: Value) -> Value:
             return builder.icmp_signed("==", a, b)
 
-        # Vector loads and stores run on to the end of a group of lanes.
         is_single = equal(block.rows, one)
+        rows_fit = builder.or_(is_single, equal(self.row_stride, itemsize))
+        steps_fit = equal(self.step_stride, builder.mul(block.rows, itemsize))
+        is_dense = builder.and_(rows_fit, builder.or_(equal(block.steps, one), steps_fit))
+
+        # Vector loads and stores run on to the end of a group of lanes. They may run into later
+        # steps of the same rows, which are written afterwards.
         run = builder.select(is_single, block.steps, block.rows)
         is_whole = equal(builder.urem(run, int64(MAX_LANES)), int64(0))
-        steps_fit = equal(self.step_stride, builder.mul(block.rows, itemsize))
-        is_dense = builder.and_(
-            builder.or_(is_single, equal(self.row_stride, itemsize)),
-            builder.or_(equal(block.steps, one), steps_fit),
-        )
-        own = self._start(builder, block)
-        return Column(
-            builder.select(builder.and_(is_whole, is_dense), own, spare.address), spare.dtype
-        )
+        later = builder.sub(self.n_steps, builder.add(block.first_step, block.steps))
+        has_more = builder.icmp_signed(">=", builder.mul(later, block.rows), int64(MAX_LANES))
+        has_room = builder.or_(is_whole, builder.and_(steps_fit, has_more))
+        own = Column(self._start(builder, block), spare.dtype)
+        return spare.unless(builder, builder.and_(is_dense, has_room), own)
 
     def copy(self, builder: ir.IRBuilder, block: Block, column: Column, *, to_array: bool) -> None:
         """Copy `block` between the array and `column`, unless they are the same memory."""
@@ -150,7 +152,9 @@ class RowIndex:
         address = data.address
         for axis, position in index.items():
             address = builder.gep(address, [builder.mul(position, strides[axis])])
-        return View(Column(address, data.dtype), step, self.stride_across(strides))
+        return View(
+            Column(address, data.dtype), step, self.stride_across(strides), self.shape[self.axis]
+        )
 
     def dense_strides(self, dtype: str, *, has_axis: bool) -> list[Value]:
         """Those of an output, which is in C order."""
