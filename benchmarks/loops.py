@@ -81,9 +81,10 @@ def rk4(size: int = 65_536, *, gradient: bool = False) -> Workload:
         **in_both_modes("pytensor.scan", inputs, scan, values),
         "JAX": jitted(in_jax, *values),
     }
-    y = sample(values[0], CHECKED) + 0j  # The complex step gives the derivative to rounding.
+    y, rate = (sample(value, CHECKED) for value in values)
+    rate = rate + 1e-30j  # The complex step gives the derivative to rounding.
     for _ in range(RK4_STEPS):
-        y = rk4_step(y, sample(values[1], CHECKED) + 1e-30j)
+        y = rk4_step(y, rate)
     expected = [y.real, y.imag * 1e30][: 1 + gradient]
     return Workload("rk4 with d/dr" if gradient else "rk4", size, contenders, expected)
 
