@@ -35,11 +35,11 @@ class View:
     @classmethod
     def of_rows(cls, column: Column) -> "View":
         """A column with one value for each row, repeated along the rows."""
-        return cls(column, int64(0), _itemsize(column), int64(1))
+        return cls(column, int64(0), llvm_ir.itemsize(column.dtype), int64(1))
 
     def column_for(self, builder: ir.IRBuilder, block: Block, spare: Column) -> Column:
         """The array's own memory if that can serve as the column of `block`; else `spare`."""
-        itemsize, one = _itemsize(spare), int64(1)
+        itemsize, one = llvm_ir.itemsize(spare.dtype), int64(1)
 
         def equal(a: Value, b: Value) -> Value:
             return builder.icmp_signed("==", a, b)
@@ -61,7 +61,7 @@ class View:
 
     def copy(self, builder: ir.IRBuilder, block: Block, column: Column, *, to_array: bool) -> None:
         """Copy `block` between the array and `column`, unless they are the same memory."""
-        start, itemsize = self._start(builder, block), _itemsize(column)
+        start, itemsize = self._start(builder, block), llvm_ir.itemsize(column.dtype)
         pitch = builder.mul(block.rows, itemsize)
         by_steps = builder.icmp_signed(">=", block.steps, block.rows)
 
@@ -88,10 +88,6 @@ class View:
 
     def _start(self, builder: ir.IRBuilder, block: Block) -> Value:
         return builder.gep(self.data.address, [builder.mul(block.first_step, self.step_stride)])
-
-
-def _itemsize(column: Column) -> Value:
-    return int64(llvm_ir.bits(column.dtype) // 8)
 
 
 class RowIndex:
@@ -158,7 +154,7 @@ class RowIndex:
 
     def dense_strides(self, dtype: str, *, has_axis: bool) -> list[Value]:
         """Those of an output, which is in C order."""
-        strides, stride = [], int64(llvm_ir.bits(dtype) // 8)
+        strides, stride = [], llvm_ir.itemsize(dtype)
         for axis, length in reversed(list(enumerate(self.shape))):
             is_present = has_axis or axis != self.axis
             strides.append(stride if is_present else int64(0))

@@ -84,7 +84,7 @@ def generate(node: Apply) -> Program:
 
 
 def _copy(builder: ir.IRBuilder, target: Value, source: Value, dtype: str, count: Value) -> None:
-    size = builder.mul(count, int64(llvm_ir.bits(dtype) // 8))
+    size = builder.mul(count, llvm_ir.itemsize(dtype))
     llvm_ir.call(builder, "memcpy", POINTER, builder.bitcast(target, POINTER), source, size)
 
 
@@ -98,14 +98,10 @@ class _Array:
     strides: Sequence[Value]
     dtype: str
 
-    @property
-    def itemsize(self) -> Value:
-        return int64(llvm_ir.bits(self.dtype) // 8)
-
     def tile(self, own: Column, start: Value, count: Value, is_full: Value) -> Column:
         """`count` elements from `start` on: where they lie if that serves, or copied to `own`."""
         builder = self.builder
-        step = self.itemsize
+        step = itemsize = llvm_ir.itemsize(self.dtype)
         is_dense = ir.Constant(BIT, 1)
         for length, stride in reversed(list(zip(self.shape, self.strides, strict=True))):
             fits = builder.icmp_signed("==", stride, step)
@@ -113,7 +109,7 @@ class _Array:
                 is_dense, builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
             )
             step = builder.mul(step, length)
-        dense = Column(builder.gep(self.data, [builder.mul(start, self.itemsize)]), self.dtype)
+        dense = Column(builder.gep(self.data, [builder.mul(start, itemsize)]), self.dtype)
         with builder.if_else(is_dense) as (contiguous, strided):
             with contiguous, builder.if_then(builder.not_(is_full)):
                 _copy(builder, own.address, dense.address, self.dtype, count)
@@ -136,7 +132,10 @@ class _Array:
                 row = builder.gep(row, [builder.mul(i, stride)])
             rest = builder.sub(self.shape[-1], index[-1])
             length = llvm_ir.minimum(builder, rest, builder.sub(count, done))
-            target = builder.bitcast(column.at(builder, done), POINTER), self.itemsize
+            target = (
+                builder.bitcast(column.at(builder, done), POINTER),
+                llvm_ir.itemsize(self.dtype),
+            )
             copy_line(builder, target, (row, self.strides[-1]), self.dtype, length)
             index[-1], carry = int64(0), ir.Constant(BIT, 1)
             for axis in reversed(range(len(index) - 1)):

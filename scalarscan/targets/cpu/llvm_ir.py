@@ -52,6 +52,10 @@ def int64(number: int) -> Value:
     return ir.Constant(INT64, number)
 
 
+def itemsize(dtype: str) -> Value:
+    return int64(np.dtype(dtype).itemsize)
+
+
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
     """Call an external function or an intrinsic, declaring it on first use."""
     function = builder.module.globals.get(name) or ir.Function(
