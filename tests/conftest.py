@@ -11,6 +11,10 @@ pytensor.config.on_opt_error = "raise"
 
 SELECTABLE = [*TARGETS, "debug"]
 TARGET_PARAMETERS = ("mode", "kernel_mode", "target")
+#: DebugMode subtracts infinities when it compares values.
+DEBUG_MODE_FILTER = pytest.mark.filterwarnings(
+    "ignore:invalid value encountered in subtract:RuntimeWarning:pytensor.tensor.type"
+)
 
 
 def pytest_addoption(parser):
@@ -25,11 +29,14 @@ def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("target")
     unwanted = [target for target in SELECTABLE if target != chosen] if chosen else ["debug"]
 
-    def is_wanted(item):
+    def runs_on(item, targets):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return not any(parameters.get(name) in unwanted for name in TARGET_PARAMETERS)
+        return any(parameters.get(name) in targets for name in TARGET_PARAMETERS)
 
-    items[:] = filter(is_wanted, items)
+    items[:] = [item for item in items if not runs_on(item, unwanted)]
+    for item in items:
+        if runs_on(item, ["debug"]):
+            item.add_marker(DEBUG_MODE_FILTER)
 
 
 @pytest.fixture(autouse=True)
