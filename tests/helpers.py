@@ -3,6 +3,7 @@
 import atexit
 import re
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytensor
@@ -83,6 +84,17 @@ def derivatives(y, x, order=1):
     for _ in range(order):
         results.append(pytensor.grad(results[-1].sum(), x))
     return results
+
+
+def peak_bytes(function, *args):
+    """NumPy and Numba both allocate through Python, so `tracemalloc` sees every array."""
+    function(*args)
+    tracemalloc.start()
+    try:
+        results = function(*args)
+        return tracemalloc.get_traced_memory()[1], results
+    finally:
+        tracemalloc.stop()
 
 
 def examples(path):

@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 from collections import namedtuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from pytensor.graph import vectorize_graph
 
 import scalarscan as ss
 from tests.axis import reference
-from tests.helpers import close, run
+from tests.helpers import close, peak_bytes, run
 
 rng = np.random.default_rng(0)
 
@@ -123,11 +122,7 @@ def test_fold_keeps_only_the_state():
     x, rate = pt.dvector("x"), pt.dvector("rate")
     function = pytensor.function([x, rate], ss.fold(lambda s, x: s + pt.exp(rate * x), 0, x))
     values = np.linspace(0, 1, 5000), np.linspace(0, 1, 1000)
-    function(*values)
-    tracemalloc.start()
-    result = function(*values)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    peak, result = peak_bytes(function, *values)
     close(result, np.exp(np.outer(*values)).sum(0), rtol=1e-12)
     assert peak < 5000 * 1000 * 8 / 50
 

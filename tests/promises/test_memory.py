@@ -1,25 +1,12 @@
 """Memory does not grow with the number of steps."""
 
-import tracemalloc
-
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
-from tests.helpers import close
-
-
-def peak_bytes(function, *args):
-    """NumPy and Numba both allocate through Python, so `tracemalloc` sees every array."""
-    function(*args)
-    tracemalloc.start()
-    try:
-        results = function(*args)
-        return tracemalloc.get_traced_memory()[1], results
-    finally:
-        tracemalloc.stop()
+from tests.helpers import close, peak_bytes
 
 
 def cosines(mode):
