@@ -20,6 +20,14 @@ def test_cpu_kernel():
     assert "Kernel 2" not in text
 
 
+def test_how_the_steps_along_an_axis_run():
+    a, b = pt.dmatrices("a", "b")
+    outputs = [ss.cumsum(a), ss.fold(pt.maximum, 0, b, axis=0, reverse=True)]
+    text = ss.explain(pytensor.function([a, b], outputs))
+    assert "along axis 1: reassociated, carrying 1 value; outputs for each row: 0" in text
+    assert "along axis 0 in reverse: in order, carrying 1 value; outputs for each row: 1" in text
+
+
 def test_scan_is_a_slow_path():
     assert re.match(
         r"Scan: .*fori_loop.*\n  slow", ss.explain(pytensor.function([x], y, "FAST_COMPILE"))

@@ -6,6 +6,7 @@ import scipy.special
 
 import scalarscan as ss
 from scalarscan.ops.recurrence import Role
+from scalarscan.rewrites import rewrites
 from tests.axis import reference
 from tests.helpers import close, kernels, loops, mode_for
 
@@ -80,28 +81,13 @@ def test_a_switch_in_a_step_is_lazy():
     ["last_state", "axis_prune", "axis_merge", "axis_lazy_switch", "axis_fuse", "axis_products"],
 )
 def test_each_rewrite_can_be_excluded(name):
+    assert f"scalarscan_{name}" in rewrites  # A mode excludes an unknown name without complaint.
     last = ss.cumsum(pt.exp(X))[:, -1]
     function = compile_(
         [last, pt.grad(last.sum(), X)], mode_for("cpu").excluding(f"scalarscan_{name}")
     )
     for pair in zip(function(*VALUES), [np.exp(VALUES[0]).sum(1), np.exp(VALUES[0])], strict=True):
         close(*pair)
-
-
-def test_threads_share_the_rows_and_change_no_bit():
-    outputs = [ss.special.softmax(X), ss.cumsum(pt.sin(X * Y)).sum(), ss.cummax(Y, axis=0)]
-    values = rng.normal(size=(2, 300, 5000))
-    one, three = (compile_(outputs, ss.mode("cpu", threads=n))(*values) for n in (1, 3))
-    assert all(map(np.array_equal, one, three))
-    close(three[0], scipy.special.softmax(values[0], 1), rtol=1e-12)
-
-
-def test_explain_says_how_the_steps_run():
-    text = ss.explain(
-        compile_([ss.cumsum(X), ss.fold(pt.maximum, 0, Y, axis=0, reverse=True)], None)
-    )
-    assert "along axis 1: reassociated, carrying 1 value; outputs for each row: 0" in text
-    assert "along axis 0 in reverse: in order, carrying 1 value; outputs for each row: 1" in text
 
 
 def test_a_rows_result_may_meet_an_array_of_another_length(kernel_mode):

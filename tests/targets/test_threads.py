@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytensor
 import pytensor.scalar as ps
@@ -62,6 +63,17 @@ def test_results_and_sums_have_the_same_bits_for_any_number_of_threads():
         close(total, math.fsum(y))
         for function in teams:
             np.testing.assert_equal(function(X[:size]), [y, total])
+
+
+def test_threads_share_the_rows_of_a_loop_along_an_axis_and_change_no_bit():
+    a, b = pt.dmatrices("a", "b")
+    outputs = [ss.special.softmax(a), ss.cumsum(pt.sin(a * b)).sum(), ss.cummax(b, axis=0)]
+    values = np.random.default_rng(0).normal(size=(2, 300, 5000))
+    one, three = (
+        pytensor.function([a, b], outputs, ss.mode("cpu", threads=n))(*values) for n in (1, 3)
+    )
+    assert all(map(np.array_equal, one, three))
+    close(three[0], scipy.special.softmax(values[0], 1), rtol=1e-12)
 
 
 def test_only_much_work_is_shared(witnessed):
@@ -117,8 +129,6 @@ def test_in_a_forked_process():
 
 
 def test_from_several_threads_without_the_gil():
-    import numba
-
     compiled = roots(3).vm.jit_fn
     free = numba.njit(lambda values: compiled(values), nogil=True)
     inputs = [X[start:] for start in range(16)]
