@@ -30,6 +30,7 @@ TYPE_ERRORS = [
     (fori(lambda i, s: ({"b": 1},), ({"a": x},)), r"state\[0\] should be a dict with 'a'"),
     (fori(lambda i, s: [s[0], s[1]], (x, x)), r"tuple of 2 but is a list of 2"),
     (fori(lambda i, s: s, [x, x]), r"list of tensors. Use a tuple"),
+    (fori(lambda i, s: [*s], [0, 1]), r"use a tuple"),
     (fori(lambda i, s: None), r"got None. Is a `return` missing"),
     (fori(lambda i, s: s, ()), r"`init` of fori_loop has no values"),
     (fori(lambda i, s: s - s.mean()), r"applies Sum.*one element at a time.*before or after"),
@@ -44,6 +45,7 @@ TYPE_ERRORS = [
     (fori(lambda i, s: s if s > 0 else -s), r"truth of a symbolic value.*ss.cond"),
     (fori(lambda i, s: max(s, 0)), r"pt.maximum"),
     (fori(lambda i, s: math.exp(s)), r"as a Python number.*pytensor.tensor function"),
+    (fori(lambda i, s: np.where(s > 0, s, 0)), r"pt\.where for np\.where"),
     (fori(lambda i, s: sum(range(i))), r"nested ss.fori_loop"),
     (fori(lambda i, s: s == 0, False), r"Python value False as state.*pt.eq"),
     (fori(lambda i, s: s, pt.zvector()), r"complex128.*real and imaginary parts"),
@@ -61,6 +63,7 @@ TYPE_ERRORS = [
     (until(lambda s: (s > 1).any()), r"`cond` of while_loop applies Any"),
     (until(lambda s: s > 1 and s < 5), r"&, \| and ~"),
     (until(lambda s: s > 1, max_steps=1e3), r"Write 1_000 for 1e3"),
+    (until(lambda s: s > 1, max_steps=None), r"sys\.maxsize"),
     (lambda: ss.cond(x == 0, lambda: x, lambda: x), r"`pred` of cond is the Python value False"),
     (lambda: ss.cond(x, lambda: x, lambda: x), r"must be a boolean tensor"),
     (lambda: ss.cond(x > 0, x, -x), r"`if_true` of cond must be a function.*lambda"),
@@ -101,13 +104,3 @@ def test_other_errors_of_a_body_pass_unchanged_and_leave_no_trace():
     constant = pt.constant(2.0, dtype="float64")
     y = ss.fori_loop(0, 3, lambda i, s: s * constant, pt.fvector())
     assert y.dtype == "float64"
-
-
-def test_mistakes_with_lists_numpy_and_no_limit_name_the_remedy():
-    x = pt.dvector("x")
-    with pytest.raises(TypeError, match="use a tuple"):
-        ss.fori_loop(0, 2, lambda i, s: [*s], [0, 1])
-    with pytest.raises(TypeError, match=r"pt\.where for np\.where"):
-        ss.fori_loop(0, 2, lambda i, s: np.where(s > 0, s, 0), x)
-    with pytest.raises(TypeError, match=r"sys\.maxsize"):
-        ss.while_loop(lambda s: s < 1, lambda s: s + 1, x, max_steps=None)
