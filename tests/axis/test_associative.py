@@ -65,7 +65,7 @@ def test_and_for_every_number_of_rows(target, options):
 
 
 @pytest.mark.parametrize(("rows", "length", "axis"), [(1, 140_000, -1), (33, 4200, 0), (70, 5, -1)])
-def test_and_when_gpu_blocks_share_a_row_or_warps_hold_many(rows, length, axis):
+def test_gpu_blocks_may_share_a_row_and_warps_hold_many(rows, length, axis):
     check_composition(composing(mode_for("cuda-on-host"), axis=axis), rows, length, axis)
 
 

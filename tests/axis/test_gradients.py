@@ -17,11 +17,12 @@ rng = np.random.default_rng(0)
 LENGTH = 5
 
 
-def garch(state, x, k, m):
+def mixed(state, x, k, m):
+    """A step in which each member reads the other; `m` is `pt` or mpmath."""
     return k * state[0] + m.sin(x * state[1]), m.exp(-(state[0] ** 2)) + x
 
 
-def mobius(a, b):
+def matmul(a, b):
     """Products of 2 x 2 triangular matrices."""
     return a[0] * b[0], a[0] * b[1] + a[1] * b[2], a[2] * b[2]
 
@@ -38,13 +39,13 @@ def moments(xs):
 #: From a row `x` and a parameter `k`: our results, and the same from Python lists.
 CASES = {
     "fold": (
-        lambda x, k: pt.stack(ss.fold(lambda s, x: garch(s, x, k, pt), (k * k, 1), x)),
-        lambda x, k: reduce(lambda s, x: garch(s, x, k, mpmath), x, (k * k, 1)),
+        lambda x, k: pt.stack(ss.fold(lambda s, x: mixed(s, x, k, pt), (k * k, 1), x)),
+        lambda x, k: reduce(lambda s, x: mixed(s, x, k, mpmath), x, (k * k, 1)),
     ),
     "accumulate in reverse": (
-        lambda x, k: ss.accumulate(lambda s, x: garch(s, x, k, pt), (k, 1), x, reverse=True)[1],
+        lambda x, k: ss.accumulate(lambda s, x: mixed(s, x, k, pt), (k, 1), x, reverse=True)[1],
         lambda x, k: [
-            s[1] for s in accumulate(x[::-1], lambda s, x: garch(s, x, k, mpmath), initial=(k, 1))
+            s[1] for s in accumulate(x[::-1], lambda s, x: mixed(s, x, k, mpmath), initial=(k, 1))
         ][:0:-1],
     ),
     "a loop in the step": (
@@ -52,8 +53,8 @@ CASES = {
         lambda x, k: list(accumulate(x, lambda s, x: mpmath.sqrt(s + k * x), initial=1))[1:],
     ),
     "associative_scan": (
-        lambda x, k: ss.associative_scan(mobius, (x, k * x, k))[1],
-        lambda x, k: [s[1] for s in accumulate([(v, k * v, k) for v in x], mobius)],
+        lambda x, k: ss.associative_scan(matmul, (x, k * x, k))[1],
+        lambda x, k: [s[1] for s in accumulate([(v, k * v, k) for v in x], matmul)],
     ),
     "associative_reduce": (
         lambda x, k: ss.associative_reduce(lambda a, b: a + b + k * a * b, 0, x)[None],

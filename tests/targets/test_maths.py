@@ -7,7 +7,7 @@ import scalarscan as ss
 from benchmarks.maths import worst_errors
 from tests.helpers import close, each, run
 
-#: In units in the last place, against mpmath. CUDA's own library is allowed up to 5.
+#: On the CPU, in units in the last place against mpmath. Other functions, and CUDA, are allowed 6.
 BOUNDS = dict.fromkeys(["exp", "log", "log1p", "pow", "sin", "cos", "expm1"], 2.5)
 
 
