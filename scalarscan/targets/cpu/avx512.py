@@ -7,6 +7,7 @@ from llvmlite import ir
 from scalarscan._compat import ps
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.llvm_ir import INT32, Value, is_vector
+from scalarscan.targets.cpu.shuffles import concatenate, lanes_of
 from scalarscan.targets.maths.instructions import Exponent, Lookup, Mantissa, Scale
 
 REGISTER_BITS = 512
@@ -32,10 +33,10 @@ def apply(builder: ir.IRBuilder, op: ps.ScalarOp, dtype: str, operands: Sequence
 
     count, width = operands[0].type.count, REGISTER_BITS // llvm_ir.bits(dtype)
     parts = [
-        _on_register(builder, op, dtype, [llvm_ir.lanes_of(builder, x, i, width) for x in operands])
+        _on_register(builder, op, dtype, [lanes_of(builder, x, i, width) for x in operands])
         for i in range(0, count, width)
     ]
-    return llvm_ir.lanes_of(builder, llvm_ir.concatenate(builder, parts), 0, count)
+    return lanes_of(builder, concatenate(builder, parts), 0, count)
 
 
 def _on_register(builder: ir.IRBuilder, op: ps.ScalarOp, dtype: str, xs: list[Value]) -> Value:

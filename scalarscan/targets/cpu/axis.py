@@ -87,14 +87,12 @@ class _Emitter:
         builder, stages, summary = self.builder, self.stages, self.loop.summary
         n_rows = self.index.n_across
 
-        def size(stride: Value) -> Value:
-            return llvm_ir.maximum(builder, stride, builder.neg(stride))
-
         is_contiguous = ir.Constant(llvm_ir.BIT, self.op.axis == self.op.ndim - 1)
         if running := [self.position[var] for var in stages.running]:
             largest = min(running, key=lambda i: sum(self.node.inputs[i].type.broadcastable))
             strides = self.kernel.strides(largest)
-            along, across = size(strides[self.op.axis]), size(self.index.stride_across(strides))
+            along = llvm_ir.absolute(builder, strides[self.op.axis])
+            across = llvm_ir.absolute(builder, self.index.stride_across(strides))
             is_shared = builder.icmp_signed("==", across, int64(0))
             is_nearer = builder.icmp_signed("<", along, across)
             is_contiguous = builder.select(is_shared, is_contiguous, is_nearer)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from scalarscan.targets.cpu import llvm_ir
+from scalarscan.targets.cpu import llvm_ir, squares
 from scalarscan.targets.cpu.columns import Column
 from scalarscan.targets.cpu.lines import copy_line
 from scalarscan.targets.cpu.llvm_ir import Value, int64
@@ -61,6 +61,38 @@ class View:
 
     def copy(self, builder: ir.IRBuilder, block: Block, column: Column, *, to_array: bool) -> None:
         """Copy `block` between the array and `column`, unless they are the same memory."""
+        distance = llvm_ir.absolute(builder, self.step_stride)
+        side = llvm_ir.minimum(builder, block.rows, block.steps)
+        has_squares = builder.and_(
+            builder.icmp_signed("==", distance, llvm_ir.itemsize(column.dtype)),
+            builder.icmp_signed(">=", side, int64(squares.SIDE)),
+        )
+        is_elsewhere = builder.icmp_unsigned("!=", self._start(builder, block), column.address)
+        with builder.if_then(is_elsewhere), builder.if_else(has_squares) as (then, otherwise):
+            with then:
+                self._copy_squares(builder, block, column, to_array)
+            with otherwise:
+                self._copy_lines(builder, block, column, to_array)
+
+    def _copy_squares(
+        self, builder: ir.IRBuilder, block: Block, column: Column, to_array: bool
+    ) -> None:
+        pitch = builder.mul(block.rows, llvm_ir.itemsize(column.dtype))
+        # Steps that run backwards through the array are copied from the last to the first.
+        is_reversed = builder.icmp_signed("<", self.step_stride, int64(0))
+        first = builder.select(is_reversed, builder.sub(block.steps, int64(1)), int64(0))
+        lowest = builder.gep(self._start(builder, block), [builder.mul(first, self.step_stride)])
+        steps = (
+            builder.gep(column.address, [builder.mul(first, pitch)]),
+            builder.select(is_reversed, builder.neg(pitch), pitch),
+        )
+        rows, counts = (lowest, self.row_stride), (block.rows, block.steps)
+        next_block = builder.mul(block.steps, self.step_stride)
+        squares.transpose(builder, rows, steps, counts, next_block, column.dtype, to_rows=to_array)
+
+    def _copy_lines(
+        self, builder: ir.IRBuilder, block: Block, column: Column, to_array: bool
+    ) -> None:
         start, itemsize = self._start(builder, block), llvm_ir.itemsize(column.dtype)
         pitch = builder.mul(block.rows, itemsize)
         by_steps = builder.icmp_signed(">=", block.steps, block.rows)
@@ -83,8 +115,7 @@ class View:
             )
             copy_line(builder, target, source, column.dtype, length)
 
-        with builder.if_then(builder.icmp_unsigned("!=", start, column.address)):
-            llvm_ir.for_range(builder, lines, one_line)
+        llvm_ir.for_range(builder, lines, one_line)
 
     def _start(self, builder: ir.IRBuilder, block: Block) -> Value:
         return builder.gep(self.data.address, [builder.mul(block.first_step, self.step_stride)])

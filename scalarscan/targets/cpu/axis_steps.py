@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
-from llvmlite import ir
-
 from scalarscan._compat import Variable
 from scalarscan.ops.graph import captured, dtypes_of
 from scalarscan.ops.recurrence import reading
@@ -13,7 +11,7 @@ from scalarscan.targets.cpu.axis_blocks import Block
 from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Operand
 from scalarscan.targets.cpu.frame import Frame
 from scalarscan.targets.cpu.group import Group
-from scalarscan.targets.cpu.llvm_ir import INT32, POINTER, Value, int64
+from scalarscan.targets.cpu.llvm_ir import INT32, Value, int64
 from scalarscan.targets.cpu.machine import TILE, element_bits, host
 from scalarscan.targets.cpu.shuffles import collect, deal, shuffle
 from scalarscan.targets.cpu.tiles import EVERY_LANE
@@ -296,11 +294,9 @@ class Steps:
 
 def _prefetch(lanes: Group, column: Column, index: Value) -> None:
     """A column may be an array's own memory, and the steps are too long to wait for it."""
-    builder = lanes.builder
-    address = builder.bitcast(column.at(builder, index), POINTER)
+    address = column.at(lanes.builder, index)
     for offset in range(0, lanes.width * llvm_ir.bits(column.dtype) // 8, CACHE_LINE):
-        ahead = builder.gep(address, [int64(PREFETCH_BYTES + offset)])
-        llvm_ir.call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(INT32, (0, 3, 1)))
+        llvm_ir.prefetch(lanes.builder, address, int64(PREFETCH_BYTES + offset))
 
 
 def _bind(variables: Sequence[Variable], values: Sequence[Value]) -> Bindings:

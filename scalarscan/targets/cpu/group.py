@@ -22,6 +22,7 @@ from scalarscan.targets.cpu.frame import Foreign, Frame, numba_function_type, sl
 from scalarscan.targets.cpu.lanes import NATIVE, Lanes
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64, is_vector
 from scalarscan.targets.cpu.machine import MAX_REGISTERS_PER_VALUE, host
+from scalarscan.targets.cpu.shuffles import concatenate, lanes_of
 from scalarscan.targets.uniform import branch_varies, loop_varies
 
 #: An arm that costs less is computed without first asking whether any lane takes it.
@@ -66,12 +67,11 @@ class Group(Lanes):
         halves = []
         for first in (0, width):
             *xs, active = (
-                llvm_ir.lanes_of(builder, x, first, width) if is_vector(x) else x
-                for x in (*inputs, mask)
+                lanes_of(builder, x, first, width) if is_vector(x) else x for x in (*inputs, mask)
             )
             halves.append(half.run(graph, xs, active))
         return [
-            llvm_ir.concatenate(builder, parts) if is_vector(parts[0]) else parts[0]
+            concatenate(builder, parts) if is_vector(parts[0]) else parts[0]
             for parts in zip(*halves, strict=True)
         ]
 

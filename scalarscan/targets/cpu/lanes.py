@@ -11,6 +11,7 @@ from scalarscan.ops.primitives import is_float
 from scalarscan.targets.cpu import avx512, llvm_ir
 from scalarscan.targets.cpu.llvm_ir import BIT, INT32, Value, filled, int64, is_vector, shaped_like
 from scalarscan.targets.cpu.machine import host
+from scalarscan.targets.cpu.shuffles import lanes_of
 from scalarscan.targets.maths import instructions as machine_ops
 
 #: IRBuilder methods for floats, signed integers and unsigned integers.
@@ -114,7 +115,7 @@ class Lanes:
         limit = 64 if flag.type.element == BIT else host().register_bits // self.element_bits
         while flag.type.count > limit:
             half = flag.type.count // 2
-            flag = builder.or_(*(llvm_ir.lanes_of(builder, flag, i, half) for i in (0, half)))
+            flag = builder.or_(*(lanes_of(builder, flag, i, half) for i in (0, half)))
         packed = builder.bitcast(self.to_bits(flag), ir.IntType(flag.type.count))
         return builder.icmp_unsigned("!=", packed, filled(packed.type, 0))
 

@@ -75,24 +75,10 @@ def element_pointer(builder: ir.IRBuilder, base: Value, element: ir.Type, index:
     return builder.gep(builder.bitcast(base, element.as_pointer()), [index], inbounds=True)
 
 
-def lanes_of(builder: ir.IRBuilder, vector: Value, first: int, count: int) -> Value:
-    """`count` lanes of `vector` from `first` on, starting over at its end."""
-    if (first, count) == (0, vector.type.count):
-        return vector
-    indices = [i % vector.type.count for i in range(first, first + count)]
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT32, count), indices))
-
-
-def concatenate(builder: ir.IRBuilder, vectors: Sequence[Value]) -> Value:
-    """`vectors`, a power of two of them, as one."""
-    if len(vectors) == 1:
-        return vectors[0]
-    half = len(vectors) // 2
-    low, high = concatenate(builder, vectors[:half]), concatenate(builder, vectors[half:])
-    count = 2 * low.type.count
-    return builder.shuffle_vector(
-        low, high, ir.Constant(ir.VectorType(INT32, count), [*range(count)])
-    )
+def prefetch(builder: ir.IRBuilder, pointer: Value, ahead: Value) -> None:
+    """Ask for the memory `ahead` bytes on, in every cache. It need not exist."""
+    address = builder.gep(builder.bitcast(pointer, POINTER), [ahead])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(INT32, (0, 3, 1)))
 
 
 def minimum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
@@ -101,6 +87,10 @@ def minimum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
 
 def maximum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
     return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
+def absolute(builder: ir.IRBuilder, value: Value) -> Value:
+    return maximum(builder, value, builder.neg(value))
 
 
 def divide_up(builder: ir.IRBuilder, count: Value, divisor: Value) -> Value:

@@ -12,6 +12,23 @@ def shuffle(builder: ir.IRBuilder, a: Value, b: Value, order: Sequence[int]) -> 
     return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(order))(list(order)))
 
 
+def lanes_of(builder: ir.IRBuilder, vector: Value, first: int, count: int) -> Value:
+    """`count` lanes of `vector` from `first` on, starting over at its end."""
+    width = vector.type.count
+    if (first, count) == (0, width):
+        return vector
+    return shuffle(builder, vector, vector, [i % width for i in range(first, first + count)])
+
+
+def concatenate(builder: ir.IRBuilder, vectors: Sequence[Value]) -> Value:
+    """`vectors`, a power of two of them, as one."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = concatenate(builder, vectors[:half]), concatenate(builder, vectors[half:])
+    return shuffle(builder, low, high, range(2 * low.type.count))
+
+
 def deal(builder: ir.IRBuilder, vectors: Sequence[Value]) -> list[Value]:
     """From `n` consecutive vectors, `n` of which the k-th has every n-th value from the k-th on."""
     width = vectors[0].type.count
