@@ -29,26 +29,25 @@ class Sweep:
             for name, row in self.record["contenders"].items()
             if self.usual.contenders[name].is_swept
         }
+        self.sizes = (SIZES[0], SIZES[-1]) if self.usual.compiles_its_data else SIZES
+        self.tenfold = 10 * self.usual.size
 
     def run(self, progress: Callable[[str], None]) -> None:
         for row in self.rows.values():
             row["seconds_by_size"] = {}
-        sizes = (SIZES[0], SIZES[-1]) if self.usual.compiles_its_data else SIZES
-        tenfold = 10 * self.usual.size
-        for size in sorted({*sizes, tenfold}):
-            wanted = self.rows if size in sizes else [self.ours]
+        for size in sorted({*self.sizes, self.tenfold}):
+            wanted = self.rows if size in self.sizes else [self.ours]
             if names := [name for name in wanted if self._is_affordable(name, size)]:
                 progress(f"{size:,} elements")
-                self._measure(self.make(size=size), names, size in sizes, size == tenfold)
+                self._measure(size, names)
 
-    def _measure(
-        self, workload: Workload, names: list[str], is_step: bool, is_tenfold: bool
-    ) -> None:
+    def _measure(self, size: int, names: list[str]) -> None:
+        workload = self.make(size=size)
         present = [name for name in names if name in workload.contenders]
         calls = {name: self._checked_call(workload, name) for name in present}
-        if is_step:
+        if size in self.sizes:
             self._add_step(workload.size, calls)
-        if is_tenfold and self.ours in calls:
+        if size == self.tenfold and self.ours in calls:
             self._add_tenfold(workload.size, calls[self.ours])
 
     def _is_affordable(self, name: str, size: int) -> bool:
