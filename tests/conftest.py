@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
+import numpy as np
 import pytensor
 import pytest
 
@@ -10,7 +11,7 @@ from tests.helpers import TARGETS, mode_for
 pytensor.config.on_opt_error = "raise"
 
 SELECTABLE = [*TARGETS, "debug"]
-TARGET_PARAMETERS = ("mode", "kernel_mode", "target")
+TARGET_PARAMETERS = ("mode", "kernel_mode", "fast_mode", "cupy", "target")
 #: DebugMode subtracts infinities when it compares values.
 DEBUG_MODE_FILTER = pytest.mark.filterwarnings(
     "ignore:invalid value encountered in subtract:RuntimeWarning:pytensor.tensor.type"
@@ -48,6 +49,12 @@ def _float64_where_assumed(request):
 
     with pytensor.config.change_flags(floatX="float64"), jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def rng():
+    """Seeded for each test, so that one that fails in a whole run also fails alone."""
+    return np.random.default_rng(0)
 
 
 @pytest.fixture(params=SELECTABLE)

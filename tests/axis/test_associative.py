@@ -7,8 +7,6 @@ import scalarscan as ss
 from tests.axis import reference
 from tests.helpers import close, mode_for, run
 
-rng = np.random.default_rng(0)
-
 
 def around(*sizes):
     return sorted({size + offset for size in sizes for offset in (-1, 0, 1)})
@@ -23,6 +21,7 @@ def composing(mode, **options):
 
 
 def check_composition(function, rows, length, axis=-1, reverse=False):
+    rng = np.random.default_rng([rows, length])
     a, b = rng.integers(0, 2**32, (2, rows, length), "uint32") | np.uint32([[[1]], [[0]]])
     scans = reference.composed_rows(a, b)
     finals = scans[..., -1] if length else np.uint32([[1] * rows, [0] * rows])
@@ -56,7 +55,7 @@ def test_a_combine_that_does_not_commute_is_exact_at_every_length(target, option
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("options", [{}, {"axis": 0}, {"axis": 0, "reverse": True}], ids=str)
-def test_and_for_every_number_of_rows(target, options):
+def test_it_is_exact_for_every_number_of_rows(target, options):
     function = composing(mode_for(target), **options)
     for rows in around(1, 4, 16, 32, 128, 1024, 2048):
         for length in (3, 130):
@@ -69,7 +68,7 @@ def test_gpu_blocks_may_share_a_row_and_warps_hold_many(rows, length, axis):
     check_composition(composing(mode_for("cuda-on-host"), axis=axis), rows, length, axis)
 
 
-def test_a_combine_with_a_loop_and_a_closure(mode):
+def test_a_combine_with_a_loop_and_a_closure(mode, rng):
     x, modulus = pt.lmatrix("x"), pt.lvector("modulus")
 
     def gcd(a, b):
@@ -88,7 +87,7 @@ def test_a_combine_with_a_loop_and_a_closure(mode):
     assert products.tolist() == (values[x].astype(object).prod(1) % values[modulus]).tolist()
 
 
-def test_boolean_members_make_a_segmented_sum(mode):
+def test_boolean_members_make_a_segmented_sum(mode, rng):
     starts, x = pt.vector("starts", dtype="bool"), pt.lvector("x")
 
     def segmented(a, b):
@@ -103,7 +102,7 @@ def test_boolean_members_make_a_segmented_sum(mode):
     )
 
 
-def test_linear_recurrence(mode):
+def test_linear_recurrence(mode, rng):
     a, b, init = pt.fvector("a"), pt.fmatrix("b"), pt.fvector("init")
     values = {a: rng.uniform(-1, 1, 150), b: rng.normal(size=(3, 150)), init: rng.normal(size=3)}
     values = {var: value.astype("float32") for var, value in values.items()}
@@ -133,7 +132,7 @@ def test_infinities_and_nans_propagate_as_in_the_sequential_loop(mode):
 
 @pytest.mark.parametrize("shape", [(1, 3_000_000), (300_000, 40), (2000, 3000)])
 @pytest.mark.parametrize("axis", [0, 1])
-def test_the_gpu_gives_the_same_bits_in_every_run(shape, axis):
+def test_the_gpu_gives_the_same_bits_in_every_run(shape, axis, rng):
     x = pt.fmatrix("x")
 
     def combine(a, b):

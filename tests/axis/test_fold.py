@@ -12,11 +12,9 @@ import scalarscan as ss
 from tests.axis import reference
 from tests.helpers import close, peak_bytes, run
 
-rng = np.random.default_rng(0)
-
 
 @pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (-1, False), (2, True)])
-def test_any_axis_and_direction(mode, axis, reverse):
+def test_any_axis_and_direction(mode, axis, reverse, rng):
     x, u = pt.dtensor3("x"), pt.dvector("u")
 
     def step(state, element, tanh=pt.tanh):
@@ -37,7 +35,26 @@ def test_any_axis_and_direction(mode, axis, reverse):
             close(got, want, rtol=1e-11, atol=1e-15)
 
 
-def test_structures_and_closures(mode):
+@pytest.mark.parametrize("reverse", [False, True])
+def test_rows_of_any_width_of_element_are_transposed_whole(reverse, rng):
+    """The CPU moves squares of 8 rows by 8 steps, and the last one overlaps on either side."""
+    xs = [pt.matrix(dtype=dtype) for dtype in ("bool", "int16", "float32", "int64")]
+
+    def step(state, x):
+        return state[0] ^ x[0], state[1] ^ x[1], x[2] - state[2], 3 * state[3] + x[3]
+
+    init = tuple(np.zeros((), x.dtype) for x in xs)
+    function = pytensor.function(xs, ss.accumulate(step, init, tuple(xs), reverse=reverse))
+    for rows, length in [(7, 9), (8, 8), (9, 7), (13, 29), (32, 64), (43, 135), (300, 11)]:
+        wide = [rng.integers(0, 3, (rows, length + 1)).astype(x.dtype) for x in xs]
+        for view in (np.s_[:, 1:], np.s_[::-1, :0:-1]):
+            values = [array[view] for array in wide]
+            expected = reference.accumulate(step, init, *values, reverse=reverse)
+            for got, want in zip(function(*values), expected, strict=True):
+                np.testing.assert_array_equal(got, want)
+
+
+def test_structures_and_closures(mode, rng):
     Filter = namedtuple("Filter", "level variance")
     y, noise, start = pt.dmatrix("y"), pt.dvector("noise"), pt.dvector("start")
     drift = pytensor.shared(np.float64(0.1))
@@ -67,7 +84,7 @@ def test_a_state_may_have_more_dimensions_than_a_slice(mode, axis, shape):
     close(got, expected.T if axis == 0 else expected)
 
 
-def test_bodies_hold_loops_and_special_functions(mode):
+def test_bodies_hold_loops_and_special_functions(mode, rng):
     x = pt.dmatrix("x")
 
     def step(total, x):
@@ -140,7 +157,7 @@ def test_it_is_an_ordinary_op():
     close(run(batched, {x: np.ones(3), ks: np.array([0.0, 2.0])}), [[1, 1, 1], [1, 3, 7]])
 
 
-def test_with_no_lowering_python_runs_it():
+def test_with_no_lowering_python_runs_it(rng):
     x = pt.dmatrix("x")
     value = rng.normal(size=(2, 5))
     mode = ss.mode("scan").excluding("scalarscan_scan").including("scalarscan_axis_fuse")

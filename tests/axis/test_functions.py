@@ -9,7 +9,6 @@ import scipy.special
 import scalarscan as ss
 from tests.helpers import close, mode_for, run
 
-rng = np.random.default_rng(0)
 INF, NAN = np.inf, np.nan
 
 
@@ -20,7 +19,7 @@ def fast_mode(request):
 
 
 @pytest.mark.parametrize("axis", [0, -1])
-def test_against_numpy_and_scipy(mode, axis):
+def test_against_numpy_and_scipy(mode, axis, rng):
     x, value = pt.dmatrix("x"), rng.normal(size=(7, 150))
     pairs = [
         (ss.cumsum, np.cumsum),
@@ -85,7 +84,7 @@ def test_empty_rows(mode):
     assert run(outputs[0], {x: np.zeros((0, 200_000))}, mode).shape == (0,)
 
 
-def test_the_online_fold_agrees_with_the_parallel_reduction(mode):
+def test_the_online_fold_agrees_with_the_parallel_reduction(mode, rng):
     def online(state, x):
         top = pt.maximum(state[0], x)
         return top, state[1] * pt.exp(state[0] - top) + pt.exp(x - top)
@@ -101,7 +100,7 @@ def test_the_online_fold_agrees_with_the_parallel_reduction(mode):
     ("shape", "axis"), [((4_000_000, 1), 0), ((1_000_000, 5), 0), ((3, 2_000_000), 1)]
 )
 @pytest.mark.float64
-def test_float32_moments_of_millions_of_values_far_from_zero(fast_mode, shape, axis):
+def test_float32_moments_of_millions_of_values_far_from_zero(fast_mode, shape, axis, rng):
     x, value = pt.fmatrix("x"), rng.normal(1e4, 1, shape).astype("float32")
     mean, variance = run(ss.mean_var(x, axis=axis), {x: value}, fast_mode)
     close(mean, value.mean(axis, "float64"), rtol=1e-7)
@@ -109,7 +108,7 @@ def test_float32_moments_of_millions_of_values_far_from_zero(fast_mode, shape, a
 
 
 @pytest.mark.parametrize("shape", [(3, 300_001), (5000, 130), (40, 32_768)])
-def test_float32_softmax_of_long_and_short_rows(fast_mode, shape):
+def test_float32_softmax_of_long_and_short_rows(fast_mode, shape, rng):
     x, value = pt.fmatrix("x"), rng.normal(size=shape).astype("float32")
     function = pytensor.function([x], ss.special.softmax(x), mode=fast_mode)
     for array in (value, value.T):

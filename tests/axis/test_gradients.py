@@ -13,7 +13,6 @@ import scalarscan as ss
 from tests.axis import reference
 from tests.helpers import close, run
 
-rng = np.random.default_rng(0)
 LENGTH = 5
 
 
@@ -85,7 +84,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_gradient_and_hessian(mode, case):
+def test_gradient_and_hessian(mode, case, rng):
     ours, exact = CASES[case]
     point, direction = rng.uniform(0.5, 1.5, (2, LENGTH + 1))
     point[:2] = point[:LENGTH].max()  # A tie for the maximum.
@@ -99,7 +98,7 @@ def test_gradient_and_hessian(mode, case):
     close(run(outputs, {p: point}, mode), expected, rtol=1e-10, atol=1e-12)
 
 
-def test_long_rows_and_shared_parameters(kernel_mode):
+def test_long_rows_and_shared_parameters(kernel_mode, rng):
     a, b, init = pt.dvector("a"), pt.dmatrix("b"), pt.dscalar("init")
     values = {a: rng.uniform(0.9, 1, 3), b: rng.normal(size=(3, 2500)), init: 2.0}
     weights = rng.normal(size=2500)
@@ -162,7 +161,7 @@ def test_an_untaken_arm_puts_no_nan_in_a_gradient(mode):
     "case", ["fold", "associative_scan", "linear_recurrence", "softmax and its kin"]
 )
 @pytest.mark.float64
-def test_jax_differentiates_the_function_itself(case):
+def test_jax_differentiates_the_function_itself(case, rng):
     jax = pytest.importorskip("jax")
     ours, exact = CASES[case]
     p, point = pt.dvector("p"), rng.uniform(0.5, 1.5, LENGTH + 1)

@@ -10,9 +10,9 @@ from scalarscan.rewrites import rewrites
 from tests.axis import reference
 from tests.helpers import close, kernels, loops, mode_for
 
-rng = np.random.default_rng(0)
+RNG = np.random.default_rng(0)
 X, Y = pt.dmatrices("x", "y")
-VALUES = rng.normal(size=(2, 5, 300))
+VALUES = RNG.normal(size=(2, 5, 300))
 
 
 def compile_(outputs, mode):

@@ -11,8 +11,6 @@ from pytensor.scan.utils import until
 import scalarscan as ss
 from tests.helpers import close, kernels, loops, run
 
-rng = np.random.default_rng(0)
-
 
 def scan(*args, **options):
     with ss.enable():
@@ -29,7 +27,7 @@ def complex_step(function, point):
     return moved[0].real, np.imag(moved) * 1e30
 
 
-def test_several_taps_sequences_and_outputs(mode):
+def test_several_taps_sequences_and_outputs(mode, rng):
     def step(u_previous, u, y3, y1, level, p, exp=pt.exp):
         y = p[0] * y1 - p[1] * y3 + u * exp(-(level**2)) + u_previous
         return y, 0.5 * level + p[2], y * level
@@ -55,7 +53,7 @@ def test_several_taps_sequences_and_outputs(mode):
         close(*pair, rtol=1e-11)
 
 
-def test_vector_states_broadcasting_and_going_backwards(mode):
+def test_vector_states_broadcasting_and_going_backwards(mode, rng):
     x, u = (pt.tensor(shape=shape, dtype="float64") for shape in [(6, None), (6,)])
     decay = pytensor.shared(np.array([0.1, 0.5, 0.9]))
     h = scan(
@@ -148,7 +146,7 @@ def test_without_enable_scan_is_pytensors():
 
 
 @pytest.mark.float64
-def test_pymc_garch():
+def test_pymc_garch(rng):
     pm = pytest.importorskip("pymc")
     y, point = rng.normal(size=50), np.array([0.2, 0.1, 0.7])
 

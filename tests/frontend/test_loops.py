@@ -10,10 +10,8 @@ import pytest
 import scalarscan as ss
 from tests.helpers import close, derivatives, each, run
 
-rng = np.random.default_rng(0)
 
-
-def test_fori_loop_with_bounds_for_each_element(mode):
+def test_fori_loop_with_bounds_for_each_element(mode, rng):
     def reference(lower, upper, s):
         for i in range(lower, upper):
             s = math.cos(s) + i
@@ -81,7 +79,7 @@ def test_structured_state_comes_back_at_the_full_shape(mode):
     close(fixed, [[1.0, 2, 3]] * 2)
 
 
-def test_closures_over_inputs_shared_variables_and_reductions(mode):
+def test_closures_over_inputs_shared_variables_and_reductions(mode, rng):
     x, m = pt.dvector("x"), pt.dmatrix("m")
     scale = pytensor.shared(np.array(0.5))
     y = ss.fori_loop(0, 3, lambda i, s: s * scale + m.sum(axis=0) + pt.exp(x[::-1])[:, None], 0.0)
@@ -91,7 +89,7 @@ def test_closures_over_inputs_shared_variables_and_reductions(mode):
     close(in_m, np.full((4, 3), 3.5))
 
 
-def test_nested_loops_and_branches(mode):
+def test_nested_loops_and_branches(mode, rng):
     def reference(x, n):
         total = 0.0
         for i in range(n):

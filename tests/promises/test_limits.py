@@ -87,7 +87,7 @@ def test_a_higher_derivative_is_refused():
         derivatives(ss.fori_loop(0, 2, lambda i, s: pt.sin(s), x), x, 9)
 
 
-def test_and_along_an_axis(monkeypatch):
+def test_a_higher_derivative_along_an_axis_is_refused(monkeypatch):
     monkeypatch.setattr("scalarscan.ops.capacity.MAX_DERIVATIVE_ORDER", 2)  # Each order is slower.
     x = pt.dvector("x")
     *_, second = derivatives(ss.fold(lambda s, v: s * v, 1.0, x), x, 2)

@@ -8,10 +8,10 @@ import pytest
 import scalarscan as ss
 from tests.helpers import derivatives, run
 
-rng = np.random.default_rng(0)
+RNG = np.random.default_rng(0)
 k, x = pt.dvectors("k", "x")
-K = np.exp(rng.uniform(-4, 6, 5000))
-X = rng.gamma(K) * np.exp(rng.normal(0, 0.3, K.size))
+K = np.exp(RNG.uniform(-4, 6, 5000))
+X = RNG.gamma(K) * np.exp(RNG.normal(0, 0.3, K.size))
 
 
 def wandering():
@@ -32,7 +32,7 @@ def bits(arrays):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_whatever_the_neighbours_position_and_length(kernel_mode, name):
+def test_whatever_the_neighbours_position_and_length(kernel_mode, name, rng):
     function = pytensor.function([k, x], derivatives(PROGRAMS[name](), k), kernel_mode)
     whole = bits(function(K, X))
     subsets = [rng.permutation(K.size)[:n] for n in (1, 2, 15, 16, 17, 127, 2047, 2048, 2049, 5000)]

@@ -11,8 +11,6 @@ import pytest
 import scalarscan as ss
 from tests.helpers import close, each, run
 
-rng = np.random.default_rng(0)
-
 
 def halvings(x, y):
     return ss.while_loop(lambda s: s > y, lambda s: s / 2, x)
@@ -24,11 +22,12 @@ def halvings_in_python(x, y):
     return x
 
 
-def draw(*shape):
-    return rng.uniform(0.1, 50, shape)
+@pytest.fixture
+def draw(rng):
+    return lambda *shape: rng.uniform(0.1, 50, shape)
 
 
-def test_memory_layouts(mode):
+def test_memory_layouts(mode, draw):
     x, y = pt.dtensor3s("x", "y")
     function = pytensor.function([x, y], halvings(x, y), mode)
     big = draw(14, 40, 33)
@@ -56,7 +55,7 @@ def test_memory_layouts(mode):
     ],
     ids=str,
 )
-def test_broadcast_patterns(mode, shapes):
+def test_broadcast_patterns(mode, shapes, draw):
     x, y = (
         pt.tensor(dtype="float64", shape=[1 if n == 1 else None for n in shape]) for shape in shapes
     )
@@ -83,7 +82,7 @@ def test_an_input_that_no_result_reads_still_gives_its_shape(mode):
 
 
 @pytest.mark.parametrize("lengths", [(3, 4), (4, 3), (1, 5000), (5000, 1), (0, 2)], ids=str)
-def test_mismatched_shapes_raise_as_in_pytensor(mode, lengths):
+def test_mismatched_shapes_raise_as_in_pytensor(mode, lengths, draw):
     x, y = pt.dvectors("x", "y")
     function = pytensor.function([x, y], halvings(x, y), mode)
     with pytest.raises(ValueError, match=r"(?i)shape|broadcast"):
@@ -91,7 +90,7 @@ def test_mismatched_shapes_raise_as_in_pytensor(mode, lengths):
     close(function([8.0], [1.0]), [1])
 
 
-def test_inputs_are_not_overwritten_or_aliased(mode):
+def test_inputs_are_not_overwritten_or_aliased(mode, draw):
     x, values = pt.dvector("x"), draw(9)
     original = values.copy()
     untouched, doubled = run(

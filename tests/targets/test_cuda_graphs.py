@@ -113,8 +113,8 @@ def test_work_stays_on_the_device(cupy, name):
 
 
 @pytest.mark.parametrize("shape", [(8192, 3), (2, 600_001)])
-def test_a_few_long_reductions(cupy, shape):
-    values, axis = 1 + RNG.normal(size=shape) * 1e-3, int(np.argmax(shape))
+def test_a_few_long_reductions(cupy, shape, rng):
+    values, axis = 1 + rng.normal(size=shape) * 1e-3, int(np.argmax(shape))
     outputs = [x.sum(axis), x.prod(axis), x.max(axis), (x > 1.004).any(axis), (x > 1).sum(axis)]
     expected = [values.sum(axis), values.prod(axis), values.max(axis)]
     expected += [(values > 1.004).any(axis), (values > 1).sum(axis)]
@@ -138,8 +138,8 @@ def test_an_index_out_of_bounds_raises(cupy, index):
             function(V, [1, index])
 
 
-def test_a_scatter_of_long_runs_has_the_same_bits_in_every_call(cupy):
-    targets, terms = RNG.geometric(0.5, 40_000) - 1, RNG.normal(size=40_000)
+def test_a_scatter_of_long_runs_has_the_same_bits_in_every_call(cupy, rng):
+    targets, terms = rng.geometric(0.5, 40_000) - 1, rng.normal(size=40_000)
     function = pytensor.function([rows, v], pt.zeros(50, v.dtype)[rows].inc(v), ss.mode("cuda"))
     first = function(targets, terms)
     close(first, np.bincount(targets, terms, 50), rtol=1e-11)
@@ -180,7 +180,7 @@ def test_scalars_come_from_either_side(cupy):
 
 
 @pytest.mark.float64
-def test_random_draws_and_scans_run_on_the_host(cupy):
+def test_random_draws_and_scans_run_on_the_host(cupy, rng):
     rng = pytensor.shared(np.random.default_rng(1))
     next_rng, noise = pt.random.normal(size=v.shape, rng=rng, return_next_rng=True)
     trace = pytensor.scan(lambda a, s: s + a, v + noise, v[0] * 0, return_updates=False)

@@ -8,11 +8,11 @@ import pytest
 import scalarscan as ss
 from tests.helpers import close, each, run
 
-rng = np.random.default_rng(0)
+RNG = np.random.default_rng(0)
 n, x = pt.lvector("n"), pt.dvector("x")
 #: Most are short, and some end at each step up to far beyond the first rounds.
-N = rng.permutation([*range(-2, 700), *rng.integers(0, 6, 4000), 5000])
-X = rng.uniform(0.5, 1, N.size)
+N = RNG.permutation([*range(-2, 700), *RNG.integers(0, 6, 4000), 5000])
+X = RNG.uniform(0.5, 1, N.size)
 
 
 def collatz(value, limit):
@@ -38,7 +38,7 @@ def test_a_while_loop_with_a_shared_counter(limit):
     np.testing.assert_array_equal(results, each(collatz, N, limit))
 
 
-def test_each_element_has_its_own_limit():
+def test_each_element_has_its_own_limit(rng):
     limit = pt.lvector("limit")
     limits = rng.integers(0, 120, N.size)
     results = run(collatz_loop(max_steps=limit, on_max_steps="last"), {n: N, limit: limits})
@@ -74,7 +74,7 @@ def test_bounds_for_each_element_and_a_gradient():
         np.testing.assert_array_equal(function(N[chosen], X[chosen]), results[:, chosen])
 
 
-def test_a_limit_and_its_derivative_settle_in_different_rounds():
+def test_a_limit_and_its_derivative_settle_in_different_rounds(rng):
     y = ss.converge(lambda s: 1 + x * s, 0.0)
     ratios = 1 - np.exp(rng.uniform(-5, 0, 3000))
     results = run([y, pt.grad(y.sum(), x)], {x: ratios})
@@ -82,7 +82,7 @@ def test_a_limit_and_its_derivative_settle_in_different_rounds():
 
 
 @pytest.mark.parametrize("share", [0, 0.02, 0.6, 1])
-def test_every_dtype_inside_a_branch(share):
+def test_every_dtype_inside_a_branch(share, rng):
     dtypes = ["bool", "int8", "uint16", "int32", "float32", "float64"]
     members = [pt.vector(dtype=dtype) for dtype in dtypes]
     values = [rng.integers(0, 2 if t == "bool" else 100, N.size).astype(t) for t in dtypes]
