@@ -15,19 +15,17 @@ from scalarscan.targets.cpu.llvm_ir import INT32, Value, int64
 from scalarscan.targets.cpu.machine import TILE, element_bits, host
 from scalarscan.targets.cpu.shuffles import collect, deal, shuffle
 from scalarscan.targets.cpu.tiles import EVERY_LANE
-from scalarscan.targets.stages import Stages, cost_of
+from scalarscan.targets.stages import Stages
 
 #: Registers for each value. Independent rows, or pairs of a row, hide the latency of a step.
 REGISTERS_ACROSS_ROWS = 2
 REGISTERS_IN_PAIRS = 1
 REGISTERS_IN_ANY_ORDER = 4
-#: Those that a lane of a scan takes. More make the scan across lanes rarer, and the code longer.
-FEW_STEPS, MANY_STEPS = 4, 8
-#: In multiplications: a step that is worth that length.
-MAX_CHEAP_STEP = 8
+#: Those of a scan. More make the scan across lanes rarer, but ask for memory in longer bursts.
+STEPS_IN_A_LANE = 4
 #: Rounding errors grow with the steps that a lane summarises one after another.
 MAX_STEPS_IN_LANES = 16 * TILE
-#: How far ahead of a load or store its memory is asked for.
+#: How far ahead of a load its memory is asked for.
 PREFETCH_BYTES = 4096
 
 type Bindings = dict[Variable, Value]
@@ -160,9 +158,8 @@ class Steps:
     def _scan_row(self, steps: Value) -> None:
         """Each lane summarises a few steps, then takes them from the state that a scan gives."""
         builder, lanes, loop = self.builder, self._lanes(1), self.loop
-        width, n = lanes.width, len(self.state)
+        width, n, n_steps = lanes.width, len(self.state), STEPS_IN_A_LANE
         stepping = [*loop.update, *self.carried]
-        n_steps = MANY_STEPS if cost_of(stepping, self.values) <= MAX_CHEAP_STEP else FEW_STEPS
         reads = captured([*stepping, *self.summary.lifted], self.values)
         columns = {x: self.values[x] for x in reads if isinstance(self.values.get(x), Column)}
 
@@ -201,7 +198,6 @@ class Steps:
                 self.carried.values(), zip(*carried, strict=True), strict=True
             ):
                 for start, values in zip(starts, collect(builder, by_step), strict=True):
-                    _prefetch(lanes, column, start)
                     column.store(lanes, start, values)
             return [shuffle(builder, values, values, [width - 1] * width) for values in after]
 
