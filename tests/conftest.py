@@ -6,6 +6,7 @@ import numpy as np
 import pytensor
 import pytest
 
+from tests import cupy_on_host
 from tests.helpers import TARGETS, mode_for
 
 pytensor.config.on_opt_error = "raise"
@@ -67,3 +68,14 @@ def mode(request):
 def kernel_mode(request):
     """The targets that generate their own code."""
     return mode_for(request.param)
+
+
+@pytest.fixture(params=["cuda-on-host", "cuda"])
+def cupy(request):
+    """The stand-in, and CuPy itself where there is a GPU. `ss.mode("cuda")` runs on it."""
+    mode_for(request.param)
+    if request.param == "cuda":
+        yield pytest.importorskip("cupy")
+    else:
+        with cupy_on_host.installed() as module:
+            yield module

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from scalarscan.targets.cuda import base, linker, runtime
-from tests.helpers import mode_for
 
 #: ("to device" or "to host", number of elements)
 copies = []
@@ -144,14 +143,3 @@ def installed():
             yield cupy
         finally:
             base._launcher.cache_clear()
-
-
-@pytest.fixture(name="cupy", params=["cuda-on-host", "cuda"])
-def cupy_fixture(request):
-    """The stand-in, and CuPy itself where there is a GPU. `ss.mode("cuda")` runs on it."""
-    mode_for(request.param)
-    if request.param == "cuda":
-        yield pytest.importorskip("cupy")
-    else:
-        with installed() as module:
-            yield module

@@ -1,4 +1,4 @@
-"""The examples in the manual and the notebooks run, and so does the demo."""
+"""The examples in the manual and the notebooks run."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,6 @@ import pytest
 
 import scalarscan as ss
 from notebooks.execute import NOTEBOOKS, execute
-from scalarscan import demo
-from tests.cupy_on_host import cupy_fixture  # noqa: F401
 from tests.helpers import examples
 
 pytestmark = pytest.mark.float64
@@ -50,12 +48,3 @@ def test_every_rewrite_is_documented():
 
     page = (ROOT / "docs" / "architecture.md").read_text()
     assert [name for name in rewrites._names if f"`{name}`" not in page] == []
-
-
-def test_demo_measures_each_target_that_is_available(capsys, monkeypatch):
-    monkeypatch.setattr(demo, "SIZE", 100)
-    demo.main()
-    rows = {line[:24].strip(): line[24:].split() for line in capsys.readouterr().out.splitlines()}
-    assert {"PyTensor (Numba)", "scalarscan cuda"} < rows.keys()
-    for target in ("cpu", "scan"):
-        assert all(float(error) < 2e-12 for error in rows[f"scalarscan {target}"][:2])

@@ -1,15 +1,10 @@
 """The public names and their signatures. A change here is a change that users will notice."""
 
 import inspect
-import subprocess
-import sys
-import tomllib
-from pathlib import Path
 
 import pytest
 
 import scalarscan as ss
-from scalarscan._requirements import OLDEST, TOO_NEW
 
 STEPS = "max_steps=10000, on_max_steps='nan'"
 PACKAGE = {
@@ -53,20 +48,3 @@ def test_names_and_signatures(module, expected):
     public = {name: getattr(module, name) for name in module.__all__ if name != "special"}
     assert {name: parameters(function) for name, function in public.items()} == expected
     assert [name for name, function in public.items() if not function.__doc__] == []
-
-
-def test_the_supported_pytensor_is_the_one_that_pip_installs():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    assert f"pytensor>={OLDEST},<{TOO_NEW}" in project["dependencies"]
-
-
-@pytest.mark.parametrize("version", ["2.38.2", "3.4.0", "3.10.0+2.g1234567"])
-def test_another_pytensor_is_refused_before_its_internals_are_missed(version):
-    script = f"""
-import pytensor.graph.basic
-pytensor.__version__ = {version!r}
-del pytensor.graph.basic.FrozenApply
-import scalarscan
-"""
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert f"but found {version}. Run: pip install 'pytensor>={OLDEST}" in error

@@ -15,7 +15,6 @@ import pytest
 
 import scalarscan as ss
 from scalarscan.targets.cuda import linker
-from tests.cupy_on_host import cupy_fixture  # noqa: F401
 from tests.helpers import close, derivatives, mode_for
 
 k = pt.dvector("k")

@@ -12,7 +12,6 @@ from pytensor.raise_op import Assert
 
 import scalarscan as ss
 from tests import cupy_on_host
-from tests.cupy_on_host import cupy_fixture  # noqa: F401
 from tests.helpers import close
 
 x, v, rows = pt.dmatrix("x"), pt.dvector("v"), pt.lvector("rows")

@@ -44,7 +44,8 @@ def check(functions, arrays, mode, rtol=0):
     inputs = [pt.vector(dtype=array.dtype.name) for array in arrays]
     outputs = in_kernel([f for f, _ in functions.values()], *inputs)
     results = run(outputs, dict(zip(inputs, arrays, strict=True)), mode)
-    for (name, (_, reference)), got in zip(functions.items(), results, strict=True):
+    for (name, (function, reference)), got in zip(functions.items(), results, strict=True):
+        assert got.dtype == function(*inputs).dtype, name
         with np.errstate(all="ignore"):
             expected = np.asarray(reference(*arrays)).astype(got.dtype)
         if got.dtype.kind != "f":
