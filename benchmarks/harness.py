@@ -58,7 +58,7 @@ class Workload:
     size: int
     #: The first is ours.
     contenders: dict[str, Contender]
-    #: A `sample` of each result. A contender may return only the last results.
+    #: A `sample` of each result. A peer may return only the last results.
     expected: Sequence[Any]
     rtol: float = 1e-9
     atol: float = 0
@@ -72,7 +72,8 @@ class Workload:
     def check(self, name: str, results: Sequence[Any]) -> None:
         own = self.contenders[name].expected
         expected = self.expected if own is None else own
-        assert len(results) > 0, f"{name} returns nothing"
+        fewest = len(expected) if name == next(iter(self.contenders)) else 1
+        assert len(results) >= fewest, f"{name} leaves out results"
         for got, want in zip(results[::-1], map(np.atleast_1d, expected[::-1]), strict=False):
             np.testing.assert_allclose(
                 sample(to_numpy(got).reshape(-1, *want.shape[1:]), len(want)),

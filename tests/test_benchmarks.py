@@ -52,6 +52,14 @@ def test_an_answer_that_is_wrong_at_its_end_names_its_contender():
         workload.check("f", [np.array([1.0, 4.0, 6.0])])
 
 
+def test_only_a_peer_may_leave_out_results():
+    contender = Contender(lambda: np.square, [np.ones(1)])
+    workload = Workload("pair", 1, {"ours": contender, "peer": contender}, [[1.0], [2.0]])
+    workload.check("peer", [np.array([2.0])])
+    with pytest.raises(AssertionError, match="ours leaves out results"):
+        workload.check("ours", [np.array([2.0])])
+
+
 @pytest.mark.parametrize(
     ("usual", "axis", "size", "shape"),
     [

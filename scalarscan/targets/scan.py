@@ -88,9 +88,9 @@ class Tensors(MaskedArrays[Variable]):
         update, goes_on = step(state, inner_reads)
         op = self.scan([], state, inner_reads, [], update, name, until=~goes_on.any())
         n_steps = pt.concatenate([limits.ravel(), [0]]).max()
-        taken, first, *others = op.make_node(pt.minimum(n_steps, MAX_STEPS), *init, *reads).outputs
+        taken, *final = op.make_node(pt.minimum(n_steps, MAX_STEPS), *init, *reads).outputs
         has_ended = (taken < MAX_STEPS).all()
-        return [taken, *(_check_ended(var, has_ended) for var in (first, *others))]
+        return [taken, *(_check_ended(var, has_ended) for var in final)]
 
     def scan(
         self,

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
-from tests.helpers import derivatives, run
+from tests.helpers import derivatives, mode_for, run
 
 RNG = np.random.default_rng(0)
 k, x = pt.dvectors("k", "x")
@@ -38,6 +38,19 @@ def test_whatever_the_neighbours_position_and_length(kernel_mode, name, rng):
     subsets = [rng.permutation(K.size)[:n] for n in (1, 2, 15, 16, 17, 127, 2047, 2048, 2049, 5000)]
     for chosen in [*subsets, np.argsort(K), np.full(300, 7)]:
         np.testing.assert_array_equal(bits(function(K[chosen], X[chosen])), whole[:, chosen])
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_equal_rows_of_an_array_have_equal_results(target, axis, rng):
+    rows = pt.dmatrix("rows")
+    outputs = ss.cumsum(rows, axis=axis), ss.special.logsumexp(rows, axis=axis)
+    function = pytensor.function([rows], outputs, mode_for(target))
+    for n_rows, length in [(33, 200), (2049, 200), (33, 1001)]:
+        value = np.tile(rng.normal(size=length), (n_rows, 1))
+        sums, logs = function(value if axis else value.T.copy())
+        assert not np.ptp(bits(sums), axis=1 - axis).any()
+        assert not np.ptp(bits(logs))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -100,15 +100,17 @@ def test_inputs_are_not_overwritten_or_aliased(mode, draw):
     assert not np.shares_memory(untouched, values)
 
 
-def at_the_end_of_memory(array):
-    """A copy of `array` after which any access is a fault."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), "uint8")
-    after = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(after, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+def between_guard_pages(array):
+    """Two copies of `array`. Any access before the first, or after the second, is a fault."""
+    page = mmap.PAGESIZE
+    size = -(-2 * array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), "uint8")
+    for guard in (memory, memory[-page:]):
+        address = ctypes.c_void_p(guard.ctypes.data)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    usable = memory[page:-page].view(array.dtype)
+    usable[: array.size] = usable[-array.size :] = array.ravel()
+    return usable[: array.size].reshape(array.shape), usable[-array.size :].reshape(array.shape)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -117,8 +119,9 @@ def test_vector_loads_stay_within_their_arrays(axis):
     outputs = ss.cumsum(x, axis=axis), ss.fori_loop(0, 2, lambda i, s: s + x, x)
     function = pytensor.function([x], outputs)
     for shape in [(205, 10), (217, 10), (2049, 1), (2176, 1), (70, 33), (3, 977), (3, 2049)]:
-        value = np.arange(np.prod(shape), dtype="int32").reshape(shape)
-        value = at_the_end_of_memory(value.T if axis else value)
-        sums, tripled = function(value)
-        close(sums, value.cumsum(axis), rtol=0)
-        close(tripled, 3 * value, rtol=0)
+        numbers = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+        for copy in between_guard_pages(numbers.T if axis else numbers):
+            for value in (copy, copy[::-1], copy[:, ::-1], copy.T):
+                sums, tripled = function(value)
+                close(sums, value.cumsum(axis), rtol=0)
+                close(tripled, 3 * value, rtol=0)

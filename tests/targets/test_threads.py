@@ -76,6 +76,17 @@ def test_threads_share_the_rows_of_a_loop_along_an_axis_and_change_no_bit():
     close(three[0], scipy.special.softmax(values[0], 1), rtol=1e-12)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_of_either_layout_reach_every_thread(axis):
+    a, witness = pt.dmatrix("a"), Elemwise(Witness())
+    y = ss.accumulate(lambda total, value: total + witness(value), 0, a, axis=axis)
+    function = pytensor.function([a], y, ss.mode("cpu", threads=3))
+    values = X[: 300 * 300].reshape(300, 300)
+    Witness.threads.clear()
+    close(function(values), values.cumsum(axis))
+    assert len(Witness.threads) == 3
+
+
 def test_only_much_work_is_shared(witnessed):
     for size, n_threads in ((3000, 1), (60_000, 3)):
         Witness.threads.clear()

@@ -14,6 +14,7 @@ from scalarscan.ops.graph import captured
 from scalarscan.ops.recurrence import Role, reading
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block, RowIndex, View
+from scalarscan.targets.cpu.axis_groups import Grouping
 from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
 from scalarscan.targets.cpu.columns import Column, Operand
 from scalarscan.targets.cpu.group import Group
@@ -26,18 +27,7 @@ from scalarscan.targets.cpu.sums import column_sum
 from scalarscan.targets.cpu.tasks import Task
 from scalarscan.targets.cpu.tiles import EVERY_LANE, Tile
 from scalarscan.targets.cpu.work import expected_cost
-from scalarscan.targets.stages import Stages, cost_of
-
-#: Fewer rows than this run one at a time.
-MIN_ROWS_ACROSS = 4
-#: Rows that lie side by side are taken this many at a time: a block of one step needs no copy.
-MAX_ROWS_ACROSS = TILE
-#: Rows that lie far apart are taken this many at a time. More would evict each other's lines.
-DISTANT_ROWS = 32
-#: A shorter contiguous row does not repay the tree of combinations within it.
-MIN_LENGTH_WITHIN = 256
-#: A scan within a row repeats its combination, so a costlier one runs across rows if it can.
-MAX_COST_WITHIN = 20
+from scalarscan.targets.stages import Stages
 
 type Values = dict[Variable, Operand]
 
@@ -68,7 +58,8 @@ class _Emitter:
         self.index = RowIndex(self.builder, kernel.shape, self.op.axis)
         self.length = kernel.shape[self.op.axis]
         self.position = {var: i for i, var in enumerate(self.loop.operands)}
-        self.group_size = self._rows_in_a_group()
+        self.cost = expected_cost(self.loop.graph())
+        self.group_size = Grouping(node, kernel, self.stages, self.index, self.cost).size()
 
     def program(self) -> Program:
         def prepare() -> Task:
@@ -80,33 +71,8 @@ class _Emitter:
             )
 
         sums = [self.kernel.outputs[j] for j in self.loop.results_of(Role.TOTAL)]
-        n_tasks, cost = self.index.n_groups(self.group_size), expected_cost(self.loop.graph())
-        return self.kernel.finish(n_tasks, prepare, cost=cost, sums=sums)
-
-    def _rows_in_a_group(self) -> Value:
-        builder, stages, summary = self.builder, self.stages, self.loop.summary
-        n_rows = self.index.n_across
-
-        is_contiguous = ir.Constant(llvm_ir.BIT, self.op.axis == self.op.ndim - 1)
-        if running := [self.position[var] for var in stages.running]:
-            largest = min(running, key=lambda i: sum(self.node.inputs[i].type.broadcastable))
-            strides = self.kernel.strides(largest)
-            along = llvm_ir.absolute(builder, strides[self.op.axis])
-            across = llvm_ir.absolute(builder, self.index.stride_across(strides))
-            is_shared = builder.icmp_signed("==", across, int64(0))
-            is_nearer = builder.icmp_signed("<", along, across)
-            is_contiguous = builder.select(is_shared, is_contiguous, is_nearer)
-
-        is_single = builder.icmp_signed("<", n_rows, int64(MIN_ROWS_ACROSS))
-        if summary and (not stages.carried or cost_of(summary.combined) <= MAX_COST_WITHIN):
-            is_long = builder.icmp_signed(">=", self.length, int64(MIN_LENGTH_WITHIN))
-            is_single = builder.or_(is_single, builder.and_(is_contiguous, is_long))
-        filling = builder.udiv(int64(TILE), llvm_ir.maximum(builder, self.length, int64(2)))
-        distant = llvm_ir.maximum(
-            builder, builder.and_(filling, int64(-DISTANT_ROWS)), int64(DISTANT_ROWS)
-        )
-        rows = builder.select(is_contiguous, distant, int64(MAX_ROWS_ACROSS))
-        return builder.select(is_single, int64(1), rows)
+        n_tasks = self.index.n_groups(self.group_size)
+        return self.kernel.finish(n_tasks, prepare, cost=self.cost, sums=sums)
 
     def _group(self, task: Value, shared: Values) -> list[Value]:
         """Emit one group of rows from start to end, and return its terms of the sums."""
@@ -173,7 +139,8 @@ class _Emitter:
         carried = {x: destination.get(x) or self.scratch.column(x.dtype) for x in stages.carried}
         end = self.builder.add(block.first_step, block.steps)
         is_last = self.builder.icmp_signed("==", end, self.length)
-        Steps(self.frame, stages, values, state, runs, carried).run(block, is_last)
+        within_rows = self.builder.icmp_signed("==", self.group_size, int64(1))
+        Steps(self.frame, stages, values, state, runs, carried).run(block, is_last, within_rows)
         return self._write(stages.emitted, values | carried, block, columns)
 
     def _input(self, var: Variable) -> View:

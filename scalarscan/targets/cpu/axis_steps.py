@@ -21,10 +21,10 @@ from scalarscan.targets.stages import Stages
 REGISTERS_ACROSS_ROWS = 2
 REGISTERS_IN_PAIRS = 1
 REGISTERS_IN_ANY_ORDER = 4
-#: Those of a scan. More make the scan across lanes rarer, but ask for memory in longer bursts.
-STEPS_IN_A_LANE = 4
+#: More steps make the scan across lanes rarer, but ask for memory in longer bursts.
+SCAN_STEPS_PER_LANE = 4
 #: Rounding errors grow with the steps that a lane summarises one after another.
-MAX_STEPS_IN_LANES = 16 * TILE
+MAX_UNSETTLED_STEPS = 16 * TILE
 #: How far ahead of a load its memory is asked for.
 PREFETCH_BYTES = 4096
 
@@ -59,19 +59,32 @@ class Steps:
         self.values, self.state, self.runs, self.carried = values, state, runs, carried
         self.scalars = Group(frame, 1, 64)
 
-    def run(self, block: Block, is_last: Value) -> None:
-        with self.builder.if_else(self.builder.icmp_signed("==", block.rows, int64(1))) as arms:
-            with arms[0]:
-                if not self.summary:
-                    self._row_in_order(int64(0), block.steps)
-                elif self.carried:
-                    self._scan_row(block.steps)
-                elif self.summary.commutes:
-                    self._reduce_row_in_any_order(block, is_last)
-                else:
-                    self._reduce_row(block.steps)
-            with arms[1]:
+    def run(self, block: Block, is_last: Value, within_rows: Value) -> None:
+        """Reassociate only if all rows run `within_rows`: one left over must round as the rest."""
+        builder, taken = self.builder, int64(0)
+        with builder.if_else(builder.icmp_signed("==", block.rows, int64(1))) as (one, several):
+            with one:
+                if self.summary:
+                    [taken] = llvm_ir.choose(
+                        builder,
+                        within_rows,
+                        lambda: [self._reassociate(block, is_last)],
+                        lambda: [int64(0)],
+                    )
+                rest = Block(taken, builder.sub(block.steps, taken), int64(1))
+                self._in_order(self.scalars, rest, int64(0), EVERY_LANE)
+            with several:
                 self._across_rows(block)
+
+    def _reassociate(self, block: Block, is_last: Value) -> Value:
+        """Take the first steps of the only row, or all of them, and return how many."""
+        if self.carried:
+            return self._scan_row(block.steps)
+        if self.summary.commutes:
+            self._reduce_row_in_any_order(block, is_last)
+        else:
+            self._reduce_row(block.steps)
+        return block.steps
 
     def _lanes(self, registers: int) -> Group:
         bits = _lane_bits(self.stages)
@@ -136,9 +149,6 @@ class Steps:
         start = [self._load(lanes, column, row) for column in self.state]
         self._store(lanes, self.state, row, llvm_ir.for_range(builder, block.steps, step, start))
 
-    def _row_in_order(self, first: Value, steps: Value) -> None:
-        self._in_order(self.scalars, Block(first, steps, int64(1)), int64(0), EVERY_LANE)
-
     def _across_rows(self, block: Block) -> None:
         builder, lanes = self.builder, self._lanes(REGISTERS_ACROSS_ROWS)
         # Several groups take one step each in turn, which goes through memory in order. So the
@@ -155,10 +165,10 @@ class Steps:
 
         llvm_ir.for_range(builder, builder.select(is_alone, int64(1), block.steps), one_turn)
 
-    def _scan_row(self, steps: Value) -> None:
+    def _scan_row(self, steps: Value) -> Value:
         """Each lane summarises a few steps, then takes them from the state that a scan gives."""
         builder, lanes, loop = self.builder, self._lanes(1), self.loop
-        width, n, n_steps = lanes.width, len(self.state), STEPS_IN_A_LANE
+        width, n, n_steps = lanes.width, len(self.state), SCAN_STEPS_PER_LANE
         stepping = [*loop.update, *self.carried]
         reads = captured([*stepping, *self.summary.lifted], self.values)
         columns = {x: self.values[x] for x in reads if isinstance(self.values.get(x), Column)}
@@ -208,7 +218,7 @@ class Steps:
 
         whole = builder.and_(steps, int64(-n_steps * width))
         self._with_state(whole_groups)
-        self._row_in_order(whole, builder.sub(steps, whole))
+        return whole
 
     def _reduce_row(self, steps: Value) -> None:
         """Combine neighbours pairwise, which keeps their order."""
@@ -219,7 +229,7 @@ class Steps:
         builder, lanes = self.builder, self._lanes(REGISTERS_IN_ANY_ORDER)
         width, earlier = (
             int64(lanes.width),
-            builder.urem(block.first_step, int64(MAX_STEPS_IN_LANES)),
+            builder.urem(block.first_step, int64(MAX_UNSETTLED_STEPS)),
         )
         is_fresh = builder.icmp_signed("==", earlier, int64(0))
         skipped = builder.select(is_fresh, width, int64(0))
@@ -242,7 +252,7 @@ class Steps:
         self._store(lanes, self.runs, int64(0), runs)
 
         taken = builder.add(earlier, block.steps)
-        is_full = builder.icmp_signed("==", taken, int64(MAX_STEPS_IN_LANES))
+        is_full = builder.icmp_signed("==", taken, int64(MAX_UNSETTLED_STEPS))
         with builder.if_then(builder.or_(is_last, is_full)):
             self._settle(llvm_ir.minimum(builder, taken, width))
 

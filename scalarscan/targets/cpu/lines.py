@@ -8,6 +8,7 @@ from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.shuffles import shuffle
 
+#: A cache line. LLVM splits it among narrower registers.
 VECTOR_BYTES = 64
 
 #: The address of a line's first element, and the bytes to each next one.

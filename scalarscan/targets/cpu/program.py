@@ -89,7 +89,7 @@ class ProgramBuilder:
         Parameters
         ----------
         n_tasks
-            It must not depend on the number of threads, or the bits of the sums would.
+            If there are `sums` it must not depend on the number of threads, or their bits would.
         prepare
             Emits what each thread does once, and returns the emitter of a task. Neither's code is
             reached if there are no tasks.

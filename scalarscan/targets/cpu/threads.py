@@ -144,8 +144,9 @@ def _join(builder: ir.IRBuilder, thread: Value) -> None:
 
     def poll(carried: list[Value]) -> tuple[list[Value], Value]:
         polls = builder.add(carried[0], int64(1))
-        llvm_ir.call(builder, "sched_yield", INT32)
         runs = _is_set(builder, llvm_ir.call(builder, "pthread_tryjoin_np", INT32, thread, NULL))
+        with builder.if_then(runs):
+            llvm_ir.call(builder, "sched_yield", INT32)
         return [polls, runs], builder.and_(runs, builder.icmp_signed("<", polls, int64(MAX_POLLS)))
 
     runs = BIT(1)
