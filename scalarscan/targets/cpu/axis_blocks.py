@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from scalarscan.targets.cpu import llvm_ir, squares
 from scalarscan.targets.cpu.columns import Column
-from scalarscan.targets.cpu.lines import copy_line
+from scalarscan.targets.cpu.lines import VECTOR_BYTES, copy_line
 from scalarscan.targets.cpu.llvm_ir import Value, int64
 from scalarscan.targets.cpu.machine import MAX_LANES
 
@@ -95,12 +95,16 @@ class View:
     ) -> None:
         start, itemsize = self._start(builder, block), llvm_ir.itemsize(column.dtype)
         pitch = builder.mul(block.rows, itemsize)
-        by_steps = builder.icmp_signed(">=", block.steps, block.rows)
+        fills_vectors = builder.and_(
+            builder.icmp_signed("==", self.row_stride, itemsize),
+            builder.icmp_signed(">=", pitch, int64(VECTOR_BYTES)),
+        )
+        by_rows = builder.or_(fills_vectors, builder.icmp_signed(">", block.rows, block.steps))
 
         def ordered(of_steps: Value, of_rows: Value) -> list[Value]:
-            """The inner loop runs over the longer side."""
-            inner = builder.select(by_steps, of_steps, of_rows)
-            return [inner, builder.select(by_steps, of_rows, of_steps)]
+            """The inner loop runs over rows that lie side by side, or else over the longer side."""
+            inner = builder.select(by_rows, of_rows, of_steps)
+            return [inner, builder.select(by_rows, of_steps, of_rows)]
 
         length, lines = ordered(block.steps, block.rows)
         sides = [
