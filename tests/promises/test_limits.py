@@ -87,12 +87,11 @@ def test_a_higher_derivative_is_refused():
         derivatives(ss.fori_loop(0, 2, lambda i, s: pt.sin(s), x), x, 9)
 
 
-def test_a_higher_derivative_along_an_axis_is_refused(monkeypatch):
-    monkeypatch.setattr("scalarscan.ops.capacity.MAX_DERIVATIVE_ORDER", 2)  # Each order is slower.
+def test_a_higher_derivative_along_an_axis_is_refused():
     x = pt.dvector("x")
-    *_, second = derivatives(ss.fold(lambda s, v: s * v, 1.0, x), x, 2)
-    with pytest.raises(ValueError, match="order 3 of fold, and the highest is 2"):
-        pt.grad(second.sum(), x)
+    *_, highest = derivatives(ss.fold(lambda s, v: s * v, 1.0, x), x, 8)
+    with pytest.raises(ValueError, match="order 9 of fold, and the highest is 8"):
+        pt.grad(highest.sum(), x)
 
 
 def calls_to_compile(build, size):
