@@ -13,7 +13,7 @@ from scalarscan.ops.axis import MISMATCH, AxisKernel
 from scalarscan.ops.graph import captured
 from scalarscan.ops.recurrence import Role, reading
 from scalarscan.targets.cpu import llvm_ir
-from scalarscan.targets.cpu.axis_blocks import Block, RowIndex, View
+from scalarscan.targets.cpu.axis_blocks import Block, View
 from scalarscan.targets.cpu.axis_groups import Grouping
 from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
 from scalarscan.targets.cpu.columns import Column, Operand
@@ -55,11 +55,11 @@ class _Emitter:
         self.loop = self.stages.loop
         self.kernel = kernel = ProgramBuilder(node)
         self.builder, self.frame, self.scratch = kernel.builder, kernel.frame, kernel.scratch
-        self.index = RowIndex(self.builder, kernel.shape, self.op.axis)
         self.length = kernel.shape[self.op.axis]
         self.position = {var: i for i, var in enumerate(self.loop.operands)}
         self.cost = expected_cost(self.loop.graph())
-        self.group_size = Grouping(node, kernel, self.stages, self.index, self.cost).size()
+        grouping = Grouping(node, kernel, self.stages, self.cost)
+        self.index, self.group_size = grouping.index, grouping.size()
 
     def program(self) -> Program:
         def prepare() -> Task:

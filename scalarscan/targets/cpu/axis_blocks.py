@@ -126,18 +126,16 @@ class View:
 
 
 class RowIndex:
-    """Numbers the groups of rows. The rows of a group are neighbours on one other axis."""
+    """Numbers the groups of rows. The rows of a group are neighbours on the axis `across`."""
 
-    def __init__(self, builder: ir.IRBuilder, shape: Sequence[Value], axis: int) -> None:
-        self.builder, self.shape, self.axis = builder, shape, axis
+    def __init__(
+        self, builder: ir.IRBuilder, shape: Sequence[Value], axis: int, across: Value
+    ) -> None:
+        self.builder, self.shape, self.axis, self.across = builder, shape, axis, across
         self.others = [other for other in range(len(shape)) if other != axis]
-        # The last axis that fills a vector, or else the longest.
-        self.across, self.n_across = int64(-1), int64(1)
+        self.n_across = int64(1)
         for other in self.others:
-            enough = llvm_ir.minimum(builder, self.n_across, int64(16))
-            better = builder.icmp_signed(">=", shape[other], enough)
-            self.across = builder.select(better, int64(other), self.across)
-            self.n_across = builder.select(better, shape[other], self.n_across)
+            self.n_across = builder.select(self._is_across(other), shape[other], self.n_across)
 
     def stride_across(self, strides: Sequence[Value]) -> Value:
         stride = int64(0)

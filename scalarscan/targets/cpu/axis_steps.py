@@ -60,7 +60,7 @@ class Steps:
         self.scalars = Group(frame, 1, 64)
 
     def run(self, block: Block, is_last: Value, within_rows: Value) -> None:
-        """Reassociate only if all rows run `within_rows`: one left over must round as the rest."""
+        """Unless all rows run `within_rows`, a lone one runs in order, to round as the others."""
         builder, taken = self.builder, int64(0)
         with builder.if_else(builder.icmp_signed("==", block.rows, int64(1))) as (one, several):
             with one:
