@@ -33,8 +33,9 @@ def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
         if "cannot be converted to Python bool" in str(error):
             raise TypeError(
                 f"{role} asks Python for the truth of a symbolic value (`if`, `and`, `or`, `not`, "
-                "`min` or `max`), which is not known while the graph is built. Use ss.cond or "
-                "pt.switch to choose, &, | and ~ to combine, and pt.minimum or pt.maximum."
+                "`min`, `max` or `np.maximum`), which is not known while the graph is built. Use "
+                "ss.cond or pt.switch to choose, &, | and ~ to combine, and pt.minimum or "
+                "pt.maximum."
             ) from error
         if "Cannot cast True or False" in str(error) or _BOOL_OPERAND.search(str(error)):
             raise TypeError(f"{role} mixes a Python bool with tensors. {COMPARISONS}") from error
@@ -74,9 +75,9 @@ def _check_arity(role: str, function: Callable[..., Any], args: tuple[Any, ...])
     except TypeError:
         raise TypeError(
             f"{role} is called with {len(args)} arguments, but takes {signature}. A state is one "
-            "argument however many members it has; fori_loop passes the counter before it, fold "
-            "and accumulate an element after it, and a partial derivative gets the result before "
-            "the arguments."
+            "argument however many members it has, and so is an element of `xs`: unpack them in "
+            "the function. fori_loop passes the counter before the state, fold and accumulate an "
+            "element after it, and a partial derivative gets the result before the arguments."
         ) from None
 
 

@@ -90,7 +90,8 @@ def _checked_axis(trace: Trace, axis: Any, ndim: int) -> int:
             "axes, reshape them into one first."
         ) from None
     if not -ndim <= number < ndim:
-        remedy = f"Choose from {-ndim} to {ndim - 1}." if ndim else "Give it an axis to run along."
+        scalar = "Give a tensor with an axis to run along; `xs` comes after any `init`."
+        remedy = f"Choose from {-ndim} to {ndim - 1}." if ndim else scalar
         raise ValueError(
             f"{trace.role('axis')} is {number}, but the input has {ndim} dimensions. {remedy}"
         )

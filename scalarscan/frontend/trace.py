@@ -74,7 +74,11 @@ class Trace:
         return var
 
     def tensors(self, values: dict[str, Any], argument: str) -> list[Variable]:
-        return [self.tensor(v, f"{path} from {self.role(argument)}") for path, v in values.items()]
+        role = self.role(argument)
+        return [
+            self.tensor(value, role if path == argument else f"{path} from {role}")
+            for path, value in values.items()
+        ]
 
     def kind(self, var: Variable) -> Kind:
         return self._reader.kind(var)

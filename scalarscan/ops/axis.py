@@ -14,9 +14,9 @@ from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.recurrence import Recurrence, Role, reading
 
 MISMATCH = (
-    "The inputs of a loop along an axis have lengths that do not match{}. The members of `xs` "
-    "must broadcast together, and `init` and closed-over tensors against one slice of them. Only "
-    "an axis whose static length is 1 broadcasts; pt.specify_broadcastable declares one."
+    "The inputs of a loop along an axis have lengths that do not match{}. The tensors that it "
+    "runs over must broadcast together, and `init` and closed-over tensors against one slice of "
+    "them. Only an axis whose static length is 1 broadcasts; pt.specify_broadcastable declares one."
 )
 
 

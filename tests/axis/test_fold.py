@@ -35,6 +35,31 @@ def test_any_axis_and_direction(mode, axis, reverse, rng):
             close(got, want, rtol=1e-11, atol=1e-15)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 3])
+def test_rows_on_several_axes_in_any_layout(axis, rng):
+    """The CPU merges axes that all inputs step evenly through, and prefers a dense one."""
+    x, y = pt.ltensor4("x"), pt.ltensor4("y")
+
+    def step(state, element):
+        return 3 * state + element[0] - 2 * element[1]
+
+    states, final = (
+        pytensor.function([x, y], loop(step, 0, (x, y), axis=axis))
+        for loop in (ss.accumulate, ss.fold)
+    )
+    for shape in [(17, 3, 18, 5), (4, 19, 1, 16), (2, 1, 3, 1), (16, 2, 0, 3)]:
+        dense, other = rng.integers(-9, 9, (2, *shape))
+        padded = np.pad(dense, [(0, 0), (0, 0), (0, 1), (0, 0)])[:, :, :-1]
+        repeated = np.broadcast_to(other[:1, :, :1], shape)
+        for first in (dense, np.asfortranarray(dense), padded, np.flip(dense)):
+            for second in (other, repeated):
+                state, expected = 0, []
+                for pair in zip(*(np.moveaxis(v, axis, 0) for v in (first, second)), strict=True):
+                    expected.append(state := step(state, pair))
+                np.testing.assert_array_equal(states(first, second), np.stack(expected, axis))
+                np.testing.assert_array_equal(final(first, second), state)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_rows_of_any_width_of_element_are_transposed_whole(reverse, rng):
     """The CPU moves squares of 8 rows by 8 steps, and the last one overlaps on either side."""
@@ -180,6 +205,10 @@ def add(state, x):
         (lambda x: ss.special.softmax(x, axis=None), TypeError, "one Python integer, got None"),
         (lambda x: ss.cumsum(x, axis=(0, 1)), TypeError, "reshape them into one"),
         (lambda x: ss.cumsum(x[0, 0]), ValueError, "has 0 dimensions"),
+        (lambda x: ss.fold(add, x, 0), ValueError, "`xs` comes after any `init`"),
+        (lambda x: ss.fold(add, 0, [x, x]), TypeError, "^`xs` of fold is a list of tensors"),
+        (lambda x: ss.fold(lambda s, a, b: s, 0, (x, x)), TypeError, "so is an element of `xs`"),
+        (lambda x: ss.fold(lambda s, x: np.maximum(s, x), 0, x), TypeError, "np.maximum.*pt.max"),
         (lambda x: ss.fold(add, 0, ()), TypeError, "has no values"),
         (lambda x: ss.fold(add, 0, x, reverse=x > 0), TypeError, "True or False"),
         (lambda x: ss.fold(lambda s: s, 0, x), TypeError, "called with 2 arguments"),
