@@ -1,6 +1,7 @@
 """The long mode: check many random programs against plain Python, and list those that differ."""
 
 import argparse
+import faulthandler
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tests.differential.expectation import Expectation
 from tests.helpers import TARGETS, mode_for
 
 COMMAND = "python -m tests.differential"
+STALL_SECONDS = 120
 
 
 def parse_arguments():
@@ -51,6 +53,8 @@ def run_shard(options):
     modes, tally = available_modes(options.targets), Counter()
     shard, n_shards = map(int, options.shard.split("/"))
     for number in range(options.first, options.first + options.count)[shard::n_shards]:
+        if not options.shrink:
+            faulthandler.dump_traceback_later(STALL_SECONDS)  # Shows where, even in a kernel.
         case = draw_case(options.seed, number)
         expectation = Expectation(case)
         tally.update(programs=1, elements=expectation.is_defined.size)
@@ -94,6 +98,7 @@ def shrink(seed, number, mode):
 
 def main():
     options = parse_arguments()
+    faulthandler.enable()
     pytensor.config.on_opt_error = "raise"
     if options.jobs == 1:
         return bool(run_shard(options))
