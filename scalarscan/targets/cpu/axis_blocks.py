@@ -133,15 +133,16 @@ class RowIndex:
     ) -> None:
         self.builder, self.shape, self.axis, self.across = builder, shape, axis, across
         self.others = [other for other in range(len(shape)) if other != axis]
-        self.n_across = int64(1)
-        for other in self.others:
-            self.n_across = builder.select(self._is_across(other), shape[other], self.n_across)
+        self.n_across = self._pick_across(shape, if_one_row=int64(1))
 
     def stride_across(self, strides: Sequence[Value]) -> Value:
-        stride = int64(0)
+        return self._pick_across(strides, if_one_row=int64(0))
+
+    def _pick_across(self, per_axis: Sequence[Value], if_one_row: Value) -> Value:
+        picked = if_one_row
         for other in self.others:
-            stride = self.builder.select(self._is_across(other), strides[other], stride)
-        return stride
+            picked = self.builder.select(self._is_across(other), per_axis[other], picked)
+        return picked
 
     def _is_across(self, axis: int) -> Value:
         return self.builder.icmp_signed("==", self.across, int64(axis))
