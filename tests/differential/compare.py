@@ -5,9 +5,11 @@ import warnings
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.link.numba.linker import NumbaLinker
 
 import scalarscan as ss
 from tests.differential.writer import FLOATS
+from tests.dirty_memory import FILLS, new_memory_filled_with
 
 
 def check(expectation, mode):
@@ -22,6 +24,8 @@ def check(expectation, mode):
                 list(feed), outputs + gradients, mode, on_unused_input="ignore"
             )
             results = [np.asarray(result) for result in function(*feed.values())]
+            if isinstance(function.maker.linker, NumbaLinker):
+                _repeat_on_dirty_memory(function, feed.values(), results)
     for array, copy in zip(feed.values(), before, strict=True):
         np.testing.assert_array_equal(array, copy, "An input was overwritten.")
     # Not of the gradients: under JAX, PyTensor's own sum of float32 gives float64.
@@ -34,6 +38,14 @@ def check(expectation, mode):
         case.derivatives, results[len(outputs) :], expectation.derivatives, strict=True
     ):
         _compare_derivative(expectation, positions, got, expected)
+
+
+def _repeat_on_dirty_memory(function, inputs, results):
+    for byte in FILLS:
+        with new_memory_filled_with(byte):
+            repeated = function(*inputs)
+        for got, first in zip(repeated, results, strict=True):
+            np.testing.assert_array_equal(got, first, f"New memory of {byte:#x} changed a result.")
 
 
 def _build(expectation):

@@ -1,12 +1,14 @@
 """What an untaken branch or a finished element computes raises nothing and leaves no NaN."""
 
 import numpy as np
+import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
+from tests.dirty_memory import FILLS, new_memory_filled_with
 from tests.helpers import close, derivatives, run
 
 
@@ -41,6 +43,34 @@ def test_integer_division_by_zero(mode):
     power = ss.cond(b > 0, lambda: a ** (b - 1) // b, lambda: -1)
     results = run([divisor, power], {a: [12, 7, 5], b: [8, 0, 3]}, mode)
     assert [y.tolist() for y in results] == [[4, 7, 1], [12**7 // 8, -1, 8]]
+
+
+@pytest.mark.parametrize("byte", FILLS)
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint64"])
+def test_lanes_past_the_last_element_do_not_trap_in_a_division(dtype, byte):
+    """The test for a zero divisor leaves the loop, for a stage that fills fewer lanes."""
+    x, rows, divisor = pt.dvector("x"), pt.matrix("rows", dtype=dtype), pt.vector("d", dtype=dtype)
+
+    def step(state, item):
+        return (state + item) // divisor + state % divisor
+
+    outputs = [
+        ss.fori_loop(0, 3, lambda i, s: step(s, rows[0]), (x * x).astype(dtype)),
+        ss.fold(step, (x * x).astype(dtype), rows, axis=0),
+    ]
+    function = pytensor.function([x, rows, divisor], outputs, ss.mode("cpu"))
+
+    def in_python(d):
+        state = 9
+        for _ in range(3):
+            state = (state + 20) // d + state % d if d else 0
+        return state
+
+    for n in (1, 4, 9, 17, 33, 70):
+        divisors = np.arange(n, dtype=dtype) % 5
+        with new_memory_filled_with(byte):
+            results = function(np.full(n, 3.0), np.full((3, n), 20, dtype), divisors)
+        assert [y.tolist() for y in results] == [list(map(in_python, divisors.tolist()))] * 2
 
 
 def test_a_loop_in_an_untaken_arm_does_not_run_or_raise(mode):

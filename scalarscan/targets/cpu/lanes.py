@@ -147,6 +147,8 @@ class Lanes:
         dtype, result_dtype = node.inputs[-1].dtype, node.outputs[0].dtype
         if kind is ps.Switch:
             return self.select(*operands)
+        if kind is machine_ops.TruncatedDiv and is_vector(operands[1]):
+            operands = [operands[0], self._safe_divisor(operands[1], dtype)]
         operands = self.alike(*operands)
         x = operands[0]
         if kind is machine_ops.FastFma and host().has_spare_adders:
@@ -173,6 +175,13 @@ class Lanes:
         if not is_vector(x):
             return llvm_ir.call(builder, op.name_for(dtype), x.type, *operands)
         return self._in_library(op.name_for(dtype), operands)
+
+    def _safe_divisor(self, divisor: Value, dtype: str) -> Value:
+        """1 in the lanes that would trap. The graph's own guard may never have seen spare ones."""
+        for trap in (0, -1) if dtype.startswith("int") else (0,):
+            traps = self.builder.icmp_signed("==", divisor, filled(divisor.type, trap))
+            divisor = self.builder.select(traps, filled(divisor.type, 1), divisor)
+        return divisor
 
     def _in_library(self, name: str, operands: list[Value]) -> Value:
         """A C function of each lane, through one loop in the module for all its uses.
