@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -144,7 +144,9 @@ def on_cpu(family: Family, size: int = 10_000) -> Workload:
 
 def on_gpu(family: Family, size: int = 1_000_000) -> Workload:
     data = Regression(family, size, 1_000_000)
-    return _compare(data, partial(_gradient, mode=ss.mode("cuda")), _gradient)
+    workload = _compare(data, partial(_gradient, mode=ss.mode("cuda")), _gradient)
+    _, gradient = workload.expected
+    return replace(workload, expected=[gradient])
 
 
 WORKLOADS = {

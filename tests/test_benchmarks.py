@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
+from benchmarks import models
 from benchmarks.axis import resized
 from benchmarks.floors import operations_per_element
 from benchmarks.harness import Contender, Workload, compiled
@@ -58,6 +59,16 @@ def test_only_a_peer_may_leave_out_results():
     workload.check("peer", [np.array([2.0])])
     with pytest.raises(AssertionError, match="ours leaves out results"):
         workload.check("ours", [np.array([2.0])])
+
+
+@pytest.mark.float64
+def test_the_model_on_the_gpu_passes_its_check(cupy):
+    workload = models.on_gpu(models.GAMMA, size=50)
+    name, ours = next(iter(workload.contenders.items()))
+    [gradient] = ours.bind(ours.build())()
+    workload.check(name, [gradient])
+    with pytest.raises(AssertionError, match="is wrong"):
+        workload.check(name, [-gradient])
 
 
 @pytest.mark.parametrize(
