@@ -62,6 +62,7 @@ class Writer:
         #: The dtypes of the names in scope, oldest first. A loop counter's is "counter".
         self.scope = {}
         self._numbers = itertools.count()
+        self._has_float64_counter = False
 
     def choose(self, *options):
         return self.draw(st.sampled_from(options))
@@ -140,7 +141,9 @@ class Writer:
                 case "b":
                     return self.expression("bool", size)
                 case "k" if dtype in ("float64", "int64"):
-                    return self.recent(lambda found: found == "counter") or self.literal(dtype)
+                    counter = self.recent(lambda found: found == "counter")
+                    self._has_float64_counter |= bool(counter) and dtype == "float64"
+                    return counter or self.literal(dtype)
             return self.literal(dtype)
 
         return re.sub(r"{(\w+)}", part, template)
@@ -185,7 +188,9 @@ class Writer:
         """Some members start narrower than the body makes them, or as Python numbers."""
         members = []
         for dtype in dtypes:
-            if self.between(0, 3) < 3:
+            # PyTensor drops a cast to float64 of float32 plus a counter: see docs/loops.md#dtypes.
+            may_not_widen = dtype == "float64" and self._has_float64_counter
+            if self.between(0, 3) < 3 or may_not_widen:
                 members.append(self.expression(dtype, 1))
             elif dtype == "float32" and members:
                 members.append("0.75")
