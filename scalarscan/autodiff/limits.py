@@ -157,7 +157,9 @@ def _derivative_steady(
     """Whether a derivative moved little beside the largest size it has had: it may tend to 0."""
     before, after = d.or_zero(before, order), d.or_zero(after, order)
     largest = loop.add(constant(0, after.dtype))
-    loop.update[largest] = _larger(largest, call(ps.abs, after))
+    size, infinity = call(ps.abs, after), constant(np.inf, after.dtype)
+    is_infinite = call(ps.eq, size, infinity) if may_cycle else FALSE
+    loop.update[largest] = call(ps.switch, is_infinite, largest, _larger(largest, size))
     floor = constant(MIN_DERIVATIVE_RTOL_IN_EPS * np.finfo(after.dtype).eps, after.dtype)
     steady = _within(before, after, call(ps.mul, _larger(rtol, floor), loop.update[largest]))
     if not may_cycle:
@@ -167,7 +169,10 @@ def _derivative_steady(
     loop.update[earlier] = before
     noise = constant(np.sqrt(np.finfo(after.dtype).eps), after.dtype)
     is_small = _within(before, after, call(ps.mul, noise, loop.update[largest]))
-    return call(ps.or_, steady, call(ps.and_, call(ps.eq, after, earlier), is_small))
+    steady = call(ps.or_, steady, call(ps.and_, call(ps.eq, after, earlier), is_small))
+    # At a repelling fixed point it grows until it overflows. A truly infinite one jumps there.
+    was_huge = call(ps.gt, largest, constant(np.sqrt(np.finfo(after.dtype).max), after.dtype))
+    return call(ps.and_, steady, call(ps.invert, call(ps.and_, is_infinite, was_huge)))
 
 
 def _may_cycle(op: Converge) -> bool:

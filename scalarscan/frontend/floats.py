@@ -21,7 +21,11 @@ from scalarscan.ops.primitives import is_float
 def float_dtype(*values: Any) -> str:
     """The dtype that a float function of `values` returns, weak ones taking that of the rest."""
     with Trace("a special function") as trace:
-        kinds = [trace.kind(trace.tensor(value, trace.role("an argument"))) for value in values]
+        tensors = [
+            trace.tensor(x, f"argument {i} of {trace.name}") for i, x in enumerate(values, 1)
+        ]
+        trace.check_shapes(*tensors)
+        kinds = list(map(trace.kind, tensors))
     floats = [kind for kind in kinds if is_float(kind.dtype) or kind.weak]
     wide_integer = any(np.dtype(kind.dtype).itemsize > 2 for kind in kinds if kind not in floats)
     return join(Kind("float64", weak=True), *floats, *[Kind(config.floatX)] * wide_integer).settled

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import pytensor.tensor as pt
+
 
 def _children(value: Any) -> dict[Any, Any] | None:
     """The members of a container by key, or None for a value. A list is a value: an array."""
@@ -69,6 +71,12 @@ def flatten_like(template: Any, state: Any, role: str, path: str = "state") -> d
 def unflatten(template: Any, values: Iterable[Any]) -> Any:
     """A state with the structure of `template` that holds `values`."""
     return _fill(template, iter(values))
+
+
+def pick(test: Any, if_true: Any, if_false: Any) -> Any:
+    """`pt.switch` between two states of one structure."""
+    pairs = zip(flatten(if_true).values(), flatten(if_false).values(), strict=True)
+    return unflatten(if_true, [a if a is b else pt.switch(test, a, b) for a, b in pairs])
 
 
 def _fill(template: Any, values: Iterator[Any]) -> Any:

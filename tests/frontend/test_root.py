@@ -85,7 +85,7 @@ def test_newton_never_returns_a_point_that_is_no_root():
     no_root = ss.root(lambda x: (x - 10_000) ** 2 + c, 10_003.0)
     close(
         run([infinite_slope, no_root], {k: [2, 3, 0], c: [1, 2, 5]}),
-        [[np.nan, np.nan, 0], [np.nan] * 3],
+        [[4, 9, 0], [np.nan] * 3],
     )
     with pytest.raises(RuntimeError, match="root of"):
         run(ss.root(lambda x: pt.log(x) - k, 10.0, on_max_steps="raise"), {k: [0.0]})
@@ -96,3 +96,63 @@ def test_bracket_that_spans_many_orders_of_magnitude():
     positive = ss.root(lambda x: pt.log(x) - k, 1.0, bracket=(0, np.inf))
     anywhere = ss.root(lambda x: pt.arcsinh(x) - k, 1.0, bracket=(-np.inf, np.inf))
     close(run([positive, anywhere], {k: logs}), [np.exp(logs), np.sinh(logs)], rtol=1e-12)
+
+
+#: A function, the start, the bracket, `rtol` and `atol`, and the root or NaN.
+HARD = [
+    (lambda t: pt.tan(t) - 2, np.pi / 2, (0, np.pi / 2), 1e-15, 0, np.arctan(2)),
+    (lambda r: pt.log(r) - 1, 1e-12, (1e-12, 100), 0, 1e-8, np.e),
+    (lambda r: pt.exp(r - 2000) - 1, 2100, (1900, 2100), 1e-3, 0, 2000),
+    (lambda r: 1 / (r - 1) - 1 / r, 0.1, (0, 3), 1e-15, 0, np.nan),
+    (lambda r: (r - 1) * pt.exp(-r), 0.9, (0, 1000), 1e-15, 0, 1),
+    (lambda r: (r - 1) * pt.exp(-r), 5, (0, np.inf), 1e-15, 0, 1),
+    (lambda r: pt.exp(-r), 1, (0, 1000), 1e-15, 0, np.nan),
+    (lambda r: r * r, 0.5, (0, 1), 1e-15, 0, 0),
+    (lambda r: r**3, 0.5, (-1, 2), 1e-15, 0, 0),
+    (lambda r: pt.floor(r) - 1.5, 0.5, (-5, 9), 1e-15, 0, 2),
+]
+HARD_WITHOUT_BRACKET = [
+    (lambda r: pt.arctan(r - 1.7e9 - 1), 1.7e9 + 2.5, None, 1e-15, 0, 1.7e9 + 1),
+    (lambda r: pt.tan(r) - 2, np.pi / 2, None, 1e-15, 0, np.arctan(2)),
+    (lambda r: pt.log(r) - 1, 1e-12, None, 0, 1e-8, np.e),
+    (lambda r: pt.exp(-r), 700, None, 1e-15, 0, np.nan),
+    (lambda r: (r - 1e4) ** 2 + 1, 3, None, 1e-3, 0, np.nan),
+    (lambda r: (r * r - 2) ** 2, 3, None, 1e-15, 0, 2**0.5),
+    (lambda r: r**4, 1, None, 0, 1e-8, 0),
+]
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("cases", [HARD, HARD_WITHOUT_BRACKET], ids=["bracket", "none"])
+def test_a_pole_an_end_a_flat_tail_or_a_small_step_is_no_root(cases, mode):
+    functions, x0, brackets, rtol, atol, expected = zip(*cases, strict=True)
+    which = pt.lvector("which")
+
+    def f(x):
+        return sum(pt.switch(pt.eq(which, k), g(x), 0) for k, g in enumerate(functions))
+
+    bracket = np.transpose(brackets) if brackets[0] else None
+    x = ss.root(f, np.array(x0), bracket=bracket, rtol=np.array(rtol), atol=np.array(atol))
+    for got, *wanted in zip(
+        run(x, {which: range(len(cases))}, mode), expected, rtol, atol, strict=True
+    ):
+        close(got, *wanted)
+
+
+def test_steps_that_only_confirm_a_root_are_not_counted():
+    k = pt.dvector("k")
+
+    def solve(max_steps, **options):
+        return ss.root(lambda x: x * x - k, 1.0, max_steps=max_steps, **options)
+
+    # Newton's sixth step from 1 is the first that is within the default tolerance.
+    results = run(
+        [solve(6), solve(4, atol=1e-5), solve(3), solve(2, on_max_steps="last")], {k: [2]}
+    )
+    close(results, [[2**0.5], [2**0.5], [np.nan], [17 / 12]])
+
+
+def test_a_bracket_may_be_an_array_or_a_tensor():
+    ends = pt.vector("ends", shape=(2,), dtype="float64")
+    roots = [ss.root(pt.cos, 1.0, bracket=bracket) for bracket in (np.array([0, 2.0]), ends)]
+    close(run(roots, {ends: [4, 5]}), [np.pi / 2, 3 * np.pi / 2])
