@@ -2,26 +2,70 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.tensor.elemwise import Elemwise
 
-from scalarscan._compat import Apply, OpFromGraph, Variable
+from scalarscan._compat import Apply, OpFromGraph, Variable, toposort
+from scalarscan.frontend.actions import action_of
+from scalarscan.frontend.reader import depends_on_dummy
 from scalarscan.ops.primitives import is_supported
+from scalarscan.ops.shapes import BROADCAST, clashing, mismatch_message
 
 COMPARISONS = "On tensors `==` and `!=` compare the Python objects: use pt.eq and pt.neq instead."
-_BOOL_OPERAND = re.compile(r"'TensorVariable' and 'bool'|'bool' and 'TensorVariable'")
 ONE_ELEMENT = (
-    "It runs for one element at a time, so its arguments are scalars and only elementwise "
+    "A body sees one element at a time, so its arguments are scalars and only elementwise "
     "operations apply to them. Reduce, index or reshape before or after the loop, and keep "
     "several values as members of a tuple."
 )
+LISTS = "A list is one array: use a tuple to hold several values."
+DIMS = "Loops take plain tensors: pass its `.values`."
+_NUMPY = (
+    "passes a symbolic value to NumPy or SciPy, which need numbers. A body sees its arguments as "
+    "PyTensor variables: use the function from pytensor.tensor or ss.special, such as pt.where for "
+    "np.where and pt.erf for scipy.special.erf."
+)
+
+#: For the errors of a callable that have a known cause: what each says, and what it means.
+_CAUSES = {
+    "cannot be converted to Python bool": (
+        "asks Python for the truth of a symbolic value (`if`, `and`, `or`, `not`, `min` or `max`), "
+        "which is not known while the graph is built. Use ss.cond or pt.switch to choose, &, | and "
+        "~ to combine, and pt.minimum or pt.maximum. NumPy and SciPy functions, such as "
+        "`np.maximum`, ask too: use those of pytensor.tensor."
+    ),
+    "Cannot cast True or False|'TensorVariable' and 'bool'|'bool' and 'TensorVariable'": (
+        f"mixes a Python bool with tensors. {COMPARISONS}"
+    ),
+    "cannot be converted to Python": (
+        "uses a symbolic value as a Python number, as `math.exp`, `range` and list indices do. Use "
+        "the pytensor.tensor function, or a nested ss.fori_loop."
+    ),
+    "does not support iteration": f"unpacks a single value. {LISTS}",
+    "0-dimensional|array of dimension 0|'TensorVariable' has no len": (
+        f"indexes a scalar, or uses its axes. {ONE_ELEMENT}"
+    ),
+    "only integers": f"indexes an array with a tensor. {ONE_ELEMENT}",
+    "matmul operand cannot be scalar": (
+        f"multiplies a matrix and a scalar with `@`. {ONE_ELEMENT} Write out the products of a "
+        "small matrix, or use pytensor.scan for a state that is a vector."
+    ),
+    "setting an array element with a sequence|ufunc .* not supported for the input types|"
+    "ufunc does not support argument . of type TensorVariable": _NUMPY,
+    "conversion of XTensorVariable": f"uses a variable with named dimensions. {DIMS}",
+}
 
 
-def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
-    """``function(*args)``, with PyTensor's errors about symbolic values explained."""
+def call_traced(
+    role: str, function: Callable[..., Any], args: tuple[Any, ...], list_role: str | None
+) -> Any:
+    """``function(*args)``, with PyTensor's errors about symbolic values explained.
+
+    `list_role` names an argument of the construct that was given as a list, if one was.
+    """
     if not callable(function):
         raise TypeError(
             f"{role} must be a function, got {function!r}. Wrap an expression in a lambda."
@@ -29,40 +73,36 @@ def call_traced(role: str, function: Callable[..., Any], *args: Any) -> Any:
     _check_arity(role, function, args)
     try:
         return function(*args)
-    except TypeError as error:
-        if "cannot be converted to Python bool" in str(error):
-            raise TypeError(
-                f"{role} asks Python for the truth of a symbolic value (`if`, `and`, `or`, `not`, "
-                "`min`, `max` or `np.maximum`), which is not known while the graph is built. Use "
-                "ss.cond or pt.switch to choose, &, | and ~ to combine, and pt.minimum or "
-                "pt.maximum."
-            ) from error
-        if "Cannot cast True or False" in str(error) or _BOOL_OPERAND.search(str(error)):
-            raise TypeError(f"{role} mixes a Python bool with tensors. {COMPARISONS}") from error
-        if "cannot be converted to Python" in str(error):
-            raise TypeError(
-                f"{role} uses a symbolic value as a Python number, as `math.exp`, `range` and list "
-                "indices do. Use the pytensor.tensor function, or a nested ss.fori_loop."
-            ) from error
-        if "does not support iteration" in str(error):
-            raise TypeError(
-                f"{role} unpacks a single value. A list is one array: use a tuple for a state of "
-                "several values."
-            ) from error
-        raise
-    except IndexError as error:
-        if isinstance(error, np.exceptions.AxisError) or "0-dimensional" in str(error):
-            raise TypeError(f"{role} indexes a scalar, or uses its axes. {ONE_ELEMENT}") from error
-        if "only integers" in str(error):
-            raise TypeError(f"{role} indexes an array with a tensor. {ONE_ELEMENT}") from error
-        raise
-    except ValueError as error:
-        if "setting an array element with a sequence" in str(error):
-            raise TypeError(
-                f"{role} passes a symbolic value to NumPy. Use the pytensor.tensor function, such "
-                "as pt.where for np.where."
-            ) from error
-        raise
+    except (TypeError, IndexError, ValueError) as error:
+        cause = next((_CAUSES[said] for said in _CAUSES if re.search(said, str(error))), None)
+        if cause is None:
+            raise
+        if list_role and cause.startswith("indexes a scalar"):
+            cause = f"indexes one element of {list_role}, which is a list. {LISTS}"
+        raise TypeError(f"{role} {cause}") from error
+
+
+def not_a_tensor(role: str, value: Any) -> TypeError:
+    if hasattr(value, "dims") and hasattr(value, "values"):
+        return TypeError(f"{role} has named dimensions, as variables of pymc.dims do. {DIMS}")
+    if type(value) is int:
+        return TypeError(f"{role} is {value}, which needs more than 64 bits. Write it as a float.")
+    if isinstance(value, np.ndarray) and any(isinstance(x, Variable) for x in value.flat):
+        return TypeError(f"{role} is a NumPy array of tensors: the function {_NUMPY}")
+    hint = " Is a `return` missing?" if value is None else ""
+    return TypeError(f"{role} must be a tensor or a number, got {value!r}.{hint}")
+
+
+def check_shapes(
+    tensors: Sequence[Variable],
+    source: Callable[[int], tuple[str, Variable]],
+    remedy: str = BROADCAST,
+) -> None:
+    """Raise if static shapes clash. `source` gives the label and the user's tensor for each."""
+    types = [var.type for var in tensors]
+    if culprits := clashing([t.shape for t in types], [t.broadcastable for t in types]):
+        shown = ((label, var.type.shape) for label, var in map(source, culprits))
+        raise ValueError(mismatch_message(shown, remedy))
 
 
 def _check_arity(role: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -87,15 +127,17 @@ def not_elementwise(role: str, node: Apply) -> TypeError:
             f"{role} applies {node.op}, whose own gradient cannot be kept inside a loop. "
             "Use ss.custom_derivative."
         )
+    nodes = (each for each in toposort(node.outputs) if not isinstance(each.op, Elemwise))
+    action = action_of(each.op for each in nodes if depends_on_dummy(each.outputs[0]))
     return TypeError(
-        f"{role} applies {node.op} to a value that differs from element to element or from step "
-        f"to step, and that is not an elementwise operation. {ONE_ELEMENT}"
+        f"{role} {action}, with a value that differs from element to element or from step to "
+        f"step. That is not an elementwise operation. {ONE_ELEMENT}"
     )
 
 
 def check_dtype(role: str, var: Variable) -> None:
     if not isinstance(var.type, pt.TensorType):
-        raise TypeError(f"{role} must be a dense tensor, got {var.type}.")
+        raise not_a_tensor(role, var)
     if not is_supported(var.dtype):
         remedy = (
             "Cast it to float32."

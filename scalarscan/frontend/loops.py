@@ -1,12 +1,14 @@
 """Loops over elements."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from scalarscan._compat import Variable, ps
 from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.options import (
+    MAX_COUNT,
     OnMaxSteps,
     check_on_max_steps,
     exhaustion_message,
@@ -15,12 +17,13 @@ from scalarscan.frontend.options import (
     tolerances,
 )
 from scalarscan.frontend.state import flatten, unflatten
-from scalarscan.frontend.steps import trace_step
+from scalarscan.frontend.steps import Step, trace_step
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
 from scalarscan.ops.converge import Converge
-from scalarscan.ops.graph import freeze, known_with, substitute
+from scalarscan.ops.graph import captured, freeze, known_with, substitute
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.primitives import is_float
 
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
@@ -46,7 +49,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
         step = trace_step(trace, "body", body, init, before=[counter])
         [i] = trace.read([counter])
         _, *final = ScalarLoop.build(
-            last if is_constant(first, 0) else call(ps.sub, last, first),
+            _steps_between(first, last),
             [first, *step.init],
             [i, *step.state],
             [call(ps.add, i, constant(1, "int64")), *step.update],
@@ -139,7 +142,7 @@ def converge(
         ``atol + rtol * abs(value)``, or makes it NaN. By default `rtol` is four times the machine
         epsilon of its dtype.
     max_steps, on_max_steps
-        As in `while_loop`.
+        As in `while_loop`. An element whose state overflows is exhausted too.
     """
     with Trace("converge") as trace:
         check_on_max_steps(trace.name, on_max_steps)
@@ -162,9 +165,42 @@ def converge(
         op = Converge(freeze(inputs, body.update), freeze(inputs, [watched]), trace.name)
         rtol, atol = tolerances(trace, rtol, atol, watched.dtype)
         *final, settled = apply(op, limit, *trace.read([rtol, atol]), *body.init, *closed_over)
-        message = exhaustion_message(trace.name, step)
-        final = guard(final, call(ps.invert, settled), on_max_steps, message)
+        exhausted = call(ps.or_, call(ps.invert, settled), _overflowed(body, watched, final))
+        message = f"{exhaustion_message(trace.name, step)} This also happens if it overflows."
+        final = guard(final, exhausted, on_max_steps, message)
         return unflatten(init, trace.finish(final, body.kinds))
+
+
+def _steps_between(first: Variable, last: Variable) -> Variable:
+    """``last - first``, or the nearest count to it where that wraps around."""
+    if is_constant(first, 0):
+        return last
+    zero, gap = constant(0, "int64"), call(ps.sub, last, first)
+    count = call(ps.switch, call(ps.lt, gap, zero), constant(MAX_COUNT, "int64"), gap)
+    return call(ps.switch, call(ps.lt, first, last), count, zero)
+
+
+def _overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Variable:
+    """Whether the watched value, or a member that it depends on, has become infinite.
+
+    A sum settles at once when a denominator in its state overflows. But -inf may be the logarithm
+    of a term that is zero, so it counts only in the watched value.
+    """
+    sources = set(captured([watched], ()))
+    updates = dict(zip(step.state, step.update, strict=True))
+    while wider := set(captured([updates[x] for x in sources & updates.keys()], ())) - sources:
+        sources |= wider
+    flag = constant(False, "bool")
+    for var in dict.fromkeys([watched, *(x for x in step.state if x in sources)]):
+        if is_float(var.dtype):
+            start, end = (
+                substitute([var], dict(zip(step.state, values, strict=True)))[0]
+                for values in (step.init, final)
+            )
+            size = call(ps.abs, end) if var is watched else end
+            is_infinite = call(ps.eq, size, constant(math.inf, var.dtype))
+            flag = call(ps.or_, flag, call(ps.and_, is_infinite, call(ps.neq, start, end)))
+    return flag
 
 
 def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:

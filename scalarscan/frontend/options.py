@@ -9,18 +9,24 @@ import pytensor.tensor as pt
 from scalarscan._compat import Constant, Variable
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import call
+from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import RaiseIf, is_float, nan_if
 
 type OnMaxSteps = Literal["nan", "raise", "last"]
 
 #: ``rtol=None`` in units of the watched value's machine epsilon.
 DEFAULT_RTOL_IN_EPS = 4
+#: Loops count in int64.
+MAX_COUNT = 2**63 - 1
 
 
 def integer(trace: Trace, value: Any, argument: str, *, signed: bool) -> Variable:
     role = trace.role(argument)
     if not signed and (value is None or (isinstance(value, float) and np.isinf(value))):
         raise TypeError(f"{role} must be an integer, got {value}. For no limit pass sys.maxsize.")
+    too_large = f"{role} is beyond the largest count, 2**63 - 1, which is sys.maxsize."
+    if type(value) is int and not -MAX_COUNT - 1 <= value < 2**64:
+        raise ValueError(too_large)
     var = trace.tensor(value, role)
     if np.dtype(trace.kind(var).dtype).kind not in "iu":
         raise TypeError(
@@ -29,9 +35,13 @@ def integer(trace: Trace, value: Any, argument: str, *, signed: bool) -> Variabl
         )
     if not signed and isinstance(var, Constant) and (var.data < 0).any():
         raise ValueError(f"{role} cannot be negative, got {value}.")
-    if not signed and var.dtype == "uint64":  # Loops count in int64, where this could wrap.
-        return pt.minimum(var, np.uint64(np.iinfo("int64").max))
-    return var
+    if var.dtype != "uint64":
+        return var
+    if not signed:  # No loop reaches such a limit, so a lower one serves.
+        return pt.minimum(var, np.uint64(MAX_COUNT))
+    if isinstance(var, Constant) and (var.data > MAX_COUNT).any():
+        raise ValueError(too_large)
+    return elemwise(RaiseIf(too_large), var > np.uint64(MAX_COUNT), var)[0]
 
 
 def tolerances(trace: Trace, rtol: Any, atol: Any, dtype: str) -> list[Variable]:

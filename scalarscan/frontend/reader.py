@@ -3,6 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
@@ -83,10 +84,28 @@ class Reader:
         self._equivalent: dict[Variable, Variable] = {}
         self._kinds: dict[Variable, Kind] = {}
         self.operand_dtypes: dict[Apply, Dtypes] = {}
+        #: Tensors that a callable made, but that are used outside it too.
+        self.escaped: set[Variable] = set()
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Keep no reference to what is read meanwhile."""
+        caches = [
+            (each, len(each)) for each in (self._equivalent, self._kinds, self.operand_dtypes)
+        ]
+        yield
+        for cache, size in caches:
+            while len(cache) > size:
+                cache.popitem()
+
+    def is_own(self, var: Variable, since: int) -> bool:
+        """Whether the node that computes `var` may move inside a construct that began `since`."""
+        return var.owner is not None and made_since(var, since) and var not in self.escaped
 
     def unwrap(self, var: Variable, since: int) -> Variable:
         """`var` without the wrappers made `since` that do nothing to an element."""
-        while (node := var.owner) is not None and made_since(var, since):
+        while self.is_own(var, since):
+            node = var.owner
             if var in self._equivalent:
                 var = self._equivalent[var]
             elif _only_broadcasts(node):
@@ -116,7 +135,7 @@ class Reader:
 
     def operands(self, var: Variable, since: int) -> list[Variable]:
         """The operands of `var` if an `Elemwise` made `since` computes it; otherwise none."""
-        if var.owner and isinstance(var.owner.op, Elemwise) and made_since(var, since):
+        if self.is_own(var, since) and isinstance(var.owner.op, Elemwise):
             return [self.unwrap(operand, since) for operand in var.owner.inputs]
         return []
 

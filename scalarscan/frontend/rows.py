@@ -9,11 +9,13 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.autodiff.axis import AxisLoop
+from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import cast
 from scalarscan.ops.recurrence import Recurrence, Role, Summary
+from scalarscan.ops.shapes import BROADCAST_ALONG_AXIS
 
 
 class Rows:
@@ -54,14 +56,18 @@ class Rows:
         loop = Recurrence(
             (), state, init, update, values, [role] * len(values), summary or Summary()
         )
-        closed_over = self.trace.closed_over(loop.expressions)
-        inputs = self._aligned([self.trace.outside(var) for var in closed_over])
+        closed_over = self.trace.operands(loop.expressions)
+        slices = [self.trace.outside(var) for var in closed_over]
+        inputs, given = self._aligned(slices), [*self.tensors, *slices]
+        errors.check_shapes(
+            inputs, lambda i: (self.trace.label(given[i]), given[i]), BROADCAST_ALONG_AXIS
+        )
         loop = loop.substitute({}, [*self.scalars, *closed_over])
         return op.of(loop, self.axis, self.ndim, bool(reverse), self.trace.name).results(*inputs)
 
     def _aligned(self, slices: list[Variable]) -> list[Variable]:
         """The members and `slices`, which lack the axis, all with the same dimensions."""
-        extra = max([0, *(var.ndim - (self.ndim - 1) for var in slices)])
+        extra = max(0, self.trace.ndim - (self.ndim - 1))
         members = [
             pt.expand_dims(
                 pt.atleast_Nd(var.astype(kind.dtype), n=self.ndim),

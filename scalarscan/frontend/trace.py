@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from scalarscan._compat import Constant, Variable
 from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind, convert
+from scalarscan.frontend.escapes import noting_escapes
 from scalarscan.frontend.history import History
 from scalarscan.frontend.reader import Reader, dummy_makers, is_literal, now, postorder
 from scalarscan.frontend.stabilize import stabilize
@@ -46,7 +47,11 @@ class Trace:
         self._token: Token[Trace | None]
         self._scalars: dict[Variable, Variable] = {}
         self._inputs: dict[Variable, Variable] = {}
-        self._ndim = 0
+        #: What to call the tensors that were given or read, in an error.
+        self._roles: dict[Variable, str] = {}
+        self._list_role: str | None = None
+        #: The most dimensions of anything that was read.
+        self.ndim = 0
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -60,17 +65,18 @@ class Trace:
 
     def tensor(self, value: Any, role: str) -> Variable:
         """`value` as a tensor, which is weak if it is a Python number."""
-        if isinstance(value, list) and any(isinstance(item, Variable) for item in value):
-            raise TypeError(f"{role} is a list of tensors. Use a tuple to hold several values.")
-        weak = type(value) in (int, float)
+        if isinstance(value, list):
+            if any(isinstance(item, Variable) for item in value):
+                raise TypeError(f"{role} is a list of tensors. {errors.LISTS}")
+            self._list_role = role
         try:
             var = pt.as_tensor_variable(np.asarray(value) if np.isscalar(value) else value)
         except (TypeError, NotImplementedError, ValueError) as error:
-            hint = " Is a `return` missing?" if value is None else ""
-            raise TypeError(f"{role} must be a tensor or a number, got {value!r}.{hint}") from error
+            raise errors.not_a_tensor(role, value) from error
         errors.check_dtype(role, var)
         if not isinstance(value, Variable):
-            var.tag.weak = weak and var.dtype != "uint64"
+            var.tag.weak = type(value) in (int, float) and var.dtype != "uint64"
+        self._roles.setdefault(var, role)
         return var
 
     def tensors(self, values: dict[str, Any], argument: str) -> list[Variable]:
@@ -92,12 +98,15 @@ class Trace:
 
     def call(self, argument: str, function: Callable[..., Any], *args: Any) -> Any:
         self.history.begin_call(argument)
-        return errors.call_traced(self.role(argument), function, *args)
+        role = self.role(argument)
+        return noting_escapes(
+            self._reader, lambda: errors.call_traced(role, function, args, self._list_role)
+        )
 
     def read(self, tensors: Sequence[Variable], argument: str = "") -> list[Variable]:
         """The scalar expressions for one element of `tensors`."""
         reader, scalars = self._reader, self._scalars
-        self._ndim = max([self._ndim, *(var.ndim for var in tensors)])
+        self.ndim = max([self.ndim, *(var.ndim for var in tensors)])
         roots = [reader.unwrap(var, self._start) for var in tensors]
         for var in postorder(roots, lambda var: reader.operands(var, self._start), scalars):
             errors.check_dtype(f"A value in {self.role(argument)}", var)
@@ -125,12 +134,27 @@ class Trace:
         if var.owner and self._start in dummy_makers(var):
             raise errors.not_elementwise(self.role(argument), var.owner)
         scalar = placeholder(self.kind(var).dtype)
-        self._inputs[scalar] = var.astype(scalar.dtype)
+        self._inputs[scalar] = tensor = var.astype(scalar.dtype)
+        self._roles[tensor] = self._roles.get(var, f"a tensor in {self.role(argument)}")
         return scalar
+
+    def label(self, var: Variable) -> str:
+        """What an error calls a tensor that was given or read."""
+        return self._roles[var] + (f" (`{var.name}`)" if var.name else "")
+
+    def check_shapes(self, *others: Variable) -> None:
+        """Raise if the static shapes of the tensors that were read, and of `others`, clash."""
+        tensors = [*others, *self._inputs.values()]
+        errors.check_shapes(tensors, lambda i: (self.label(tensors[i]), tensors[i]))
 
     def closed_over(self, outputs: Sequence[Variable]) -> list[Variable]:
         """The scalars that stand for the tensors from outside that `outputs` use."""
         return [var for var in captured(outputs, ()) if var in self._inputs]
+
+    def operands(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """Those, and the scalars for the tensors that give `outputs` only their shape."""
+        shaped = [scalar for scalar, var in self._inputs.items() if var.ndim]
+        return list(dict.fromkeys([*self.closed_over(outputs), *shaped]))
 
     def outside(self, scalar: Variable) -> Variable:
         """The tensor that `scalar`, an input or a constant, stands for."""
@@ -142,6 +166,7 @@ class Trace:
 
     def finish(self, outputs: Sequence[Variable], kinds: Sequence[Kind]) -> list[Variable]:
         """The tensors, all of the full broadcast shape, whose elements are `outputs`."""
+        self.check_shapes()
         if not self._nested:
             outputs = [cast(var, kind.settled) for var, kind in zip(outputs, kinds, strict=True)]
         node = outputs[0].owner
@@ -160,7 +185,7 @@ class Trace:
             outputs = build(block, inputs, block.output_dtypes)
             node = outputs[0].owner
 
-        operands = [pt.atleast_Nd(self.outside(var), n=self._ndim) for var in node.inputs]
+        operands = [pt.atleast_Nd(self.outside(var), n=self.ndim) for var in node.inputs]
         tensors = elemwise(node.op, *operands)
         results = [tensors[var.index] for var in outputs]
         if self._nested:

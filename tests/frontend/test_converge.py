@@ -105,3 +105,34 @@ def test_a_small_derivative_settles_although_the_value_flips_its_last_bit(mode):
     y = ss.converge(lambda s: 2 + 0.25 * pt.sin(s + pt.tanh(k)) * pt.cos(angle), 2 + pt.sin(k) / 4)
     with mpmath.workdps(30):
         close(run(pt.grad(y.sum(), k), {k: [at]}, mode), [float(mpmath.diff(limit, at))], 1e-11)
+
+
+@pytest.mark.float64
+def test_overflow_is_no_limit(mode):
+    x = pt.dvector("x")
+    squares = ss.converge(lambda s: s * s + x, 2 * x)
+    falling = ss.converge(lambda s: -s * s, x - 3)
+    # The sum of 0.99**n, whose terms are 0 from where their denominator overflows.
+    series, *_ = ss.converge(lambda s: (s[0] + s[1] / s[2], s[1] * 1.98 * x, s[2] * 2), (0, 1, 1))
+    results = run([squares, falling, series], {x: [1.0, 0.25, 3]}, mode)
+    close(results, [[np.nan, 0.5, np.nan], [np.nan, np.nan, 0], [np.nan, 1 / 0.7525, np.nan]])
+
+
+def test_overflow_raises_if_asked_to():
+    x = pt.dvector("x")
+    with pytest.raises(RuntimeError, match="overflows"):
+        run(ss.converge(lambda s: s * s + 1, x, on_max_steps="raise"), {x: [2.0]})
+
+
+def test_an_infinity_that_is_no_overflow_may_be_a_limit(mode):
+    x = pt.dvector("x")
+    log_sum, _ = ss.converge(lambda s: (pt.logaddexp(*s), s[1] + pt.log(x)), (-np.inf, 0.0))
+    stays = ss.converge(lambda s: s / 2 + 1, pt.log(x))
+    close(run([log_sum, stays], {x: [0.0, 0.5]}, mode), [[0, np.log(2)], [-np.inf, 2]])
+
+
+def test_a_derivative_that_overflows_is_nan_but_an_infinite_one_stays():
+    k = pt.dvector("k")
+    repelling = ss.converge(lambda s: s * s * k + s - 4 * k * k * k * k, 2.0)
+    steep = ss.converge(lambda s: pt.tanh(s) / 2 + pt.sqrt(k - 1), 0.0)
+    close(run([pt.grad(y.sum(), k) for y in (repelling, steep)], {k: [1.0]}), [[np.nan], [np.inf]])

@@ -6,11 +6,15 @@ from collections import namedtuple
 import numpy as np
 import pytensor.tensor as pt
 import pytest
+import scipy.special
 from pytensor.compile.builders import OpFromGraph
+from pytensor.xtensor.type import xtensor
 
 import scalarscan as ss
 
 x, table = pt.dvectors("x", "table")
+three = pt.vector("three", shape=(3,))
+named = xtensor("named", dims=("row",), shape=(None,))
 Pair = namedtuple("Pair", "a b")
 own_gradient = OpFromGraph([a := pt.dscalar()], [a * a], pullback=lambda i, o, g: g)
 
@@ -29,18 +33,31 @@ TYPE_ERRORS = [
     (fori(lambda i, s: (s.a, s.b), Pair(x, x)), r"a Pair with 'a', 'b' but is a tuple of 2"),
     (fori(lambda i, s: ({"b": 1},), ({"a": x},)), r"state\[0\] should be a dict with 'a'"),
     (fori(lambda i, s: [s[0], s[1]], (x, x)), r"tuple of 2 but is a list of 2"),
-    (fori(lambda i, s: s, [x, x]), r"list of tensors. Use a tuple"),
+    (fori(lambda i, s: s, [x, x]), r"list of tensors. A list is one array: use a tuple"),
+    (fori(lambda i, s: s[0], [0, 1]), r"`init` of fori_loop, which is a list. A list is one array"),
+    (lambda: ss.fold(lambda s, e: s + e[0], 0, [[1], [2]]), r"`xs` of fold, which is a list"),
+    (fori(lambda i, s: np.eye(2) @ s), r"with `@`. A body sees one element.*members of a tuple"),
+    (fori(lambda i, s: np.eye(2) @ (s * x)), r"multiplies vectors or matrices.*sees one element"),
+    (fori(lambda i, s: scipy.special.erf(s)), r"to NumPy or SciPy.*A body sees.*pt\.erf"),
+    (fori(lambda i, s: np.dot(np.eye(2), s)), r"NumPy array of tensors"),
+    (fori(lambda i, s: s, named), r"`init` of fori_loop has named dimensions.*`\.values`"),
+    (fori(lambda i, s: s * named), r"`body` of fori_loop has named dimensions.*`\.values`"),
+    (fori(lambda i, s: s * pt.exp(named)), r"with named dimensions.*`\.values`"),
+    (lambda: ss.special.gammainc(1, named), r"argument 2 .* named dimensions.*`\.values`"),
+    (fori(lambda i, s: s, 10**20), r"more than 64 bits. Write it as a float"),
+    (lambda: ss.root(pt.sin, x, bracket=(None, 1)), r"is None. For no bound, use -np\.inf"),
+    (lambda: ss.root(pt.sin, x, bracket=np.ones(3)), r"must be a pair"),
     (fori(lambda i, s: [*s], [0, 1]), r"use a tuple"),
     (fori(lambda i, s: None), r"got None. Is a `return` missing"),
     (fori(lambda i, s: s, ()), r"`init` of fori_loop has no values"),
-    (fori(lambda i, s: s - s.mean()), r"applies Sum.*one element at a time.*before or after"),
-    (fori(lambda i, s: (s * x).max()), r"applies Max"),
+    (fori(lambda i, s: s - s.mean()), r"reduces an array.*one element at a time.*before or after"),
+    (fori(lambda i, s: (s * x).max()), r"reduces an array"),
     (fori(lambda i, s: s / s.size), r"not an elementwise operation"),
     (fori(lambda i, s: s[0]), r"indexes a scalar"),
     (fori(lambda i, s: s.sum(axis=1)), r"indexes a scalar, or uses its axes"),
-    (fori(lambda i, s: s + table[i]), r"applies Subtensor"),
+    (fori(lambda i, s: s + table[i]), r"indexes an array"),
     (fori(lambda i, s: (s * x)[:, None]), r"not an elementwise operation"),
-    (fori(lambda i, s: ss.cond(s > 0, lambda: s.sum(), lambda: s)), r"applies Sum"),
+    (fori(lambda i, s: ss.cond(s > 0, lambda: s.sum(), lambda: s)), r"reduces an array"),
     (fori(lambda i, s: own_gradient(s)), r"Use ss.custom_derivative"),
     (fori(lambda i, s: s if s > 0 else -s), r"truth of a symbolic value.*ss.cond"),
     (fori(lambda i, s: max(s, 0)), r"pt.maximum"),
@@ -60,7 +77,7 @@ TYPE_ERRORS = [
     (until(lambda s: s != 0), r"`cond` of while_loop is the Python value True.*pt.neq"),
     (until(lambda s: (s != 0) & (s > 1)), r"mixes a Python bool.*pt.neq"),
     (until(lambda s: s), r"must be a boolean tensor, got float64"),
-    (until(lambda s: (s > 1).any()), r"`cond` of while_loop applies Any"),
+    (until(lambda s: (s > 1).any()), r"`cond` of while_loop reduces an array"),
     (until(lambda s: s > 1 and s < 5), r"&, \| and ~"),
     (until(lambda s: s > 1, max_steps=1e3), r"Write 1_000 for 1e3"),
     (until(lambda s: s > 1, max_steps=None), r"sys\.maxsize"),
@@ -81,7 +98,12 @@ VALUE_ERRORS = [
     (until(lambda s: s > 1, on_max_steps="warn"), r"one of \('nan', 'raise', 'last'\)"),
     (until(lambda s: s > 1, max_steps=-1), r"cannot be negative"),
     (lambda: ss.converge(pt.cos, x, rtol=-1.0), r"`rtol` of converge must be zero or positive"),
-    (lambda: ss.fori_loop(0, 2, lambda i, s: s + np.ones(3), np.ones(4)), r"Incompatible.*shapes"),
+    (until(lambda s: s > 1, max_steps=10**20), r"`max_steps` .* largest count, 2\*\*63 - 1"),
+    (lambda: ss.fori_loop(0, 2**63, lambda i, s: s, x), r"`upper` .* largest count"),
+    (fori(lambda i, s: s + three, np.ones(4)), r"`init` .* \(4,\); .*`body`.*`three`.* \(3,\)"),
+    (lambda: ss.root(lambda r: r - three, np.ones(4)), r"`x0` of root .* \(4,\); .*`f`.* \(3,\)"),
+    (lambda: ss.special.betainc(three, 1, np.ones(4)), r"argument 1 .*\(3,\); argument 3 .*\(4,\)"),
+    (lambda: ss.fold(pt.add, three, np.ones((4, 5))), r"`xs` .* \(4, 5\); .*`init`.* \(3,\)"),
     (lambda: ss.mode("gpu"), r"Choose 'cpu', 'cuda' or 'scan'"),
 ]
 

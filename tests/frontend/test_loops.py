@@ -187,3 +187,18 @@ def test_max_steps_may_be_as_large_as_uint64():
     x = pt.dvector("x")
     result = ss.while_loop(lambda s: s < 100, lambda s: s + 1, x, max_steps=2**64 - 1)
     assert run(result, {x: [0.5]}).tolist() == [100.5]
+
+
+def test_bounds_whose_difference_wraps_around(mode):
+    lower, upper = pt.lvectors("lower", "upper")
+    steps = ss.fori_loop(lower, upper, lambda i, s: s + 1, 0)
+    values = {lower: [2**63 - 1, 2**63 - 3], upper: [-5, 2**63 - 1]}
+    assert run(steps, values, mode).tolist() == [0, 2]
+
+
+def test_an_unsigned_bound_beyond_the_largest_count_raises():
+    upper = pt.vector("upper", dtype="uint64")
+    function = pytensor.function([upper], ss.fori_loop(0, upper, lambda i, s: s + i, 0))
+    assert function(np.uint64([4])).tolist() == [6]
+    with pytest.raises(RuntimeError, match="largest count"):
+        function(np.uint64([2**63]))

@@ -1,0 +1,76 @@
+"""Find the tensors that a callable made and that something outside it still holds.
+
+What a callable computes moves inside our Op, where `pt.grad` and `givens` cannot see it. That is
+wrong for a tensor that the caller keeps too, as in a cache: it must be an input of the Op. Such a
+tensor looks like any other. So the graph is copied and dropped, and what survives was kept.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.replace import graph_replace
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+
+from scalarscan._compat import OpFromGraph, Variable
+from scalarscan.frontend.reader import Reader, depends_on_dummy, is_literal, now, postorder
+from scalarscan.frontend.state import flatten, unflatten
+from scalarscan.ops.primitives import is_float
+
+#: The Ops that a `Reader` may look through.
+_TRANSPARENT = (Elemwise, DimShuffle, OpFromGraph, ViewOp, CheckAndRaise)
+
+
+def noting_escapes(reader: Reader, call: Callable[[], Any]) -> Any:
+    """The result of `call`. The tensors in it that are held elsewhere go in `reader.escaped`."""
+    start = now()
+    with reader.forgetting():
+        result = call()
+    result, originals = _copied(reader, result, start)
+    # A node and its outputs form a cycle. Most are young, and those are quick to collect.
+    for generation in range(3):
+        if any(original() is not None for original in originals.values()):
+            gc.collect(generation)
+
+    held = {copy: var for copy, original in originals.items() if (var := original()) is not None}
+    if not held:
+        return result
+    reader.escaped.update(held.values())
+    members = flatten(result).values()
+    tensors = [var for var in members if isinstance(var, Variable)]
+    restored = dict(zip(tensors, graph_replace(tensors, held), strict=True))
+    return unflatten(result, [restored[x] if isinstance(x, Variable) else x for x in members])
+
+
+def _copied(
+    reader: Reader, result: Any, start: int
+) -> tuple[Any, dict[Variable, weakref.ref[Variable]]]:
+    """A copy of `result`, and for each float in it that could stand alone, its original."""
+
+    def operands(var: Variable) -> Sequence[Variable]:
+        is_inside = reader.is_own(var, start) and isinstance(var.owner.op, _TRANSPARENT)
+        return var.owner.inputs if is_inside else ()
+
+    members = flatten(result).values()
+    inside: dict[Variable, bool] = {}
+    on_dummies: set[Variable] = set()
+    on_tensors: set[Variable] = set()
+    for var in postorder([x for x in members if isinstance(x, Variable)], operands, inside):
+        inside[var] = bool(inputs := operands(var))
+        if not on_dummies.isdisjoint(inputs) if inputs else depends_on_dummy(var):
+            on_dummies.add(var)
+        elif not on_tensors.isdisjoint(inputs) if inputs else not is_literal(var, reader.start):
+            on_tensors.add(var)
+    independent = [var for var in on_tensors if inside[var] and is_float(var.dtype)]
+    if not independent:
+        return result, {}
+
+    copies: dict[Variable, Variable] = {}
+    for node in dict.fromkeys(var.owner for var in inside if inside[var]):
+        copy = node.clone_with_new_inputs([copies.get(var, var) for var in node.inputs])
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+    copied = [copies.get(x, x) if isinstance(x, Variable) else x for x in members]
+    return unflatten(result, copied), {copies[var]: weakref.ref(var) for var in independent}
