@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.gradient import disconnected_grad
+from pytensor.gradient import zero_grad
 from pytensor.scan.basic import scan
 
 from scalarscan._compat import Apply, Scan, Variable, ancestors
@@ -15,6 +15,7 @@ from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.recurrence import Recurrence, Role
+from scalarscan.ops.shapes import CheckRows
 from scalarscan.targets.scan import left_to_pytensor
 
 
@@ -49,18 +50,28 @@ class _Buffer:
         return self.steps
 
 
+def _initial_values(buffer: Variable, count: int) -> list[Variable]:
+    """A buffer is an empty array whose start has been set to the initial values."""
+    message = (
+        f"An output of scan has a tap of -{count}, so its initial value needs {count} entries "
+        "along its first axis, and it has fewer. Give one for each step back, the oldest first."
+    )
+    given = CheckRows(count, message).of(buffer.owner.inputs[1])
+    return [given[i] for i in range(count)]
+
+
 def _as_axis_loop(node: Apply) -> list[Any]:
     op, step = node.op, ScalarStep(node)
     buffers = [*op.outer_mitsot(node.inputs), *op.outer_sitsot(node.inputs)]
-    # A buffer is an empty array whose start has been set to the initial taps.
     initial = {
-        placeholder(buffer.dtype): buffer.owner.inputs[1][i]
+        placeholder(buffer.dtype): var
         for buffer, history in zip(buffers, step.histories, strict=True)
-        for i in range(len(history))
+        for var in _initial_values(buffer, len(history))
     }
     sequences = {x: op.outer_seqs(node.inputs)[i] for x, i in step.elements.items()}
     # This one gives the length, which the others must then have.
-    sequences[placeholder("bool")] = pt.empty((node.inputs[0],), "bool")
+    sequences[placeholder("bool")] = counter = pt.empty((node.inputs[0],), "bool")
+    counter.name = "range(n_steps)"
 
     carried = [var for history in step.histories for var in history]
     update = [
@@ -75,7 +86,7 @@ def _as_axis_loop(node: Apply) -> list[Any]:
     converted, present = {}, set(ancestors(loop.expressions))
     for x, var in (sequences | step.invariants | initial).items():
         new_axes = range(x in sequences, (x in sequences) + step.ndim + 1 - var.ndim)
-        forms = {x: var if is_float(x.dtype) else disconnected_grad(var)}
+        forms = {x: var if is_float(x.dtype) else zero_grad(var)}
         # An integer is converted outside, where PyTensor differentiates it as it would in a `Scan`.
         for as_float in (cast(x, dtype) for dtype in ("float32", "float64")):
             if not is_float(x.dtype) and as_float in present:

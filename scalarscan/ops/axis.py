@@ -12,12 +12,7 @@ from scalarscan._compat import Apply, Graph, Variable
 from scalarscan.ops.graph import interpret
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.recurrence import Recurrence, Role, reading
-
-MISMATCH = (
-    "The inputs of a loop along an axis have lengths that do not match{}. The tensors that it "
-    "runs over must broadcast together, and `init` and closed-over tensors against one slice of "
-    "them. Only an axis whose static length is 1 broadcasts; pt.specify_broadcastable declares one."
-)
+from scalarscan.ops.shapes import BROADCAST_ALONG_AXIS
 
 
 class AxisKernel(Kernel):
@@ -42,6 +37,7 @@ class AxisKernel(Kernel):
         "ndim",
         "reverse",
     )
+    shape_rule = BROADCAST_ALONG_AXIS
 
     def __init__(
         self,
@@ -71,15 +67,6 @@ class AxisKernel(Kernel):
         row = tuple(one if axis == self.axis else length for axis, length in enumerate(shape))
         return [{Role.TOTAL: (), Role.ROW: row}.get(role, tuple(shape)) for role in self.roles]
 
-    def static_shape(self, inputs: Sequence[Variable]) -> list[int | None]:
-        shape: list[int | None] = []
-        for axis in range(self.ndim):
-            lengths = {var.type.shape[axis] for var in inputs} - {1}
-            if len(known := lengths - {None}) > 1:
-                raise ValueError(MISMATCH.format(f", {sorted(known)} on axis {axis}"))
-            shape.append((known or lengths or {1}).pop())
-        return shape
-
     def make_node(self, *inputs: Variable) -> Apply:
         shapes = self.output_shapes(self.static_shape(inputs), 1)
         pairs = zip(self.recurrence.results, shapes, strict=True)
@@ -88,13 +75,6 @@ class AxisKernel(Kernel):
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         shape = broadcast_shape((1,) * self.ndim, *shapes, arrays_are_shapes=True)
         return self.output_shapes(list(map(pt.as_tensor, shape)), pt.constant(1, dtype="int64"))
-
-    def runtime_shape(self, node: Apply, inputs: Sequence[Any]) -> tuple[int, ...]:
-        try:
-            return super().runtime_shape(node, inputs)
-        except ValueError:
-            shapes = ", ".join(str(array.shape) for array in inputs if np.prod(array.shape) != 1)
-            raise ValueError(MISMATCH.format(f", in the shapes {shapes}")) from None
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
         shape, loop = self.runtime_shape(node, inputs), self.recurrence

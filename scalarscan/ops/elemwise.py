@@ -7,7 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
 from pytensor.assumptions import UNIT_MAGNITUDE, FactState, register_assumption
-from pytensor.gradient import grad_undefined
+from pytensor.gradient import ZeroGrad, grad_undefined
 from pytensor.graph.op import Op
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.type import TensorType
@@ -64,8 +64,9 @@ class LoopElemwise(Elemwise):
 
 def integer_gradient(op: Op, i: int, var: Variable) -> Variable:
     """The gradient of one of our loops in its integer or boolean input `i`."""
-    if any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var])):
-        # A step function of floats, such as a predicate, must not void their gradient.
+    # A step function of floats, such as a predicate, must not void their gradient.
+    is_step = any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var]))
+    if is_step or any(isinstance(node.op, ZeroGrad) for node in toposort([var])):
         return var.zeros_like(dtype=config.floatX)
     remedy = "Cast it to a float outside the loop to differentiate with respect to it."
     return grad_undefined(op, i, var, f"It is {var.dtype}. {remedy}")

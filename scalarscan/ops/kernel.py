@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.op import Op
-from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import broadcast_shape
 from pytensor.tensor.utils import broadcast_static_dim_lengths
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable
 from scalarscan.ops.graph import interpret
+from scalarscan.ops.shapes import BROADCAST, Origin, Shape, ShapeMismatch, clashing
 
 
 class Kernel(Op, HasMultipleInnerGraph):
@@ -30,6 +30,8 @@ class Kernel(Op, HasMultipleInnerGraph):
     """
 
     __props__: tuple[str, ...] = ("fgraph", "summed", "ndim")
+    #: What an error says that the shapes of the inputs must satisfy.
+    shape_rule = BROADCAST
 
     def __init__(
         self, fgraph: Graph, summed: Sequence[bool], ndim: int, sources: Sequence[str] = ()
@@ -51,11 +53,13 @@ class Kernel(Op, HasMultipleInnerGraph):
     def inner_graphs(self) -> dict[str, Graph]:
         return {"": self.fgraph}
 
+    def static_shape(self, inputs: Sequence[Variable]) -> list[int | None]:
+        shapes = [var.type.shape for var in inputs]
+        self.check_shapes(inputs, shapes)
+        return list(map(broadcast_static_dim_lengths, zip((1,) * self.ndim, *shapes, strict=True)))
+
     def make_node(self, *inputs: Variable) -> Apply:
-        shape = [
-            broadcast_static_dim_lengths([1, *(var.type.shape[axis] for var in inputs)])
-            for axis in range(self.ndim)
-        ]
+        shape = self.static_shape(inputs)
         outputs = [
             pt.TensorType(var.dtype, shape=() if summed else shape)()
             for var, summed in zip(self.fgraph.outputs, self.summed, strict=True)
@@ -70,9 +74,15 @@ class Kernel(Op, HasMultipleInnerGraph):
         return False
 
     def runtime_shape(self, node: Apply, inputs: Sequence[Any]) -> tuple[int, ...]:
-        """The shape that arrays `inputs` broadcast to, or the error that `Elemwise` raises."""
-        Elemwise._check_runtime_broadcast(node, inputs)
-        return np.broadcast_shapes((1,) * self.ndim, *(array.shape for array in inputs))
+        """The shape that the arrays `inputs` broadcast to."""
+        shapes = [array.shape for array in inputs]
+        self.check_shapes(node.inputs, shapes)
+        return np.broadcast_shapes((1,) * self.ndim, *shapes)
+
+    def check_shapes(self, inputs: Sequence[Variable], shapes: Sequence[Shape]) -> None:
+        if clashing(shapes, [var.type.broadcastable for var in inputs]):
+            lengths = [length for shape in shapes for length in shape]
+            raise ShapeMismatch(self.shape_rule, list(map(Origin.of, inputs)), lengths)
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
         shape = self.runtime_shape(node, inputs)

@@ -22,6 +22,7 @@ from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.prune import prune
+from scalarscan.ops.shapes import CheckRows
 from scalarscan.rewrites.hoist import hoist
 from scalarscan.targets.masked import MaskedArrays, Step
 
@@ -53,6 +54,16 @@ def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable
         return outputs if len(outputs) > 1 else outputs[0]
 
     return kernel
+
+
+@jax_funcify.register(CheckRows)
+def jax_funcify_CheckRows(op: CheckRows, **kwargs: Any) -> Callable[..., Array]:
+    def check(rows: Array, condition: Array) -> Array:
+        if len(rows) < op.count:  # A shape is known while JAX traces, though `condition` is not.
+            raise ValueError(op.msg)
+        return rows
+
+    return check
 
 
 @lru_cache(maxsize=64)

@@ -9,6 +9,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, Scan, ScanInfo, Variable, ps
 from scalarscan.ops.elemwise import elemwise
+from scalarscan.ops.shapes import Origin, mismatch_message
 from scalarscan.ops.tensors import tensor_constant
 from scalarscan.targets.masked import MaskedArrays, Step
 
@@ -28,9 +29,25 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     op = node.op
     target = Tensors(fgraph, op.ndim)
     # An operand that only a branch or a step reads must have the right shape all the same.
-    model = target.fill(target.number(False, "bool"), node.inputs)
-    results = [pt.second(model, var) for var in target.evaluate(op.fgraph, node.inputs)]
+    inputs = checked_inputs(node)
+    model = target.fill(target.number(False, "bool"), inputs)
+    results = [pt.second(model, var) for var in target.evaluate(op.fgraph, inputs)]
     return [var.sum() if summed else var for var, summed in zip(results, op.summed, strict=True)]
+
+
+def checked_inputs(node: Apply) -> list[Variable]:
+    """The inputs of a kernel, which raise unless they broadcast together.
+
+    A `Scan` alone would stop at the end of its shortest sequence.
+    """
+    matches, compared = [], {}
+    for axis in range(node.op.ndim):
+        running = [var for var in node.inputs if not var.broadcastable[axis]]
+        if len(running) > 1 and any(var.type.shape[axis] is None for var in running):
+            matches += [pt.eq(running[0].shape[axis], var.shape[axis]) for var in running[1:]]
+            compared |= {var: (Origin.of(var).label, None) for var in running}
+    check = CheckAndRaise(ValueError, mismatch_message(compared.values(), node.op.shape_rule))
+    return [check(var, *matches) if var in compared else var for var in node.inputs]
 
 
 def is_lowered_loop(op: object) -> bool:
@@ -44,7 +61,9 @@ def left_to_pytensor(name: str, reason: str) -> str:
 
 def why_left_to_pytensor(op: Scan) -> str:
     reasons = re.findall(r"<left alone: (.*?)>(?:&|$)", op.name)
-    return "; ".join(dict.fromkeys(reasons)) or "pytensor.scan did not build it under ss.enable()"
+    return "; ".join(dict.fromkeys(reasons)) or (
+        "pytensor.scan did not build it under ss.enable(); call that before you build the graph"
+    )
 
 
 class Tensors(MaskedArrays[Variable]):

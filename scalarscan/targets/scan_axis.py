@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 
 import pytensor.tensor as pt
-from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.ops.axis import MISMATCH
 from scalarscan.ops.recurrence import Role, reading
-from scalarscan.targets.scan import Tensors
+from scalarscan.targets.scan import Tensors, checked_inputs
 
-_check_lengths = CheckAndRaise(ValueError, MISMATCH.format(""))
+_ONE = pt.constant(1, dtype="int64")
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     op, loop = node.op, node.op.recurrence
     target = Tensors(fgraph, op.ndim)
-    shape = _checked_shape(node)
+    values = dict(zip(loop.operands, checked_inputs(node), strict=True))
+    shape = [
+        next((var.shape[axis] for var in values.values() if not var.broadcastable[axis]), _ONE)
+        for axis in range(op.ndim)
+    ]
     row_shape = (*shape[: op.axis], 1, *shape[op.axis + 1 :])
-    values = dict(zip(loop.operands, node.inputs, strict=True))
 
     def evaluate(
         expressions: Sequence[Variable], known: dict[Variable, Variable]
@@ -61,13 +62,3 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     for j, var in zip(ending, evaluate([*ending.values()], values), strict=True):
         results[j] = pt.broadcast_to(var, row_shape if op.roles[j] is Role.ROW else shape)
     return [results[j].sum() if summed else results[j] for j, summed in enumerate(op.summed)]
-
-
-def _checked_shape(node: Apply) -> list[Variable]:
-    """The broadcast shape. A `Scan` alone would stop at the end of its shortest sequence."""
-    shape = []
-    for axis in range(node.op.ndim):
-        lengths = [var.shape[axis] for var in node.inputs if not var.broadcastable[axis]]
-        first, *others = lengths or [pt.constant(1, dtype="int64")]
-        shape.append(_check_lengths(first, *(pt.eq(first, n) for n in others)) if others else first)
-    return shape

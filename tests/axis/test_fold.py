@@ -216,7 +216,7 @@ def add(state, x):
         (lambda x: ss.fold(lambda s, x: s + x.sum(), 0, x), TypeError, "not an elementwise"),
         (lambda x: ss.associative_scan(lambda a, b: a[0], (x, x)), TypeError, "`combine` of"),
         (lambda x: ss.associative_reduce(add, (0, 0), x), TypeError, "identity should be a single"),
-        (lambda x: ss.linear_recurrence(np.ones(3), np.ones(4)), ValueError, r"match, \[3, 4\]"),
+        (lambda x: ss.linear_recurrence(np.ones(3), np.ones(4)), ValueError, r"\(3,\); .* \(4,\)"),
         (lambda x: ss.linear_recurrence(x, 1j * x), TypeError, "`b` of .* complex"),
     ],
 )

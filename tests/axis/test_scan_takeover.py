@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -108,7 +109,14 @@ V, W = pt.dvectors("v", "w")
 @pytest.mark.parametrize(
     ("step", "options", "reason", "expected"),
     [
-        (lambda v: v / v.sum(), {"outputs_info": V}, "applies Sum.*not elementwise", [0.25, 0.75]),
+        (
+            lambda v: v / v.sum(),
+            {"outputs_info": V},
+            "reduces an array.*before or after",
+            [0.25, 0.75],
+        ),
+        (lambda v: v + v[v[0].astype(int) % 1], {"outputs_info": V}, "step indexes", [8, 10]),
+        (lambda v: 2 * np.eye(2) @ v, {"outputs_info": V}, "multiplies vectors or", [8, 24]),
         (lambda v: (2 * v, until(v[0] > 1)), {"outputs_info": V}, "stops on a condition", [4, 12]),
         (lambda v: 2 * v, {"outputs_info": V, "truncate_gradient": 2}, "truncated", [8, 24]),
         (lambda v, w: [2 * v, 2 * w], {"outputs_info": [V, W]}, "are unrelated", [8, 24]),
@@ -197,3 +205,44 @@ def test_a_loop_of_no_steps_has_no_last():
     last = scan(lambda u, h: h + u, V, pt.zeros((), "float64"))[-1]
     with pytest.raises(IndexError, match="no last step"):
         run(last, {V: np.zeros(0)})
+
+
+def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
+    outputs = [
+        scan(lambda x: x * pt.ones_like(W), V),
+        scan(lambda x, w: pt.switch(np.True_, x, w), V, non_sequences=W),
+        scan(lambda x, row: pt.second(row, x), [V, pt.outer(V, W)]),
+        scan(lambda x: pt.logaddexp(x, -np.inf * pt.ones_like(W)), V),
+    ]
+    assert not has_scan(outputs)
+    *results, slope = run([*outputs, pt.grad(outputs[0].sum(), V)], {V: [1, 2], W: [5, 6, 7]}, mode)
+    close(results, [[[1] * 3, [2] * 3]] * 4)
+    close(slope, [3, 3])
+
+
+def test_the_gradient_in_an_integer_state_is_pytensors():
+    start = pt.lvector("start")
+
+    def gradients(build):
+        info = [{"initial": start, "taps": [-2, -1]}, None]
+        counts, scaled = build(lambda x, a, b: (a + b, a * x), V, info)
+        return [pt.grad(counts.sum(), start), *pt.grad(scaled.sum(), [start, V])]
+
+    values = {start: [1, 2], V: [0.5, 1.5, 2.5]}
+    upstream = gradients(partial(pytensor.scan, return_updates=False))
+    for pair in zip(
+        run(gradients(scan), values), run(upstream, values, "FAST_COMPILE"), strict=True
+    ):
+        close(*pair)
+
+
+def test_too_few_initial_values_are_an_error(mode):
+    def sums(start):
+        return scan(pt.add, outputs_info={"initial": start, "taps": [-3, -1]}, n_steps=4)
+
+    function = pytensor.function([V], sums(V), mode)
+    close(function([1.0, 2, 3]), [4, 6, 9, 13])
+    with pytest.raises(ValueError, match="tap of -3, so its initial value needs 3 entries"):
+        function([1.0, 2])
+    with pytest.raises(ValueError, match="needs 3 entries"):
+        scan(pt.neg, outputs_info={"initial": pt.zeros(2), "taps": [-3]}, n_steps=4)

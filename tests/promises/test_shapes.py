@@ -81,12 +81,51 @@ def test_an_input_that_no_result_reads_still_gives_its_shape(mode):
     close(run(first, {x: [[1.0], [2.0]], y: np.zeros((1, 3))}, mode), [[4.0] * 3, [8.0] * 3])
 
 
+def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
+    w, ones = pt.dvector("w"), np.ones(2)
+    cases = [
+        (ss.fori_loop(0, 2, lambda i, s: s + pt.ones_like(w), 0), [2] * 3),
+        (ss.converge(lambda s: pt.full_like(w, 2), 0), [2] * 3),
+        (ss.cond(np.True_, lambda: 2, lambda: w), [2] * 3),
+        (ss.root(lambda r: r - 2 * pt.ones_like(w), 1.0), [2] * 3),
+        (ss.root(lambda r: r - pt.constant(2.0)[None, None], 1.0), [[2]]),
+        (ss.fold(lambda h, e: h + e * pt.ones_like(w), 0, ones), [2] * 3),
+        (ss.fold(lambda h, e: h + e * w.sum()[None], 0, ones), [6]),
+        (ss.accumulate(lambda h, e: h + pt.switch(np.True_, e, w), 0, ones), [[1, 2]] * 3),
+        (ss.associative_scan(lambda a, b: pt.second(w, a + b), ones), [[1, 2]] * 3),
+        (ss.associative_reduce(lambda a, b: a + b * w**0, 0, ones), [2] * 3),
+        (ss.fold(lambda h, e: ss.root(lambda r: pt.second(w, r - h - e), h), 0, ones), [2] * 3),
+    ]
+    outputs, expected = zip(*cases, strict=True)
+    for pair in zip(run(outputs, {w: np.ones(3)}, mode), expected, strict=True):
+        close(*pair)
+
+
+def test_the_gradient_counts_an_axis_that_only_a_shape_gives(mode):
+    x, w = pt.dvectors("x", "w")
+    total = ss.fold(lambda h, e: h + e * pt.ones_like(w), 0, x).sum()
+    close(run(pt.grad(total, x), {x: np.ones(2), w: np.ones(3)}, mode), [3, 3])
+
+
+def test_an_error_gives_the_shapes_that_the_user_passed():
+    rate, times = pt.dvector("rate"), pt.dmatrix("times")
+    y = ss.fold(lambda h, t: h * rate + t, 0, times.T, axis=1)
+    function = pytensor.function([rate, times], pt.grad(y.sum(), rate))
+    with pytest.raises(
+        ValueError, match=r"`times.*` has shape \(., .\); `rate` has shape \(3,\)\."
+    ):
+        function(np.ones(3), np.ones((5, 4)))
+
+
 @pytest.mark.parametrize("lengths", [(3, 4), (4, 3), (1, 5000), (5000, 1), (0, 2)], ids=str)
-def test_mismatched_shapes_raise_as_in_pytensor(mode, lengths, draw):
+def test_mismatched_shapes_raise_with_the_names_of_the_arguments(mode, lengths, draw):
     x, y = pt.dvectors("x", "y")
     function = pytensor.function([x, y], halvings(x, y), mode)
-    with pytest.raises(ValueError, match=r"(?i)shape|broadcast"):
+    with pytest.raises(ValueError, match=r"lengths that do not match: `.`.*; `.`") as raised:
         function(*map(draw, lengths))
+    if "Scan" not in ss.explain(function):
+        for name, length in zip("xy", lengths, strict=True):
+            assert f"`{name}` has shape ({length},)" in str(raised.value)
     close(function([8.0], [1.0]), [1])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.ops.axis import MISMATCH, AxisKernel
+from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.graph import captured
 from scalarscan.ops.recurrence import Role, reading
 from scalarscan.targets.cpu import llvm_ir
@@ -36,7 +36,6 @@ class CpuAxisKernel(CpuOp, AxisKernel):
     """Its rows are shared among the threads."""
 
     __props__ = (*AxisKernel.__props__, "threads")
-    mismatch = MISMATCH.format("")
 
     def program(self, node: Apply) -> Program:
         return _Emitter(node).program()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.np import arrayobj
 
+from scalarscan.ops.shapes import Origin, ShapeMismatch
 from scalarscan.targets.cpu import llvm_ir, tasks
 from scalarscan.targets.cpu.frame import Foreign, slot
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64
@@ -36,17 +37,35 @@ def keep_freed_outputs() -> None:
     np.empty(KEPT_BYTES, "uint8")
 
 
-def check_lengths(
+def broadcast_shape(
     context: Any,
     builder: ir.IRBuilder,
+    ndim: int,
     shapes: Sequence[Sequence[Value]],
-    patterns: Sequence[Sequence[bool]],
-    message: str,
-) -> None:
-    for lengths, shared in zip(zip(*shapes, strict=True), zip(*patterns, strict=True), strict=True):
-        for pair in pairwise(n for n, is_one in zip(lengths, shared, strict=True) if not is_one):
-            with builder.if_then(builder.icmp_signed("!=", *pair), likely=False):
-                context.call_conv.return_user_exc(builder, ValueError, (message,))
+    origins: Sequence[Origin],
+    rule: str,
+) -> list[Value]:
+    """The shape that inputs of these `shapes` broadcast to. If there is none, the call raises."""
+    running = [
+        [
+            shape[axis]
+            for shape, origin in zip(shapes, origins, strict=True)
+            if not origin.pattern[axis]
+        ]
+        for axis in range(ndim)
+    ]
+    if pairs := [pair for lengths in running for pair in pairwise(lengths)]:
+        differ = reduce(builder.or_, (builder.icmp_signed("!=", *pair) for pair in pairs))
+        with builder.if_then(differ, likely=False):
+            shown = [i for i, origin in enumerate(origins) if not all(origin.pattern)]
+            lengths = cgutils.pack_array(builder, [n for i in shown for n in shapes[i]])
+            context.call_conv.return_dynamic_user_exc(
+                builder,
+                ShapeMismatch,
+                (rule, tuple(origins[i] for i in shown), lengths),
+                [types.UniTuple(types.intp, len(shown) * ndim)],
+            )
+    return [lengths[0] if lengths else int64(1) for lengths in running]
 
 
 @dataclass

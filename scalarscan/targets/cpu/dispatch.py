@@ -14,28 +14,28 @@ from pytensor.link.numba.dispatch.basic import (
     numba_funcify_and_cache_key,
     numba_njit,
 )
-from pytensor.link.numba.dispatch.vectorize_codegen import compute_itershape
 
 from scalarscan._compat import Apply
 from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.shapes import Origin
 from scalarscan.targets.cache import digest
-from scalarscan.targets.cpu.call import Call, check_lengths, keep_freed_outputs
+from scalarscan.targets.cpu.call import Call, broadcast_shape, keep_freed_outputs
 from scalarscan.targets.cpu.frame import Foreign
-from scalarscan.targets.cpu.llvm_ir import Value, int64
+from scalarscan.targets.cpu.llvm_ir import Value
 from scalarscan.targets.cpu.native import link
 from scalarscan.targets.cpu.program import Program
 from scalarscan.targets.cpu.threads import runner
 
 
 def numba_function(
-    node: Apply, program: Program, threads: int, mismatch: str | None
+    node: Apply, program: Program, threads: int
 ) -> tuple[Callable[..., Any], str | None]:
     """The function that runs `program` on the inputs of `node`, and its key in Numba's cache."""
     keep_freed_outputs()
     team_symbol = runner() if threads > 1 else None
     symbol = link(program.source)
     foreign = [_lane_function(each) for each in program.foreign]
-    patterns = tuple(var.type.broadcastable for var in node.inputs)
+    origins, shape_rule = tuple(map(Origin.of, node.inputs)), node.op.shape_rule
     output_patterns = tuple(var.type.broadcastable for var in node.outputs)
     results = [
         types.Array(numba.from_dtype(np.dtype(var.dtype)), var.ndim, "C") for var in node.outputs
@@ -51,13 +51,7 @@ def numba_function(
                 for kind, value in zip(arrays, cgutils.unpack_tuple(builder, args[0]), strict=True)
             ]
             shapes = [cgutils.unpack_tuple(builder, array.shape) for array in inputs]
-            if mismatch:
-                check_lengths(context, builder, shapes, patterns, mismatch)
-            shape = (
-                compute_itershape(context, builder, shapes, patterns, None)
-                if inputs
-                else [int64(1)] * node.op.ndim
-            )
+            shape = broadcast_shape(context, builder, node.op.ndim, shapes, origins, shape_rule)
             outputs = call.run(
                 inputs, shape, results, output_patterns, [function for function, _ in foreign]
             )
@@ -72,8 +66,8 @@ def numba_function(
     if None in keys:
         return function, None
     code = symbol, team_symbol, threads, program.board_bytes, program.scratch_bytes
-    arrays = patterns, output_patterns, str(result)
-    return function, digest(code, arrays, program.messages, mismatch, keys, _own_source())
+    arrays = origins, output_patterns, str(result)
+    return function, digest(code, arrays, program.messages, shape_rule, keys, _own_source())
 
 
 @cache

@@ -22,9 +22,6 @@ class CpuOp(Kernel):
     where its type says so.
     """
 
-    #: The error for inputs that do not broadcast. With None it is that of `Elemwise`.
-    mismatch: str | None = None
-
     def __init__(self, *args: Any, threads: int = 1) -> None:
         super().__init__(*args)
         self.threads = threads
@@ -50,4 +47,4 @@ class CpuOp(Kernel):
 
 @register_funcify_and_cache_key(CpuOp)
 def numba_funcify_CpuOp(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Any, str | None]:
-    return numba_function(node, op.program(node), op.threads, op.mismatch)
+    return numba_function(node, op.program(node), op.threads)

@@ -7,6 +7,7 @@ from typing import Any
 
 from scalarscan._compat import Apply
 from scalarscan.ops.kernel import Kernel
+from scalarscan.ops.shapes import ShapeMismatch
 from scalarscan.targets.cuda.dispatch import device_function
 from scalarscan.targets.cuda.runtime import DeviceFunction
 
@@ -34,7 +35,16 @@ class CudaOp(Kernel):
 
 @device_function.register(CudaOp)
 def _device_function(op: CudaOp, node: Apply) -> DeviceFunction:
-    return _launcher(op, tuple(var.type for var in node.inputs))
+    launch = _launcher(op, tuple(var.type for var in node.inputs))
+
+    def run(*arrays: Any) -> list[Any]:
+        try:
+            return launch(*arrays)
+        except ShapeMismatch:
+            op.runtime_shape(node, arrays)  # This node knows the names of the inputs.
+            raise
+
+    return run
 
 
 @lru_cache(maxsize=256)
