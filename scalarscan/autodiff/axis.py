@@ -21,7 +21,7 @@ from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.block import Block
 from scalarscan.ops.capacity import check_derivative_order
-from scalarscan.ops.elemwise import integer_gradient
+from scalarscan.ops.elemwise import integer_gradient, is_step_function
 from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
 from scalarscan.ops.recurrence import Recurrence, Role, Summary
@@ -92,7 +92,12 @@ class AxisLoop(AxisKernel):
     ) -> list[Variable]:
         fresh = [var.type() for var in inputs]
         results = self.make_node(*fresh).outputs
-        moved = [i for i, var in enumerate(tangents) if not isinstance(var.type, DisconnectedType)]
+        moved = [
+            i
+            for i, (var, tangent) in enumerate(zip(inputs, tangents, strict=True))
+            if not isinstance(tangent.type, DisconnectedType)
+            and (is_float(var.dtype) or not is_step_function(var))
+        ]
         found = pushforward_through_pullback(
             results, [fresh[i] for i in moved], [tangents[i] for i in moved], "ignore"
         )

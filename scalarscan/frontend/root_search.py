@@ -219,7 +219,7 @@ class RootFinder:
 
     def _is_closed(self, search: _Search) -> Variable:
         """Within a loose tolerance it is closed once `f` is linear in it, and Newton stalls."""
-        size = pt.minimum(abs(search.first.x), abs(search.second.x))
+        size = pt.minimum(pt.minimum(abs(search.first.x), abs(search.second.x)), self._float.max)
         one, other = search.inward_steps
         is_linear = (one > 0) & (other > 0) & (4 * abs(one + other - search.width) <= search.width)
         is_linear &= abs(search.first.slope / search.second.slope - 1) <= 1e-3

@@ -62,11 +62,19 @@ class LoopElemwise(Elemwise):
         return str(self.scalar_op)
 
 
+def is_step_function(var: Variable) -> bool:
+    """Whether an integer or boolean has a zero gradient, which must not void that of the floats.
+
+    A predicate of floats has, and so has what passed through `zero_grad`.
+    """
+    return any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var])) or any(
+        isinstance(node.op, ZeroGrad) for node in toposort([var])
+    )
+
+
 def integer_gradient(op: Op, i: int, var: Variable) -> Variable:
     """The gradient of one of our loops in its integer or boolean input `i`."""
-    # A step function of floats, such as a predicate, must not void their gradient.
-    is_step = any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var]))
-    if is_step or any(isinstance(node.op, ZeroGrad) for node in toposort([var])):
+    if is_step_function(var):
         return var.zeros_like(dtype=config.floatX)
     remedy = "Cast it to a float outside the loop to differentiate with respect to it."
     return grad_undefined(op, i, var, f"It is {var.dtype}. {remedy}")

@@ -130,6 +130,10 @@ class _Arrays(MaskedArrays[Array]):
         function, dtype = _scalar_function(op, tuple(x.dtype.name for x in operands))
         return [jnp.asarray(function(*operands), jax.dtypes.canonicalize_dtype(dtype))]
 
+    def once(self, value: Array) -> Array:
+        # XLA would compute it again for each use, with fused multiply-adds in only some of them.
+        return jax.lax.optimization_barrier(value)
+
     def raise_if(self, failed: Array, value: Array, message: str) -> Array:
         def ask_host(flag: Array) -> Array:
             result = jax.ShapeDtypeStruct((), bool)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from scalarscan._compat import Apply, Constant, Graph, ps
+from scalarscan._compat import Apply, Constant, Graph, Variable, ps
 from scalarscan.ops.algebra import constant
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import walk
@@ -36,6 +36,10 @@ class MaskedArrays[T](ABC):
         The first member of the state stays a scalar; the rest grow to the shape of all operands.
         """
 
+    def once(self, value: T) -> T:
+        """`value`, with the same bits for every use. It is compared, and used elsewhere too."""
+        return value
+
     def call(self, op: ps.ScalarOp, *operands: T) -> T:
         return self.elementwise(op, *operands)[0]
 
@@ -43,7 +47,13 @@ class MaskedArrays[T](ABC):
         return self.literal(constant(value, dtype))
 
     def evaluate(self, graph: Graph, inputs: Sequence[T], mask: T | None = None) -> list[T]:
-        return walk(graph, inputs, lambda node, xs: self._visit(node, xs, mask), self.literal)
+        tested = _tested_floats(graph)
+
+        def visit(node: Apply, operands: list[T]) -> list[T]:
+            pairs = zip(node.outputs, self._visit(node, operands, mask), strict=True)
+            return [self.once(value) if var in tested else value for var, value in pairs]
+
+        return walk(graph, inputs, visit, self.literal)
 
     def _within(self, mask: T | None, condition: T) -> T:
         return condition if mask is None else self.call(ps.and_, mask, condition)
@@ -108,6 +118,16 @@ class MaskedArrays[T](ABC):
         start = [zero, self.call(ps.gt, n_steps, zero), *init]
         _, running, *final = self.repeat(n_steps, step, start, [n_steps, *closed_over], op.name)
         return [*final, self.call(ps.invert, running)] if op.is_while else final
+
+
+def _tested_floats(graph: Graph) -> set[Variable]:
+    return {
+        var
+        for node in graph.toposort()
+        if isinstance(node.op, ps.LogicalComparison)
+        for var in node.inputs
+        if is_float(var.dtype) and len(graph.clients[var]) > 1
+    }
 
 
 def _may_trap(op: ps.ScalarOp, dtype: str) -> bool:

@@ -108,7 +108,7 @@ HARD = [
     (lambda r: (r - 1) * pt.exp(-r), 5, (0, np.inf), 1e-15, 0, 1),
     (lambda r: pt.exp(-r), 1, (0, 1000), 1e-15, 0, np.nan),
     (lambda r: r * r, 0.5, (0, 1), 1e-15, 0, 0),
-    (lambda r: r**3, 0.5, (-1, 2), 1e-15, 0, 0),
+    (lambda r: r**3, 0.5, (-1, 2), 1e-15, 1e-100, 0),  # The cube underflows below 1e-108.
     (lambda r: pt.floor(r) - 1.5, 0.5, (-5, 9), 1e-15, 0, 2),
 ]
 HARD_WITHOUT_BRACKET = [
