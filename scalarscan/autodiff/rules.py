@@ -7,7 +7,7 @@ from pytensor.gradient import DisconnectedType
 from pytensor.graph.null_type import NullType
 from pytensor.graph.utils import MethodNotDefined
 
-from scalarscan._compat import Graph, Variable, ps
+from scalarscan._compat import Graph, Variable, ps, weak_python_numbers
 from scalarscan.autodiff.derivative import Undefined
 from scalarscan.ops.algebra import call, cast, constant, placeholder
 from scalarscan.ops.graph import freeze
@@ -26,6 +26,7 @@ def partial_graph(op: ps.ScalarOp, input_dtypes: Dtypes, output_dtypes: Dtypes, 
     return freeze([*inputs, *outputs], partials)
 
 
+@weak_python_numbers()
 def _partial(
     op: ps.ScalarOp, inputs: list[Variable], outputs: list[Variable], i: int, j: int
 ) -> Variable:

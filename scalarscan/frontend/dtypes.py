@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pytensor import config
 
-from scalarscan._compat import Apply, Constant, Variable, ps
+from scalarscan._compat import Apply, Constant, Variable, ps, resolve_dtypes
 from scalarscan.ops.algebra import call, cast, op_of
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.block import Block
@@ -119,7 +119,7 @@ def _typed_as_python_number(node: Apply, i: int, literal: Sequence[bool]) -> boo
         for var, is_literal in zip(node.inputs, literal, strict=True)
     )
     dtype = node.inputs[i].dtype
-    return dtype != "bool" and node.op.scalar_op.resolve_dtypes(dtypes)[0][i] == dtype
+    return dtype != "bool" and resolve_dtypes(node.op.scalar_op, dtypes)[0][i] == dtype
 
 
 def _resolve(
@@ -127,7 +127,7 @@ def _resolve(
 ) -> tuple[Dtypes, list[Kind]]:
     strong = [kind.dtype for kind in kinds if not kind.weak and kind.dtype != "bool"]
     if not strong and any(kind.weak for kind in kinds):
-        operands, results = op.resolve_dtypes(tuple(kind.dtype for kind in kinds))
+        operands, results = resolve_dtypes(op, tuple(kind.dtype for kind in kinds))
         return operands, [Kind.weak_like(dtype) for dtype in results]
 
     adapts = any(map(is_float, strong)) or "uint64" in strong  # With int64 that would give a float.
@@ -137,5 +137,5 @@ def _resolve(
         else kind.dtype
         for kind, is_number in zip(kinds, python, strict=True)
     )
-    operands, results = op.resolve_dtypes(dtypes)
+    operands, results = resolve_dtypes(op, dtypes)
     return operands, [Kind(dtype) for dtype in results]

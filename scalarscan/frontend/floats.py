@@ -51,10 +51,7 @@ class TracedFunction:
 
     def _trace(self, n_args: int) -> None:
         name = self._function.__name__.removeprefix("traced").strip("_")
-        with (
-            config.change_flags(floatX="float64", cast_policy="numpy+floatX"),
-            Trace(name) as trace,
-        ):
+        with config.change_flags(floatX="float64"), Trace(name) as trace:
             args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
             self._template = self._function(*args)
             outputs = trace.read(trace.tensors(flatten(self._template), name), name)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pytensor.tensor as pt
 
-from scalarscan._compat import Constant, Variable
+from scalarscan._compat import Constant, Variable, weak_python_numbers
 from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind, convert
 from scalarscan.frontend.escapes import noting_escapes
@@ -45,6 +45,7 @@ class Trace:
         self.history: History = outer.history.next_nested() if outer else History()
         self._start = now()
         self._token: Token[Trace | None]
+        self._numbers = weak_python_numbers()
         self._scalars: dict[Variable, Variable] = {}
         self._inputs: dict[Variable, Variable] = {}
         #: What to call the tensors that were given or read, in an error.
@@ -55,9 +56,11 @@ class Trace:
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
+        self._numbers.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._numbers.__exit__(None, None, None)
         _current.reset(self._token)
 
     def role(self, argument: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from scalarscan._compat import Apply, Constant, FrozenApply, Variable, ps
+from scalarscan._compat import Apply, Constant, FrozenApply, Variable, ps, resolve_dtypes
 from scalarscan.ops.primitives import (
     ARITHMETIC,
     COMPARISONS,
@@ -65,7 +65,7 @@ def cast(var: Variable, dtype: str) -> Variable:
 
 
 def apply(op: ps.ScalarOp, *inputs: Variable) -> list[Variable]:
-    _, dtypes = op.resolve_dtypes(tuple(var.dtype for var in inputs))
+    _, dtypes = resolve_dtypes(op, tuple(var.dtype for var in inputs))
     return build(op, inputs, tuple(dtypes))
 
 

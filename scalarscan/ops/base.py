@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from scalarscan._compat import Apply, Graph, HasMultipleInnerGraph, Variable, ps
+from scalarscan._compat import Apply, Graph, HasMultipleInnerGraph, ScalarOp, Variable, ps
 from scalarscan.ops.primitives import Dtypes, is_float, is_supported
 
 
-class BodyOp(ps.ScalarOp, HasMultipleInnerGraph):
+class BodyOp(ScalarOp, HasMultipleInnerGraph):
     """An immutable scalar Op defined by inner graphs, which rewrites replace before it runs."""
 
     def __init__(self, input_dtypes: Sequence[str], output_dtypes: Sequence[str], name: str):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from scalarscan._compat import Variable, ps
+from scalarscan._compat import ScalarOp, Variable, ps
 
 type Dtypes = tuple[str, ...]
 
 
-class Primitive(ps.ScalarOp):
+class Primitive(ScalarOp):
     """A scalar Op of ours without a body, whose result has the dtype of its last operand."""
 
     def resolve_dtypes(self, input_dtypes: Dtypes) -> tuple[Dtypes, Dtypes]:

@@ -144,6 +144,8 @@ def test_gradient_taken_inside_a_body(mode):
 
 
 class Opaque(ps.UnaryScalarOp):
+    output_types_preference = staticmethod(lambda x: [x])  # PyTensor 3.3 has no default.
+
     def impl(self, x):
         return x
 

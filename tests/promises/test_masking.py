@@ -87,6 +87,8 @@ def test_a_loop_in_an_untaken_arm_does_not_run_or_raise(mode):
 
 
 class PositiveOnly(ps.UnaryScalarOp):
+    output_types_preference = staticmethod(lambda x: [x])  # PyTensor 3.3 has no default.
+
     def impl(self, x):
         if x <= 0:
             raise ArithmeticError("not positive")

@@ -38,8 +38,7 @@ class Witness(ps.UnaryScalarOp):
 
     threads = set()  # noqa: RUF012
 
-    def resolve_dtypes(self, input_dtypes):
-        return input_dtypes, input_dtypes
+    output_types_preference = staticmethod(lambda x: [x])  # PyTensor 3.3 has no default.
 
     def impl(self, value):
         self.threads.add(threading.get_ident())
