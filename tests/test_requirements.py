@@ -15,7 +15,7 @@ def test_the_supported_pytensor_is_the_one_that_pip_installs():
     assert f"pytensor>={OLDEST},<{TOO_NEW}" in project["dependencies"]
 
 
-@pytest.mark.parametrize("version", ["2.38.2", "3.4.0", "3.10.0+2.g1234567"])
+@pytest.mark.parametrize("version", ["2.38.2", "3.3.7", "3.5.0rc1", "3.10.0+2.g1234567"])
 def test_another_pytensor_is_refused_before_its_internals_are_missed(version):
     script = f"""
 import pytensor.graph.basic

@@ -1,10 +1,12 @@
 """`enable` and `disable`. This is the only layer that changes anything of PyTensor's or PyMC's."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import Self
 
+from wrapt import register_post_import_hook
+
 from scalarscan.integration import scans, state, takeover
-from scalarscan.integration.imports import when_imported
 
 
 class _Enabled:
@@ -37,7 +39,7 @@ def enable() -> _Enabled:
     was_enabled, state.enabled = state.enabled, True
     takeover.install()
     scans.install()
-    when_imported("pymc", _extend_pymc)
+    register_post_import_hook(_extend_pymc, "pymc")
     return _Enabled(was_enabled)
 
 
@@ -48,5 +50,5 @@ def disable() -> None:
     scans.uninstall()
 
 
-def _extend_pymc() -> None:
+def _extend_pymc(pymc: ModuleType) -> None:
     import_module(f"{__name__}.pymc")  # Importing registers its methods, once.
