@@ -1,5 +1,6 @@
 """What pip installs works outside the checkout. These tests download the dependencies."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 import scalarscan as ss
 
@@ -17,7 +20,9 @@ pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parents[2]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 #: For each extra, a module that it must bring.
-BRINGS = {"pymc": "pymc", "jax": "jax", "cuda": "cupy", "dev": "hypothesis"}
+BRINGS = {"pymc": "pymc", "jax": "jax", "dev": "hypothesis"}
+#: These extras take gigabytes, so they are only resolved. Each is for one major version of CUDA.
+CUDA_EXTRAS = {"cuda": 13, "cuda12": 12}
 
 
 def call(*command, cwd):
@@ -37,6 +42,14 @@ class Environment:
 
     def install(self, *arguments):
         self.python("-m", "pip", "install", "--quiet", "--no-compile", *arguments)
+
+    def resolve(self, *requirements):
+        """The versions that pip would install, from the wheels' metadata alone."""
+        self.install("pip>=25.3")  # Older ones download the wheels even in a dry run.
+        options = ["--quiet", "--dry-run", "--use-feature=fast-deps", "--report=-"]
+        report = json.loads(self.python("-m", "pip", "install", *options, *requirements))
+        packages = [item["metadata"] for item in report["install"]]
+        return {canonicalize_name(p["name"]): Version(p["version"]) for p in packages}
 
     def check_demo(self):
         location = self.python("-c", "import scalarscan; print(scalarscan.__file__)")
@@ -85,12 +98,30 @@ def test_the_wheel_holds_the_whole_package_and_the_licence(source, wheel):
 def test_the_wheel_runs_and_then_each_extra_installs(wheel, environment):
     environment.install(wheel)
     environment.check_demo()
-    for extra in EXTRAS:
+    for extra in [name for name in EXTRAS if name not in CUDA_EXTRAS]:
         script = f"from importlib.util import find_spec; print(bool(find_spec({BRINGS[extra]!r})))"
         assert environment.python("-c", script).strip() == "False"
         environment.install(f"{wheel}[{extra}]")
         assert environment.python("-c", script).strip() == "True"
     assert "No broken requirements" in environment.python("-m", "pip", "check")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="CUDA has no wheels for macOS")
+@pytest.mark.parametrize(("extra", "major"), CUDA_EXTRAS.items())
+def test_a_cuda_extra_resolves_to_every_library_of_one_cuda(wheel, environment, extra, major):
+    resolved = environment.resolve(f"{wheel}[{extra}]")
+    assert {name for name in resolved if name.startswith("cupy")} == {f"cupy-cuda{major}x"}
+    assert "cuda-core" in resolved
+    assert resolved["cuda-bindings"].major == major
+    # NVRTC compiles every kernel, CuPy's own include the runtime's headers, and cuBLAS multiplies.
+    for library in ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cublas"):
+        majors = [version.major for name, version in resolved.items() if name.startswith(library)]
+        assert majors == [major]
+
+
+def test_it_resolves_beside_pymc_extras_and_pymc_marketing(wheel, environment):
+    resolved = environment.resolve(f"{wheel}[pymc]", "pymc-extras>=0.15", "pymc-marketing>=1.3")
+    assert {"scalarscan", "pymc", "pymc-extras", "pymc-marketing"} <= resolved.keys()
 
 
 def test_a_git_url_runs(source, environment):
