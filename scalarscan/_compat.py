@@ -9,8 +9,11 @@ and this module supplies them on 3.3.
 import scalarscan._requirements  # noqa: F401  Explains what would be an obscure ImportError below.
 
 # isort: split
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,6 +48,7 @@ __all__ = [
     "UpstreamLoop",
     "Variable",
     "ancestors",
+    "float64_numbers",
     "ps",
     "resolve_dtypes",
     "toposort",
@@ -54,6 +58,8 @@ __all__ = [
 #: The dtypes of an Op's operands, with `int` or `float` standing for a Python number.
 type GivenDtypes = Sequence[Any]
 type Signature = tuple[tuple[str, ...], tuple[str, ...]]
+
+_HAS_WEAK_NUMBERS = hasattr(ps.ScalarOp, "resolve_dtypes")
 
 
 def resolve_dtypes(op: ps.ScalarOp, given: GivenDtypes) -> Signature:
@@ -65,16 +71,17 @@ def resolve_dtypes(op: ps.ScalarOp, given: GivenDtypes) -> Signature:
 
 @contextmanager
 def weak_python_numbers() -> Iterator[None]:
-    """Type Python numbers in the graphs built meanwhile as PyTensor 3.4 does by default."""
-    originals = [(cls, name, vars(cls)[name]) for cls, name in _WEAK_METHODS]
-    with config.change_flags(cast_policy="numpy+floatX"):
-        try:
-            for (cls, name), method in _WEAK_METHODS.items():
-                setattr(cls, name, method)
-            yield
-        finally:
-            for cls, name, method in originals:
-                setattr(cls, name, method)
+    """Type Python numbers as PyTensor 3.4 does, in the graphs that this thread builds meanwhile."""
+    with nullcontext() if _HAS_WEAK_NUMBERS else _overriding():
+        yield
+
+
+@contextmanager
+def float64_numbers() -> Iterator[None]:
+    """Make Python numbers weak, and float64 on their own, whatever the user has configured."""
+    policy = {"cast_policy": "numpy+floatX"} if _HAS_WEAK_NUMBERS else {}
+    with config.change_flags(floatX="float64", **policy), weak_python_numbers():
+        yield
 
 
 # What follows serves PyTensor 3.3 alone.
@@ -151,14 +158,55 @@ class _ResolvingScalarOp(ps.ScalarOp):
         return list(map(ps.get_scalar_type, results))
 
 
-_WEAK_METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
+ScalarOp = ps.ScalarOp if _HAS_WEAK_NUMBERS else _ResolvingScalarOp
 
-if hasattr(ps.ScalarOp, "resolve_dtypes"):
-    ScalarOp = ps.ScalarOp
-else:
-    ScalarOp = _ResolvingScalarOp
-    _WEAK_METHODS = {
-        (ps.ScalarOp, "make_node"): _weak_scalar_node,
-        (Elemwise, "make_node"): _weak_elemwise_node,
-        (TensorSymbolicOp, "filter_inputs"): _weak_symbolic_inputs,
-    }
+_overrides_apply = ContextVar("scalarscan_overrides_apply", default=False)
+
+
+class _Override:
+    """An attribute of a class that is PyTensor's own, except within `_overriding`."""
+
+    def __init__(self, cls: type, name: str, replacement: Any) -> None:
+        self.cls, self.name = cls, name
+        self.original, self.replacement = vars(cls)[name], replacement
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        chosen = self.replacement if _overrides_apply.get() else self.original
+        return chosen.__get__(instance, owner)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        self.original.__set__(instance, value)
+
+
+@cache
+def _overrides() -> list[_Override]:
+    return [
+        _Override(type(config), "cast_policy", property(lambda config: "numpy+floatX")),
+        _Override(ps.ScalarOp, "make_node", _weak_scalar_node),
+        _Override(Elemwise, "make_node", _weak_elemwise_node),
+        _Override(TensorSymbolicOp, "filter_inputs", _weak_symbolic_inputs),
+    ]
+
+
+_lock = threading.Lock()
+_open_blocks = 0
+
+
+@contextmanager
+def _overriding() -> Iterator[None]:
+    """Apply the overrides in this thread. They leave the classes when no thread needs them."""
+    token = _overrides_apply.set(True)
+    _count_blocks(+1)
+    try:
+        yield
+    finally:
+        _count_blocks(-1)
+        _overrides_apply.reset(token)
+
+
+def _count_blocks(change: int) -> None:
+    global _open_blocks
+    with _lock:
+        _open_blocks += change
+        for each in _overrides():
+            setattr(each.cls, each.name, each if _open_blocks else each.original)

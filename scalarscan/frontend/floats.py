@@ -8,7 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
 
-from scalarscan._compat import Variable
+from scalarscan._compat import Variable, float64_numbers
 from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.trace import Trace
@@ -51,7 +51,7 @@ class TracedFunction:
 
     def _trace(self, n_args: int) -> None:
         name = self._function.__name__.removeprefix("traced").strip("_")
-        with config.change_flags(floatX="float64"), Trace(name) as trace:
+        with float64_numbers(), Trace(name) as trace:
             args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
             self._template = self._function(*args)
             outputs = trace.read(trace.tensors(flatten(self._template), name), name)

@@ -4,7 +4,7 @@ from functools import cache
 
 from pytensor import config
 
-from scalarscan._compat import Apply, Constant, Graph, Variable, ps, weak_python_numbers
+from scalarscan._compat import Apply, Constant, Graph, Variable, float64_numbers, ps
 from scalarscan.ops.algebra import call, placeholder
 from scalarscan.ops.graph import dtypes_of, freeze, inline, substitute, transform
 from scalarscan.ops.nesting import rebuild_nested
@@ -50,6 +50,6 @@ def _specialize(node: Apply, inputs: list[Variable]) -> list[Variable]:
 @cache
 def _template(define: Definition, dtypes: Dtypes) -> Graph | None:
     inputs = [placeholder(dtype) for dtype in dtypes]
-    with config.change_flags(floatX="float64", traceback__limit=0), weak_python_numbers():
+    with config.change_flags(traceback__limit=0), float64_numbers():
         output = define(*inputs)
     return None if output is None else freeze(inputs, [output])
