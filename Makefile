@@ -3,6 +3,17 @@
 PYTHON ?= python3 python python3.12 python3.13 python3.14
 BIN := .venv/bin
 
+# The oldest releases that pyproject.toml accepts have an environment of their own.
+OLDEST := pytensor==3.3.8 pymc==6.3.2
+OLDEST_BIN := .venv-oldest/bin
+
+# So has a Python for 64-bit Arm, which QEMU runs. The host's C compiler cannot build for it.
+ARM := $(CURDIR)/.venv-aarch64
+ARM_PYTHON := PYTHONPATH=$(ARM)/packages \
+  PYTENSOR_FLAGS=$$PYTENSOR_FLAGS,cxx=,base_compiledir=$(ARM)/cache \
+  $(ARM)/qemu/bin/qemu-execve-aarch64 -cpu neoverse-n1 \
+  -L $(ARM)/python/aarch64-conda-linux-gnu/sysroot $(ARM)/python/bin/python
+
 PYTEST := $(BIN)/python -m pytest -n auto
 
 # What each configuration of test-portability runs. For all of it: make test-generic TESTS=tests
@@ -22,8 +33,8 @@ MACHINE_CODE := tests/targets/test_operations.py tests/targets/test_maths.py \
 PORTABILITY := $(if $(filter x86_64,$(shell uname -m)),test-avx2) test-generic test-no-fastmath \
   test-float32 test-debugmode
 
-.PHONY: demo test test-portability $(PORTABILITY) test-workers test-packaging test-differential \
-  lint bench bench-gpu clean
+.PHONY: demo test test-portability $(PORTABILITY) test-oldest test-aarch64 test-workers \
+  test-packaging test-differential lint bench bench-gpu clean
 
 demo: .venv/.base
 	$(BIN)/python -m scalarscan
@@ -50,6 +61,13 @@ test-float32: .venv/.dev
 test-debugmode: .venv/.dev
 	$(PYTEST) --target=debug -k debug $(or $(TESTS),$(SEMANTICS))
 
+test-oldest: .venv-oldest/.installed
+	$(OLDEST_BIN)/python -m pytest -n auto $(or $(TESTS),$(UPSTREAM))
+
+test-aarch64: .venv-aarch64/.installed
+	$(ARM_PYTHON) -c 'from scalarscan.targets.cpu.machine import host; print(host())'
+	$(ARM_PYTHON) -m pytest --target=cpu $(or $(TESTS),$(MACHINE_CODE))
+
 test-workers: .venv/.dev
 	$(PYTEST) --dist=loadfile -m workers tests/workers
 
@@ -73,13 +91,13 @@ bench-gpu: .venv/.gpu
 	$(BIN)/python -m benchmarks --gpu
 
 clean:
-	rm -rf .venv build *.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis \
-	  .import_linter_cache
+	rm -rf .venv .venv-oldest .venv-aarch64 build *.egg-info .mypy_cache .pytest_cache \
+	  .ruff_cache .hypothesis .import_linter_cache
 
-$(BIN)/pip:
+$(BIN)/pip $(OLDEST_BIN)/pip: %/bin/pip:
 	@for python in $(PYTHON); do \
 	  if $$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
-	    echo "Creating .venv with $$python"; exec $$python -m venv .venv; \
+	    echo "Creating $* with $$python"; exec $$python -m venv $*; \
 	  fi; \
 	done; \
 	echo "scalarscan needs Python 3.12 or later, and none of these is: $(PYTHON)." >&2; \
@@ -96,4 +114,27 @@ $(BIN)/pip:
 
 .venv/.gpu: .venv/.dev
 	$(BIN)/pip install --quiet --editable '.[cuda]'
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml | $(OLDEST_BIN)/pip
+	$(OLDEST_BIN)/pip install --quiet --editable '.[dev]' $(OLDEST)
+	touch $@
+
+.venv-aarch64/.python:
+	@test "$$(uname -sm)" = "Linux x86_64" || { \
+	  echo "test-aarch64 emulates Arm on x86-64 Linux. On Arm itself, run make test." >&2; exit 1; }
+	@command -v micromamba >/dev/null || { \
+	  echo "test-aarch64 gets QEMU and an Arm Python with micromamba. Put that on PATH." >&2; exit 1; }
+	rm -rf $(ARM)
+	micromamba create --quiet --yes --channel conda-forge --prefix $(ARM)/qemu qemu-execve-aarch64
+	micromamba create --quiet --yes --channel conda-forge --prefix $(ARM)/python \
+	  --platform linux-aarch64 python=3.12 sysroot_linux-aarch64 libstdcxx
+	touch $@
+
+# The tests import the checkout, so only the dependencies of the installed copy are kept.
+.venv-aarch64/.installed: pyproject.toml .venv-aarch64/.python | $(BIN)/pip
+	rm -rf $(ARM)/packages
+	$(BIN)/pip install --quiet --target $(ARM)/packages --python-version 3.12 --only-binary :all: \
+	  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 . hypothesis mpmath pytest
+	rm -r $(ARM)/packages/scalarscan*
 	touch $@
