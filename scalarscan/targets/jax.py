@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from pytensor.link.jax.dispatch import jax_funcify
 
@@ -116,10 +117,22 @@ def _scalar_function(op: ps.ScalarOp, dtypes: tuple[str, ...]) -> tuple[Any, str
     return jax_funcify(op, node=output.owner), output.dtype
 
 
-def _check(message: str, failed: np.ndarray) -> np.ndarray:
-    if np.any(failed):
-        raise RuntimeError(message)
-    return failed
+@custom_vmap
+def _any_in_batch(flags: Array) -> Array:
+    """Whether any flag is set, in any member of an enclosing `jax.vmap` too.
+
+    With a batched predicate, `lax.cond` would run both of its branches.
+    """
+    return jnp.any(flags)
+
+
+@_any_in_batch.def_vmap
+def _over_the_batch(size: int, batched: Sequence[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_in_batch(flags), False
+
+
+def _raise(message: str) -> None:
+    raise RuntimeError(message)
 
 
 class _Arrays(MaskedArrays[Array]):
@@ -135,17 +148,11 @@ class _Arrays(MaskedArrays[Array]):
         return jax.lax.optimization_barrier(value)
 
     def raise_if(self, failed: Array, value: Array, message: str) -> Array:
-        def ask_host(flag: Array) -> Array:
-            result = jax.ShapeDtypeStruct((), bool)
-            return jax.pure_callback(
-                partial(_check, message), result, flag, vmap_method="expand_dims"
-            )
-
-        some = jnp.any(failed)
-        # The value must depend on the callback, or XLA removes it.
-        return jnp.where(jax.lax.cond(some, ask_host, lambda flag: flag, some), 0, value).astype(
-            value.dtype
-        )
+        # An exception is a side effect, which `pure_callback` must not have. `io_callback` may, but
+        # JAX refuses it in a batched `while_loop`, such as that of vectorised chains.
+        report = partial(jax.debug.callback, partial(_raise, message))
+        jax.lax.cond(_any_in_batch(failed), report, lambda: None)
+        return jnp.where(failed, np.nan, value) if is_float(value.dtype.name) else value
 
     def repeat(
         self, limits: Array, step: Step[Array], init: list[Array], reads: list[Array], name: str

@@ -55,3 +55,76 @@ def test_grad_in_a_seed_that_is_zero():
     x, w = pt.dvectors("x", "w")
     slope = pt.grad((w * ss.fori_loop(0, 2, lambda i, s: s * x, 1.0)).sum(), x)
     close(jax.grad(as_jax([w, x], slope.sum()))(np.array([0.0, 1.0]), np.full(2, 3.0)), [6, 6])
+
+
+def halvings(x, on_max_steps="raise", max_steps=5):
+    """`x` halved until it is below 1, and the number of steps. From 32 on, five are too few."""
+    return ss.while_loop(
+        lambda s: s[0] >= 1,
+        lambda s: (s[0] / 2, s[1] + 1),
+        (x, 0),
+        max_steps=max_steps,
+        on_max_steps=on_max_steps,
+    )
+
+
+def countdown(x):
+    """The same for a state with no float, which raises by default."""
+    n = x.astype("int64")
+    return ss.while_loop(lambda s: s[0] > 0, lambda s: (s[0] // 2, s[1] + 1), (n, 0), max_steps=5)
+
+
+def in_a_batched_loop(function):
+    def repeated(x):
+        def step(s):
+            return s[0] + 1, function(x)
+
+        return jax.lax.while_loop(lambda s: s[0] < x[0], step, (0, 0.0))[1]
+
+    return lambda x: jax.vmap(repeated)(np.stack([np.ones(1), x]))[1]
+
+
+#: Each is 3 / 4 at 12, with the slope 1 / 16, and runs out of steps at 100.
+MAY_RAISE = {
+    "plain": lambda x: halvings(x)[0],
+    "integers": lambda x: x / 2.0 ** countdown(x)[1],
+    "nested": lambda x: ss.fori_loop(0, 2, lambda i, s: halvings(s)[0], x),
+    "beside an untaken arm": lambda x: ss.cond(
+        x > 0, lambda: halvings(x)[0], lambda: halvings(x + 99)[0]
+    ),
+    "along an axis": lambda x: ss.fold(lambda s, e: s + halvings(e)[0], 0.0, x),
+}
+
+
+@pytest.mark.parametrize("name", MAY_RAISE)
+def test_running_out_of_steps_raises_under_every_transformation(name):
+    x = pt.dvector("x")
+    function = as_jax([x], MAY_RAISE[name](x).sum())
+    for transformed, expected in [
+        (function, 3 / 4),
+        (jax.jit(jax.grad(function)), [1 / 16]),
+        (lambda x: jax.vmap(function)(np.stack([np.ones(1), x])), [1 / 2, 3 / 4]),
+        (in_a_batched_loop(function), 3 / 4),
+    ]:
+        with pytest.raises(RuntimeError, match=r"while_loop of .* max_steps"):
+            np.asarray(transformed(np.array([100.0])))
+        close(transformed(np.array([12.0])), expected)
+
+
+def test_floats_are_nan_even_if_jax_drops_the_callback(monkeypatch):
+    monkeypatch.setattr(jax.debug, "callback", lambda function: None)
+    x, values = pt.dvector("x"), np.array([12.0, 100.0])
+    function = as_jax([x], halvings(x)[0])
+    close(function(values), [3 / 4, np.nan])
+    close(jax.jvp(function, [values], [np.ones(2)])[1], [1 / 16, np.nan])
+
+
+def test_only_a_loop_that_cannot_raise_is_exported():
+    x, values = pt.dvector("x"), np.array([12.0, 100.0])
+
+    def exported(on_max_steps):
+        return jax.export.export(jax.jit(as_jax([x], halvings(x, on_max_steps)[0])))(values)
+
+    close(exported("nan").call(values), [3 / 4, np.nan])
+    with pytest.raises(NotImplementedError, match="host_callbacks"):
+        exported("raise")
