@@ -9,6 +9,7 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.vm import VMLinker
 
 from scalarscan.targets.cpu.linker import ThreadedLinker
+from scalarscan.targets.cuda import requirements
 
 
 def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
@@ -20,7 +21,7 @@ def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
         "cpu": SIMD kernels inside PyTensor's Numba function, as in the default mode.
 
         "cuda": CUDA kernels. NumPy arrays in give NumPy arrays out; device arrays in give CuPy
-        arrays out, with no copy to the host. It needs the `cuda` extra and a GPU.
+        arrays out, with no copy to the host. It needs a GPU, and the extra `cuda` or `cuda12`.
 
         "scan": each loop is a `Scan` over whole tensors that keeps only its last state, and NumPy
         runs the graph. It is slow, but compiles nothing and can be inspected with `dprint`.
@@ -37,9 +38,9 @@ def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
         case "scan":
             return Mode(VMLinker(use_cloop=False, c_thunks=False), _unfused())
         case "cuda":
-            from scalarscan.targets.cuda.linker import CudaLinker, require_gpu
+            from scalarscan.targets.cuda.linker import CudaLinker
 
-            require_gpu()
+            requirements.require_gpu()
             return Mode(CudaLinker(), _unfused())
     raise ValueError(
         f"Unknown target {target!r}. Choose 'cpu', 'cuda' or 'scan'; for JAX pass mode='JAX' to "

@@ -6,18 +6,21 @@ Its arrays hold NumPy's and, like CuPy's, refuse to mix with them. Kernels run t
 
 import ctypes
 import sys
+import threading
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 
-from scalarscan.targets.cuda import base, linker, runtime
+from scalarscan.targets.cuda import base, requirements, runtime
 
 #: ("to device" or "to host", number of elements)
 copies = []
 #: No real device has this number, so caches that are keyed by device keep the two apart.
 DEVICE = -1
+#: Kernels run one at a time, as on one stream. A library's block index is a global variable.
+_STREAM = threading.Lock()
 
 
 def _unwrap(value):
@@ -99,11 +102,12 @@ def _launch(function, blocks, _y, _z, _threads, _ty, _tz, _shared, _stream, para
 
     library, entry, n_parameters = function
     addresses = (ctypes.c_void_p * n_parameters).from_address(parameters)
-    library.set_grid(blocks)
-    for block in range(blocks):
-        library.set_block(block)
-        library[entry](*map(ctypes.c_int64.from_address, addresses))
-    library.set_grid(BLOCKS)
+    with _STREAM:
+        library.set_grid(blocks)
+        for block in range(blocks):
+            library.set_block(block)
+            library[entry](*map(ctypes.c_int64.from_address, addresses))
+        library.set_grid(BLOCKS)
 
 
 def _module(source, device_id):
@@ -126,6 +130,7 @@ for _name in (
     setattr(cupy, _name, _on_device(getattr(np, _name)))
 cupy.cuda = SimpleNamespace(
     Device=lambda: SimpleNamespace(use=lambda: None),
+    cublas=SimpleNamespace(),
     driver=SimpleNamespace(launchKernel=_launch),
     get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
     runtime=SimpleNamespace(getDevice=lambda: DEVICE),
@@ -136,7 +141,7 @@ cupy.cuda = SimpleNamespace(
 def installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
-        patch.setattr(linker, "require_gpu", lambda: None)
+        patch.setattr(requirements, "require_gpu", lambda: None)
         patch.setattr(runtime, "_module", _module)
         base._launcher.cache_clear()
         try:

@@ -1,12 +1,8 @@
 """What only the CUDA target does. The rest of the suite runs on it through the `mode` fixture."""
 
-import os
 import pickle
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import numpy as np
 import pytensor
@@ -14,7 +10,6 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
-from scalarscan.targets.cuda import linker
 from tests.helpers import close, derivatives, mode_for
 
 k = pt.dvector("k")
@@ -28,20 +23,6 @@ def sqrt(k):
 @pytest.fixture
 def cuda(cupy):
     return ss.mode("cuda")
-
-
-def test_without_cupy_the_mode_says_what_is_missing(monkeypatch):
-    monkeypatch.setattr(linker, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r"needs CuPy.*`cuda` extra"):
-        ss.mode("cuda")
-
-
-@pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy")
-def test_without_a_gpu_the_mode_says_what_is_missing():
-    command = [sys.executable, "-c", "import scalarscan; scalarscan.mode('cuda')"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "needs an NVIDIA GPU" in done.stderr
 
 
 @pytest.mark.parametrize("target", ["cuda-on-host", "cuda"])

@@ -25,6 +25,7 @@ from scalarscan._compat import Apply, Variable
 from scalarscan.ops.primitives import is_supported
 from scalarscan.targets.cuda import indexing, reductions
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
+from scalarscan.targets.cuda.requirements import require_cublas
 from scalarscan.targets.cuda.runtime import DeviceFunction
 
 #: Builds, from an Op, its node and the CuPy module, a function that returns one array or a list.
@@ -207,6 +208,8 @@ def _cumulative(op: extra_ops.CumOp, node: Apply, cupy: Any) -> Callable[..., An
 @_implements(Dot)
 @_implements(Blockwise, only_if=lambda node: isinstance(node.op.core_op, Dot))
 def _matmul(op: Dot | Blockwise, node: Apply, cupy: Any) -> Callable[..., Any]:
+    require_cublas()
+
     def matmul(a: Any, b: Any) -> Any:
         if isinstance(op, Blockwise):
             op._check_runtime_broadcast(node, (a, b))

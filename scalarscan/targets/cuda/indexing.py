@@ -76,8 +76,8 @@ def scatter(node: Apply) -> Callable[..., Any]:
 
     def sort(x: Any, indices: Sequence[Any]) -> _Runs:
         key = x.shape, cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
-        if key in latest:
-            return latest[key]
+        if known := latest.get(key):
+            return known
         positions = take(cupy.arange(x.size).reshape(x.shape), *indices)
         order = cupy.argsort(positions.ravel(), kind="stable")
         targets = positions.ravel()[order]

@@ -1,38 +1,19 @@
 """Run a graph on the GPU, with arrays left there for as long as possible."""
 
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.link.basic import JITLinker
 from pytensor.tensor.type import TensorType
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.targets.cuda import kernel as _kernel  # noqa: F401  Registers it and its rewrite.
+from scalarscan.targets.cuda import requirements
 from scalarscan.targets.cuda.arguments import ArgumentType, borrow
 from scalarscan.targets.cuda.schedule import write_function
-
-
-def require_gpu() -> None:
-    """Raise, saying what is missing, unless kernels can be compiled and launched."""
-    for module, package in (("cupy", "CuPy"), ("cuda", "cuda-core"), ("cuda.core", "cuda-core")):
-        if find_spec(module) is None:
-            raise ImportError(
-                f"ss.mode('cuda') needs {package}, which is not installed. Install scalarscan with "
-                "its `cuda` extra, or use ss.mode('cpu')."
-            )
-    import cupy
-
-    try:
-        reason = None if cupy.cuda.runtime.getDeviceCount() else "no device is visible"
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        reason = str(error)
-    if reason:
-        raise RuntimeError(
-            f"ss.mode('cuda') needs an NVIDIA GPU and its driver, but CUDA says: {reason}. Check "
-            "`nvidia-smi` and CUDA_VISIBLE_DEVICES, or use ss.mode('cpu')."
-        )
+from scalarscan.targets.cuda.threads import HOST_STATE, ArgumentContainer, ThreadCell
 
 
 class CudaLinker(JITLinker):
@@ -50,7 +31,7 @@ class CudaLinker(JITLinker):
     incompatible_rewrites = ("cxx_only", "inplace", "BlasOpt", "local_careduce_fusion")
 
     def fgraph_convert(self, fgraph: FunctionGraph, **kwargs: Any) -> Callable[..., Any]:
-        return write_function(fgraph, kwargs["storage_map"])
+        return write_function(fgraph, _arguments(fgraph), kwargs["storage_map"])
 
     def jit_compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
@@ -69,38 +50,61 @@ class CudaLinker(JITLinker):
         """PyTensor's own thunk costs more, and rebuilds exceptions in a way that CuPy's refuse."""
         import cupy
 
-        run = self.fgraph_convert(self.fgraph, storage_map=storage_map)
-        cells = [storage_map[var] for var in self.fgraph.inputs if isinstance(var.type, TensorType)]
-        device_array = cupy.ndarray
+        fgraph, device_array = self.fgraph, cupy.ndarray
+        run = self.fgraph_convert(fgraph, storage_map=storage_map)
+        cells = {var: ThreadCell(storage_map[var]) for var in _arguments(fgraph)}
+        takers = [cell.take for cell in cells.values()]
+        tensors = [i for i, var in enumerate(cells) if isinstance(var.type, TensorType)]
+        updates = fgraph.update_mapping or {}
+        targets = [storage_map[fgraph.inputs[updates[j]]] for j in sorted(updates)]
 
-        def with_borrowed_arrays() -> list[Any]:
+        def with_borrowed_arrays(values: list[Any]) -> list[Any]:
             found = [
-                (cell, borrowed)
-                for cell in cells
-                if type(cell[0]) is not device_array and (borrowed := borrow(cell[0]))
+                (i, borrowed)
+                for i in tensors
+                if type(values[i]) is not device_array and (borrowed := borrow(values[i]))
             ]
             try:
-                for cell, borrowed in found:
-                    cell[0] = borrowed.array
-                return run(any(type(cell[0]) is device_array for cell in cells))
+                for i, borrowed in found:
+                    values[i] = borrowed.array
+                return run(any(type(values[i]) is device_array for i in tensors), *values)
             finally:
                 for _, borrowed in found:
                     borrowed.hand_back()
 
-        def thunk() -> list[Any]:
-            any_on_device = False
-            for cell in cells:
-                if type(cell[0]) is device_array:
+        def call() -> list[Any]:
+            values, any_on_device = [take() for take in takers], False
+            for i in tensors:
+                if type(values[i]) is device_array:
                     any_on_device = True
-                elif type(cell[0]) is not np.ndarray:
-                    return with_borrowed_arrays()
-            return run(any_on_device)
+                elif type(values[i]) is not np.ndarray:
+                    return with_borrowed_arrays(values)
+            return run(any_on_device, *values)
 
+        def call_and_update() -> list[Any]:
+            with HOST_STATE:
+                outputs = call()
+                for target in reversed(targets):
+                    target[0] = outputs.pop()
+            return outputs
+
+        thunk: Any = call_and_update if targets else call
+        # PyTensor would store the updates too late, when another thread may have read the old ones.
+        thunk.need_update_inputs = False
+        thunk.cells = cells
         return [thunk], list(order[-1:]), run
 
     def make_all(self, *args: Any, **kwargs: Any) -> Any:
-        function, inputs, *rest = super().make_all(*args, **kwargs)
-        for container in inputs:
-            if isinstance(container.type, TensorType):
-                container.type = ArgumentType(container.type.dtype, container.type.shape)
-        return function, inputs, *rest
+        requirements.require_gpu()  # A pickle may be loaded on another machine.
+        thunk, inputs, *rest = super().make_all(*args, **kwargs)
+        for i, var in enumerate(self.fgraph.inputs):
+            if var in thunk.cells:
+                inputs[i] = ArgumentContainer.around(var, thunk.cells[var])
+            if isinstance(var.type, TensorType):
+                inputs[i].type = ArgumentType(var.type.dtype, var.type.shape)
+        return thunk, inputs, *rest
+
+
+def _arguments(fgraph: FunctionGraph) -> list[Variable]:
+    """The inputs that a caller can pass."""
+    return [var for var in fgraph.inputs if not isinstance(var, SharedVariable)]

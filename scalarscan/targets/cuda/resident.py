@@ -6,6 +6,7 @@ written: no one has asked for the array since, holds it, or has compiled an in-p
 """
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +51,7 @@ class SharedCopy:
         container.__class__ = _WatchedContainer
         self._container = weakref.proxy(container)
         self._current_device = cupy.cuda.runtime.getDevice
+        self._lock = threading.RLock()
         self.forget()
 
     @classmethod
@@ -59,29 +61,34 @@ class SharedCopy:
         return _copies[var.container]
 
     def forget(self) -> None:
-        self._original: Callable[[], Any] = lambda: None
-        self._copy: Any = None
+        self._keep(None, lambda: None)
+
+    def _keep(self, copy: Any, original: Callable[[], Any]) -> None:
+        with self._lock:
+            self._copy, self._original = copy, original
 
     def fetch(self) -> Any:
         import cupy
 
-        container = self._container
-        is_private = _is_private(container.storage) and not hasattr(container, "updated_in_place")
-        array, copy = container.storage[0], self._copy
-        if not is_private:
-            self.forget()
-            return cupy.asarray(array)
-        if self._original() is not array or copy.data.device_id != self._current_device():
-            self.forget()
-            self._copy, self._original = _upload(array), weakref.ref(array)
-        return self._copy
+        with self._lock:
+            container = self._container
+            cell = container.storage
+            if not _is_private(cell) or hasattr(container, "updated_in_place"):
+                self.forget()
+                return cupy.asarray(cell[0])
+            is_current = self._original() is cell[0]
+            if not is_current or self._copy.data.device_id != self._current_device():
+                self.forget()
+                array = cell[0]
+                self._keep(_upload(array), weakref.ref(array))
+            return self._copy
 
     def update(self, value: Any) -> np.ndarray:
         """The host array to store for the new `value`, which is on the device and stays there."""
         copy = value.copy()  # It may be a view of a result or an argument, which callers can edit.
         array = np.empty(copy.shape, copy.dtype)
         copy.get(out=array)
-        self._copy, self._original = copy, weakref.ref(array)
+        self._keep(copy, weakref.ref(array))
         return array
 
 

@@ -1,6 +1,6 @@
 """Write a graph as one Python function: its nodes in order, and the transfers between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -14,13 +14,16 @@ from scalarscan.targets.cuda.arrays import ANYWHERE
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.placement import Step, place
 from scalarscan.targets.cuda.resident import SharedCopy, resident_constant
+from scalarscan.targets.cuda.threads import HOST_STATE
 
 type Storage = dict[Variable, list[Any]]
 
 
-def write_function(fgraph: FunctionGraph, storage: Storage) -> Callable[[bool], list[Any]]:
-    """``function(leave_on_device)``, which gives the outputs for the inputs in `storage`."""
-    script, steps = _Script(storage), place(fgraph)
+def write_function(
+    fgraph: FunctionGraph, arguments: Sequence[Variable], storage: Storage
+) -> Callable[..., list[Any]]:
+    """``function(leave_on_device, *arguments)``, which finds the other inputs in `storage`."""
+    script, steps = _Script(arguments, storage), place(fgraph)
     last_reader = {var: step for step in steps for var in (*step.node.outputs, *step.node.inputs)}
     for step in steps:
         script.run(step)
@@ -39,10 +42,11 @@ def write_function(fgraph: FunctionGraph, storage: Storage) -> Callable[[bool], 
 class _Script:
     """The statements so far, and the name of each value in each place that it has been in."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, arguments: Sequence[Variable], storage: Storage) -> None:
         import cupy
 
         self.storage = storage
+        self.parameters = {var: f"a{i}" for i, var in enumerate(arguments)}
         self.lines: list[str] = []
         self.names: dict[Variable, dict[Place, str]] = {}
         self.scope = {"device_array": cupy.ndarray, "upload": cupy.asarray}
@@ -73,8 +77,11 @@ class _Script:
             return f"{self.bind(copy.fetch)}()"
         if isinstance(var, Constant):
             return self.bind(var.data)
-        # A name for a shared variable's array would count as a holder of it, so it gets none.
-        x = self.value(var, Place.EITHER) if var.owner else f"{self.bind(self.storage[var])}[0]"
+        if var.owner:
+            x = self.value(var, Place.EITHER)
+        else:
+            # A name for a shared variable's array would count as a holder of it, so it gets none.
+            x = self.parameters.get(var) or f"{self.bind(self.storage[var])}[0]"
         if wanted is Place.HOST:
             return f"{x}.get() if type({x}) is device_array else {x}"
         if wanted is Place.DEVICE:
@@ -117,9 +124,10 @@ class _Script:
             return f"{self.bind(copy.update)}({self.value(var, Place.DEVICE)})"
         return self.value(var, Place.HOST)
 
-    def finish(self, results: list[str]) -> Callable[[bool], list[Any]]:
+    def finish(self, results: list[str]) -> Callable[..., list[Any]]:
+        head = f"def run({', '.join(['leave', *self.parameters.values()])}):"
         body = "\n    ".join([*self.lines, f"return [{', '.join(results)}]"])
-        exec(compile(f"def run(leave):\n    {body}", "<ss.mode('cuda')>", "exec"), self.scope)
+        exec(compile(f"{head}\n    {body}", "<ss.mode('cuda')>", "exec"), self.scope)
         return self.scope.pop("run")
 
 
@@ -137,13 +145,14 @@ def _host_function(node: Apply) -> Callable[..., list[Any]]:
     inputs, outputs = ([storage[var] for var in part] for part in (node.inputs, node.outputs))
 
     def run(*values: Any) -> list[Any]:
-        for cell, value in zip(inputs, values, strict=True):
-            cell[0] = value
-        try:
-            thunk()
-            return [cell[0] for cell in outputs]
-        finally:
-            for cell in storage.values():
-                cell[0] = None
+        with HOST_STATE:
+            for cell, value in zip(inputs, values, strict=True):
+                cell[0] = value
+            try:
+                thunk()
+                return [cell[0] for cell in outputs]
+            finally:
+                for cell in storage.values():
+                    cell[0] = None
 
     return run
