@@ -2,6 +2,10 @@
 
 A run of elements is summarised by its maximum and by the denominator ``sum(exp(x - maximum))``.
 The denominator is held less one, so that `log1p` keeps the terms that are tiny beside the largest.
+
+An element is dominant if it holds more than half of its row's weight. Its distance from the maximum
+is then the constant zero. Differentiating that distance as a difference would add and subtract 1,
+and lose a derivative that is as small as the other weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,13 +30,13 @@ from scalarscan.ops.recurrence import Role
 def softmax(x: Any, *, axis: int = -1) -> Variable:
     """``exp(x) / sum(exp(x))`` along `axis`, without overflow."""
     x, top, rest = _normalizer("softmax", x, axis)
-    return _as_written("softmax", lambda: pt.exp(x - top) * (1 / (1 + rest)))
+    return _as_written("softmax", lambda: pt.exp(_distance(x, top, rest)) * (1 / (1 + rest)))
 
 
 def log_softmax(x: Any, *, axis: int = -1) -> Variable:
     """``x - logsumexp(x)`` along `axis`."""
     x, top, rest = _normalizer("log_softmax", x, axis)
-    return _as_written("log_softmax", lambda: (x - top) - pt.log1p(rest))
+    return _as_written("log_softmax", lambda: _distance(x, top, rest) - pt.log1p(rest))
 
 
 def logsumexp(x: Any, *, axis: int = -1) -> Variable:
@@ -43,24 +47,32 @@ def logsumexp(x: Any, *, axis: int = -1) -> Variable:
 
 def logcumsumexp(x: Any, *, axis: int = -1) -> Variable:
     """``log(cumsum(exp(x)))`` along `axis`, without overflow."""
-    _, top, rest = _summaries("logcumsumexp", x, axis, Role.STEP, AxisLoop)
-    return top + pt.log1p(rest)
+    x = _as_float("logcumsumexp", x, axis)
+    # Some targets scan one element after another, and rounding errors would add up in float32.
+    top, rest = _summaries("logcumsumexp", x, axis, "float64", Role.STEP, AxisLoop)
+    return (top + pt.log1p(rest)).astype(x.dtype)
 
 
-def _normalizer(name: str, x: Any, axis: int) -> tuple[Variable, Variable, Variable]:
-    x, top, rest = _summaries(name, x, axis, Role.ROW, _Normalizer)
-    return x, disconnected_grad(top), rest
+def _normalizer(name: str, x: Any, axis: int) -> list[Variable]:
+    x = _as_float(name, x, axis)
+    return [x, *_summaries(name, x, axis, x.dtype, Role.ROW, _AnchoredNormalizer)]
 
 
-def _summaries(name: str, x: Any, axis: int, role: Role, op: type[AxisLoop]) -> list[Variable]:
+def _as_float(name: str, x: Any, axis: int) -> Variable:
     with Trace(name) as trace:
         x = checked_input(trace, x, axis)
-    x = x.astype(float_dtype(x))
-    number = np.dtype(x.dtype).type
+    return x.astype(float_dtype(x))
+
+
+def _summaries(
+    name: str, x: Variable, axis: int, dtype: str, role: Role, op: type[AxisLoop]
+) -> list[Variable]:
+    """The maximum, and the denominator less one, in `dtype`."""
+    number = np.dtype(dtype).type
     with Trace(name) as trace:
         rows = Rows(trace, (x, number(0)), axis)
         nothing = number(-np.inf), number(-1)
-        return [x, *combine_from(nothing, _merged, rows, role, commutes=True, op=op)]
+        return combine_from(nothing, _merged, rows, role, commutes=True, op=op)
 
 
 def _merged(
@@ -77,6 +89,17 @@ def _weight(x: Variable, top: Variable) -> Variable:
     return pt.exp(pt.switch(pt.eq(x, top) & pt.isinf(top), 0, x - top))
 
 
+def _is_dominant(x: Variable, top: Variable, rest: Variable) -> Variable:
+    """A row has at most one such element, since a tie adds 1 to `rest`."""
+    return pt.eq(x, top) & (rest < 1)
+
+
+def _distance(x: Variable, top: Variable, rest: Variable) -> Variable:
+    """``x - top``. The test is compiled only into derivatives, as both arms have one value."""
+    distance = x - top
+    return pt.switch(_is_dominant(x, top, rest), disconnected_grad(distance), distance)
+
+
 def _as_written(name: str, function: Callable[[], Variable]) -> Variable:
     """The elementwise `function` as one Op, which PyTensor's algebra does not rearrange."""
     with Trace(name) as trace:
@@ -84,12 +107,30 @@ def _as_written(name: str, function: Callable[[], Variable]) -> Variable:
         return trace.finish(trace.read([result]), [trace.kind(result)])[0]
 
 
-class _Normalizer(AxisLoop):
+class _AnchoredNormalizer(AxisLoop):
     """The reduction, with a closed-form gradient that needs no saved states.
 
-    The functions above give the same for any shift in place of the maximum. So the maximum counts
-    as a constant, at every order.
+    The functions above give the same for any shift in place of the maximum. So the maximum moves
+    with a dominant element, and in a row that has none it counts as a constant, at every order.
     """
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
+    ) -> list[Variable]:
+        x, (top, rest) = inputs[0], outputs[:2]
+        of_top, of_rest = (
+            var.zeros_like() if isinstance(seed.type, DisconnectedType) else seed.astype(x.dtype)
+            for var, seed in zip((top, rest), grads, strict=False)
+        )
+        [of_dominant] = elemwise(chain, of_rest, -rest)
+        term = pt.switch(
+            _is_dominant(x, top, rest), of_top + of_dominant, _weighted(of_rest, x, top)
+        )
+        return [term, *(var.zeros_like() for var in inputs[1:])]
+
+
+class _Normalizer(AxisLoop):
+    """The reduction as older pickles hold it. Their graphs always take the maximum as constant."""
 
     def pullback(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
@@ -97,6 +138,9 @@ class _Normalizer(AxisLoop):
         x, top, seed = inputs[0], disconnected_grad(outputs[0]), grads[1]
         terms = [var.zeros_like() for var in inputs]
         if not isinstance(seed.type, DisconnectedType):
-            weight = _as_written("weight", lambda: _weight(x, top))
-            [terms[0]] = elemwise(chain, seed.astype(x.dtype), weight)
+            terms[0] = _weighted(seed.astype(x.dtype), x, top)
         return terms
+
+
+def _weighted(seed: Variable, x: Variable, top: Variable) -> Variable:
+    return elemwise(chain, seed, _as_written("weight", lambda: _weight(x, top)))[0]

@@ -6,7 +6,7 @@ from scalarscan._compat import Apply, Variable, ancestors, toposort
 from scalarscan.ops.cost import op_cost
 from scalarscan.ops.graph import captured, dependents, known_with
 from scalarscan.ops.kernel import is_uniform
-from scalarscan.ops.recurrence import Role
+from scalarscan.ops.recurrence import Role, Summary
 from scalarscan.targets.legalize import legalize
 from scalarscan.targets.maths import Definitions
 
@@ -50,12 +50,19 @@ class Stages:
         self.prepared = [x for x in _frontier([*core, *reused], stateful) if x in moving]
         self.carried = [x for x in reused if x in stateful]
         self.settled = [x for x in _frontier(second_pass, moving) if x in stateful]
+        #: Whether summaries alone can do the work, since no result reads a state before the last.
+        self.is_reduction = bool(summary) and not self.carried
 
 
 def _frontier(expressions: Sequence[Variable], inner: Collection[Variable]) -> list[Variable]:
     """The variables outside `inner` from which the rest of `expressions` is computed."""
     outer = {var for var in ancestors(expressions) if var not in inner}
     return [var for var in captured(expressions, outer) if var in outer]
+
+
+def drifts(summary: Summary) -> bool:
+    """Whether a long row's rounding errors would show if its steps were combined one by one."""
+    return any(var.dtype == "float32" for var in summary.lifted)
 
 
 def cost_of(expressions: Sequence[Variable], known: Collection[Variable] = ()) -> int:

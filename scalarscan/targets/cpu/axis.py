@@ -15,6 +15,7 @@ from scalarscan.ops.recurrence import Role, reading
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.axis_blocks import Block, View
 from scalarscan.targets.cpu.axis_groups import Grouping
+from scalarscan.targets.cpu.axis_reduce import Reduction, summary_columns
 from scalarscan.targets.cpu.axis_steps import Steps, lanes_across_rows
 from scalarscan.targets.cpu.columns import Column, Operand
 from scalarscan.targets.cpu.group import Group
@@ -88,7 +89,7 @@ class _Emitter:
 
         per_row = self._computed(stages.per_row, shared, one_step)
         state = [self.scratch.column(var.dtype) for var in loop.state]
-        runs = [self.scratch.column(var.dtype) for var in loop.summary.lifted]
+        runs = summary_columns(self.scratch, stages)
         self._compute(loop.init, state, shared | per_row, one_step)
         stepping = [*loop.update, *stages.emitted.values(), *stages.second_pass.values()]
         stepping += [*loop.summary.lifted, *loop.summary.combined, *loop.summary.applied]
@@ -127,7 +128,7 @@ class _Emitter:
         return llvm_ir.repeat(builder, is_long, [int64(0), *totals], one_block)[1:]
 
     def _steps(
-        self, block: Block, values: Values, state: list[Column], runs: list[Column]
+        self, block: Block, values: Values, state: list[Column], runs: list[list[Column]]
     ) -> list[Value]:
         stages = self.stages
         emitted = list(stages.emitted.values())
@@ -139,7 +140,10 @@ class _Emitter:
         end = self.builder.add(block.first_step, block.steps)
         is_last = self.builder.icmp_signed("==", end, self.length)
         within_rows = self.builder.icmp_signed("==", self.group_size, int64(1))
-        Steps(self.frame, stages, values, state, runs, carried).run(block, is_last, within_rows)
+        if stages.is_reduction:
+            Reduction(self.frame, stages, values, state, runs).run(block, is_last, within_rows)
+        else:
+            Steps(self.frame, stages, values, state, carried).run(block, is_last, within_rows)
         return self._write(stages.emitted, values | carried, block, columns)
 
     def _input(self, var: Variable) -> View:

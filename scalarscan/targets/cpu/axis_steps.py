@@ -1,7 +1,7 @@
 """Advance the state over one block, whose prepared values are in columns."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 from scalarscan._compat import Variable
 from scalarscan.ops.graph import captured, dtypes_of
@@ -12,21 +12,18 @@ from scalarscan.targets.cpu.columns import CACHE_LINE, Column, Operand
 from scalarscan.targets.cpu.frame import Frame
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import INT32, Value, int64
-from scalarscan.targets.cpu.machine import TILE, element_bits, host
+from scalarscan.targets.cpu.machine import element_bits, host
 from scalarscan.targets.cpu.shuffles import collect, deal, shuffle
 from scalarscan.targets.cpu.tiles import EVERY_LANE
 from scalarscan.targets.stages import Stages
 
-#: Registers for each value. Independent rows, or pairs of a row, hide the latency of a step.
+#: Registers for each value. Independent rows hide the latency of a step.
 REGISTERS_ACROSS_ROWS = 2
-REGISTERS_IN_PAIRS = 1
-REGISTERS_IN_ANY_ORDER = 4
 #: More steps make the scan across lanes rarer, but ask for memory in longer bursts.
 SCAN_STEPS_PER_LANE = 4
-#: Rounding errors grow with the steps that a lane summarises one after another.
-MAX_UNSETTLED_STEPS = 16 * TILE
 #: How far ahead of a load its memory is asked for.
 PREFETCH_BYTES = 4096
+FIRST_ROW = int64(0)
 
 type Bindings = dict[Variable, Value]
 
@@ -40,10 +37,7 @@ def lanes_across_rows(stages: Stages) -> int:
 
 
 class Steps:
-    """Reads `values`, updates the `state` of each row in place, and fills the `carried` columns.
-
-    `runs` are columns in which a reduction keeps summaries, from one block to the next too.
-    """
+    """Reads `values`, updates the `state` of each row in place, and fills `carried` columns."""
 
     def __init__(
         self,
@@ -51,40 +45,30 @@ class Steps:
         stages: Stages,
         values: Mapping[Variable, Operand],
         state: Sequence[Column],
-        runs: Sequence[Column],
         carried: Mapping[Variable, Column],
     ) -> None:
         self.frame, self.builder = frame, frame.builder
         self.stages, self.loop, self.summary = stages, stages.loop, stages.loop.summary
-        self.values, self.state, self.runs, self.carried = values, state, runs, carried
+        self.values, self.state, self.carried = values, state, carried
         self.scalars = Group(frame, 1, 64)
 
     def run(self, block: Block, is_last: Value, within_rows: Value) -> None:
-        """Unless all rows run `within_rows`, a lone one runs in order, to round as the others."""
-        builder, taken = self.builder, int64(0)
+        """Unless all rows run `within_rows`, a lone one runs as the others do, to round alike."""
+        builder = self.builder
         with builder.if_else(builder.icmp_signed("==", block.rows, int64(1))) as (one, several):
             with one:
-                if self.summary:
-                    [taken] = llvm_ir.choose(
-                        builder,
-                        within_rows,
-                        lambda: [self._reassociate(block, is_last)],
-                        lambda: [int64(0)],
-                    )
-                rest = Block(taken, builder.sub(block.steps, taken), int64(1))
-                self._in_order(self.scalars, rest, int64(0), EVERY_LANE)
+                self._one_row(block, is_last, within_rows)
             with several:
-                self._across_rows(block)
+                self._across_rows(block, is_last)
 
-    def _reassociate(self, block: Block, is_last: Value) -> Value:
-        """Take the first steps of the only row, or all of them, and return how many."""
-        if self.carried:
-            return self._scan_row(block.steps)
-        if self.summary.commutes:
-            self._reduce_row_in_any_order(block, is_last)
-        else:
-            self._reduce_row(block.steps)
-        return block.steps
+    def _one_row(self, block: Block, is_last: Value, within_rows: Value) -> None:
+        builder, taken = self.builder, int64(0)
+        if self.summary:
+            [taken] = llvm_ir.choose(
+                builder, within_rows, lambda: [self._scan_row(block.steps)], lambda: [int64(0)]
+            )
+        rest = Block(taken, builder.sub(block.steps, taken), int64(1))
+        self._in_order(self.scalars, rest, int64(0), EVERY_LANE)
 
     def _lanes(self, registers: int) -> Group:
         bits = _lane_bits(self.stages)
@@ -126,14 +110,21 @@ class Steps:
         return results if lanes is self.scalars else list(map(lanes.spread, results))
 
     def _combine(
-        self, lanes: Group, earlier: Sequence[Value], later: Sequence[Value], mask: Value
+        self,
+        lanes: Group,
+        earlier: Sequence[Value],
+        later: Sequence[Value],
+        mask: Value,
+        row: Value = FIRST_ROW,
     ) -> list[Value]:
         bound = _bind(self.summary.earlier, earlier) | _bind(self.summary.later, later)
-        return self._evaluate(lanes, self.summary.combined, int64(0), mask, bound)
+        return self._evaluate(lanes, self.summary.combined, row, mask, bound)
 
-    def _apply(self, lanes: Group, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
+    def _apply(
+        self, lanes: Group, state: Sequence[Value], run: Sequence[Value], row: Value, mask: Value
+    ) -> list[Value]:
         bound = _bind(self.loop.state, state) | _bind(self.summary.later, run)
-        return self._evaluate(lanes, self.summary.applied, int64(0), EVERY_LANE, bound)
+        return self._evaluate(lanes, self.summary.applied, row, mask, bound)
 
     def _in_order(self, lanes: Group, block: Block, row: Value, mask: Value) -> None:
         """Take the steps of `block`, counted within the columns, for the rows from `row` on."""
@@ -149,7 +140,7 @@ class Steps:
         start = [self._load(lanes, column, row) for column in self.state]
         self._store(lanes, self.state, row, llvm_ir.for_range(builder, block.steps, step, start))
 
-    def _across_rows(self, block: Block) -> None:
+    def _across_rows(self, block: Block, is_last: Value) -> None:
         builder, lanes = self.builder, self._lanes(REGISTERS_ACROSS_ROWS)
         # Several groups take one step each in turn, which goes through memory in order. So the
         # spare lanes of a step, which overlap the first rows of the next, are overwritten.
@@ -196,7 +187,7 @@ class Steps:
                 earlier = [shifted(x, x, distance) for x in runs]
                 longer = self._combine(lanes, earlier, runs, reached)
                 runs = [lanes.select(reached, *pair) for pair in zip(longer, runs, strict=True)]
-            after = self._apply(lanes, state, runs)
+            after = self._apply(lanes, state, runs, FIRST_ROW, EVERY_LANE)
 
             current, carried = [shifted(*pair, 1) for pair in zip(after, state, strict=True)], []
             for element in elements:
@@ -211,91 +202,12 @@ class Steps:
                     column.store(lanes, start, values)
             return [shuffle(builder, values, values, [width - 1] * width) for values in after]
 
-        def whole_groups(state: list[Value]) -> list[Value]:
-            start = list(map(lanes.spread, state))
-            final = llvm_ir.for_range(builder, whole, one_group, start, n_steps * width)
-            return [_first_lane(lanes, *pair) for pair in zip(final, loop.state, strict=True)]
-
         whole = builder.and_(steps, int64(-n_steps * width))
-        self._with_state(whole_groups)
+        start = [lanes.spread(self._load(self.scalars, x, FIRST_ROW)) for x in self.state]
+        final = llvm_ir.for_range(builder, whole, one_group, start, n_steps * width)
+        final = [_first_lane(lanes, *pair) for pair in zip(final, loop.state, strict=True)]
+        self._store(self.scalars, self.state, FIRST_ROW, final)
         return whole
-
-    def _reduce_row(self, steps: Value) -> None:
-        """Combine neighbours pairwise, which keeps their order."""
-        self._settle(self._halve(steps, self._lifted))
-
-    def _reduce_row_in_any_order(self, block: Block, is_last: Value) -> None:
-        """Each lane keeps a summary of its own from block to block, in the `runs` columns."""
-        builder, lanes = self.builder, self._lanes(REGISTERS_IN_ANY_ORDER)
-        width, earlier = (
-            int64(lanes.width),
-            builder.urem(block.first_step, int64(MAX_UNSETTLED_STEPS)),
-        )
-        is_fresh = builder.icmp_signed("==", earlier, int64(0))
-        skipped = builder.select(is_fresh, width, int64(0))
-
-        def one_group(offset: Value, *runs: Value) -> list[Value]:
-            index = builder.add(offset, skipped)
-            return self._combine(lanes, runs, self._lifted(lanes, index), EVERY_LANE)
-
-        def last_group(runs: list[Value], index: Value) -> list[Value]:
-            mask = lanes.first(builder.sub(block.steps, index))
-            longer = self._combine(lanes, runs, self._lifted(lanes, index), mask)
-            return [lanes.select(mask, *pair) for pair in zip(longer, runs, strict=True)]
-
-        starts = (partial(read, lanes, int64(0)) for read in (self._lifted, self._stored_runs))
-        whole = llvm_ir.maximum(builder, builder.and_(block.steps, builder.neg(width)), skipped)
-        runs = llvm_ir.choose(builder, is_fresh, *starts)
-        runs = llvm_ir.for_range(builder, builder.sub(whole, skipped), one_group, runs, lanes.width)
-        has_rest = builder.icmp_signed("<", whole, block.steps)
-        runs = llvm_ir.choose(builder, has_rest, partial(last_group, runs, whole), lambda: runs)
-        self._store(lanes, self.runs, int64(0), runs)
-
-        taken = builder.add(earlier, block.steps)
-        is_full = builder.icmp_signed("==", taken, int64(MAX_UNSETTLED_STEPS))
-        with builder.if_then(builder.or_(is_last, is_full)):
-            self._settle(llvm_ir.minimum(builder, taken, width))
-
-    def _lifted(self, lanes: Group, index: Value) -> list[Value]:
-        return self._evaluate(lanes, self.summary.lifted, index, EVERY_LANE, {})
-
-    def _stored_runs(self, lanes: Group, index: Value) -> list[Value]:
-        return [self._load(lanes, column, index) for column in self.runs]
-
-    def _halve(self, count: Value, read: Callable[[Group, Value], list[Value]]) -> Value:
-        """Store the combination of each pair of `count` summaries, and return how many are left."""
-        builder, lanes = self.builder, self._lanes(REGISTERS_IN_PAIRS)
-        pairs = builder.lshr(count, int64(1))
-        unpaired = read(self.scalars, builder.sub(count, int64(1)))
-
-        def one_group(index: Value) -> None:
-            low = builder.shl(index, int64(1))
-            halves = read(lanes, low), read(lanes, builder.add(low, int64(lanes.width)))
-            dealt = [deal(builder, pair) for pair in zip(*halves, strict=True)]
-            earlier, later = zip(*dealt, strict=True)
-            mask = lanes.first(builder.sub(pairs, index))
-            self._store(lanes, self.runs, index, self._combine(lanes, earlier, later, mask))
-
-        llvm_ir.for_range(builder, pairs, one_group, stride=lanes.width)
-        self._store(self.scalars, self.runs, pairs, unpaired)
-        return builder.sub(count, pairs)
-
-    def _settle(self, count: Value) -> None:
-        """Combine `count` stored summaries, and apply the result to the state."""
-
-        def next_level(carried: list[Value]) -> tuple[list[Value], Value]:
-            left = self._halve(carried[0], self._stored_runs)
-            return [left], self.builder.icmp_signed(">", left, int64(1))
-
-        several = self.builder.icmp_signed(">", count, int64(1))
-        llvm_ir.repeat(self.builder, several, [count], next_level)
-        run = self._stored_runs(self.scalars, int64(0))
-        self._with_state(lambda state: self._apply(self.scalars, state, run))
-
-    def _with_state(self, advance: Callable[[list[Value]], list[Value]]) -> None:
-        """Replace the state of the only row."""
-        state = [self._load(self.scalars, column, int64(0)) for column in self.state]
-        self._store(self.scalars, self.state, int64(0), advance(state))
 
 
 def _prefetch(lanes: Group, column: Column, index: Value) -> None:
