@@ -2,17 +2,12 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import cache
 
-import hypothesis
 import numpy as np
-from hypothesis import HealthCheck, Phase
-from hypothesis import strategies as st
 
-from tests.differential.writer import DTYPES, FLOATS, Writer
+from tests.differential.writer.expressions import FLOATS
 
-LAYOUTS = ("C", "F", "strided", "reversed")
-#: Lengths on both sides of a group of lanes, a block of threads and a tile.
-LONG = (17, 67, 130, 300, 2100)
 #: A long dimension repeats this many elements in a random order, which spares the reference work.
 DISTINCT = 7
 
@@ -21,11 +16,17 @@ DISTINCT = 7
 class Input:
     name: str
     dtype: str
-    #: Each entry is the case's own or 1. Leading ones may be left out, except in a row.
+    #: Each entry is the case's own or 1. Leading ones may be left out.
     shape: tuple[int, ...]
     layout: str
     #: Whether it also has the axis that axis loops run along.
     is_row: bool = False
+    #: "value"; "small" for integers with no extremes; "shape" if it holds one value throughout;
+    #: or "cached" if the program gets a function that makes a tensor of it at the first call.
+    role: str = "value"
+
+    def argument(self, tensor):
+        return cache(lambda: tensor + 0.25) if self.role == "cached" else tensor
 
 
 @dataclass(frozen=True)
@@ -45,30 +46,67 @@ class Case:
     length: int
     #: The derivatives to check, each as the positions of the inputs that it is taken in.
     derivatives: tuple[tuple[int, ...], ...]
+    #: The integer inputs in which the gradient should be upstream's.
+    in_integers: tuple[int, ...]
+    kind: str
+    #: Whether the program should be refused.
+    is_faulty: bool
+    #: The constructs and options that the program has, for the summary of a run.
+    features: frozenset[str]
 
     def __str__(self):
         inputs = "".join(f"# {each}\n" for each in self.inputs)
         return (
             f"{inputs}# shape={self.shape}, axis={self.axis}, length={self.length}, "
-            f"derivatives={self.derivatives}\n{self.source}"
+            f"derivatives={self.derivatives}, in_integers={self.in_integers}, "
+            f"is_faulty={self.is_faulty}\n{self.source}"
         )
 
-    def program(self, ss, pt, along):
-        namespace = {"ss": ss, "pt": pt, "np": np, "along": along}
+    def program(self, meanings):
+        """The function, given what `ss`, `pt` and `scan` mean. It takes `arguments`."""
+        namespace = {
+            "np": np,
+            "along": lambda f, *rows: f(*rows),
+            "known": lambda search, *answer, **terms: search(),
+            **meanings,
+        }
         exec(self.source, namespace)
         return namespace["program"]
+
+    def arguments(self, tensors):
+        return [each.argument(x) for each, x in zip(self.inputs, tensors, strict=True)]
+
+    @property
+    def own_axis(self):
+        """The position of the axis in a row, even one that leaves out leading dimensions."""
+        return self.axis and self.axis - len(self.shape) - 1
+
+    def shape_of(self, each):
+        """The shape of an input as the program gets it."""
+        at = self.own_axis % (len(each.shape) + 1)
+        return (*each.shape[:at], *[self.length] * each.is_row, *each.shape[at:])
+
+    def as_given(self, array, each):
+        """An array from `sample`, in the shape of its input."""
+        return np.moveaxis(array, -1, self.axis).reshape(self.shape_of(each))
+
+    def axis_last(self, array, is_row):
+        """An input or a result, with its dimensions as `sample` has them."""
+        array = np.moveaxis(array, self.own_axis, -1) if is_row else array[..., None]
+        return array.reshape((1,) * (len(self.shape) + 1 - array.ndim) + array.shape)
 
     def random(self, purpose):
         return np.random.default_rng(zlib.crc32(f"{self.source}{purpose}".encode()))
 
     def sample(self, purpose, draw):
-        """For each input, ``draw(rng, dtype, shape)``, with the axis last: of length 1 if none."""
+        """For each input, ``draw(rng, input, shape)``, with the axis last: of length 1 if none."""
         rng, arrays = self.random(purpose), []
         orders = [self.random(n).integers(DISTINCT, size=n) for n in self.shape]
         for each in self.inputs:
             shape = (1,) * (len(self.shape) - len(each.shape)) + each.shape
-            distinct = [min(n, DISTINCT) for n in shape]
-            array = draw(rng, each.dtype, (*distinct, self.length if each.is_row else 1))
+            distinct = (*(min(n, DISTINCT) for n in shape), self.length if each.is_row else 1)
+            array = draw(rng, each, (1,) if each.role == "shape" else distinct)
+            array = np.broadcast_to(array, distinct)
             for dimension, n in enumerate(shape):
                 if n > DISTINCT:
                     array = array.take(orders[dimension], dimension)
@@ -79,10 +117,11 @@ class Case:
         return self.sample("values", _values)
 
     def directions(self):
-        return self.sample("directions", lambda rng, dtype, shape: rng.choice([-1, 1, 2], shape))
+        return self.sample("directions", lambda rng, each, shape: rng.choice([-1, 1, 2], shape))
 
 
-def _values(rng, dtype, shape):
+def _values(rng, each, shape):
+    dtype = each.dtype
     if dtype in FLOATS:
         return rng.uniform(-2, 2, shape).astype(dtype)
     if dtype == "bool":
@@ -90,89 +129,4 @@ def _values(rng, dtype, shape):
     limits = np.iinfo(dtype)
     small = rng.integers(max(limits.min, -4), 9, shape, dtype)
     extreme = rng.choice(np.array([limits.min, limits.max, limits.max // 3], dtype), shape)
-    return np.where(rng.random(shape) < 0.1, extreme, small)
-
-
-@st.composite
-def cases(draw, along_axis):
-    writer = Writer(draw)
-    choose, between = writer.choose, writer.between
-    shape = [between(2, 4) for _ in range(choose(1, 1, 2, 2, 3, 0))]
-    length = choose(3, 1, 2, 5, 9, 33, 70, 300, 1100) if along_axis else 1
-    is_long = length > 9
-    if is_long:
-        shape = shape[: 1 if length < 300 else choose(0, 1)]
-    if shape and length < 300 and choose(False, True):
-        shape = shape[:2]
-        shape[between(0, len(shape) - 1)] = choose(*LONG[: 3 if along_axis else None])
-    axis = between(0, len(shape))
-
-    def new_input(dtype, *, is_row=False, is_full=False):
-        own = [n if is_full or choose(True, True, False) else 1 for n in shape]
-        if not (is_row or is_full):
-            own = own[choose(0, 0, between(0, len(own))) :]
-        name = writer.name("r" if is_row else "x")
-        return Input(name, dtype, tuple(own), choose(*LAYOUTS), is_row)
-
-    inputs = [new_input("float64", is_full=True), new_input("int32")]
-    inputs += [new_input(choose(*DTYPES)) for _ in range(between(0, 3))]
-    writer.scope = {each.name: each.dtype for each in inputs}
-    if along_axis:
-        inputs += [new_input(d, is_row=True) for d in ("float64", "int64", choose(*DTYPES))]
-    rows = {each.name: each.dtype for each in inputs if each.is_row}
-
-    for _ in range(choose(1, 1, 2)):
-        if along_axis:
-            rows |= writer.axis_loop(rows, axis - choose(0, len(shape) + 1), is_long)
-        else:
-            writer.construct()
-    # The newest result, and some of the others: the rest is there to be pruned.
-    given = {each.name for each in inputs}
-    made = [name for name in (*writer.scope, *rows) if name not in given]
-    results = {name: (writer.scope | rows)[name] for name in made[:-1] if choose(False, True, True)}
-    results[made[-1]] = (writer.scope | rows)[made[-1]]
-    outputs = [Output(dtype, name in rows) for name, dtype in results.items()]
-    returned = list(results)
-    if choose(False, True):  # Work that can join the last kernel.
-        returned.append(writer.expression("float64"))
-        outputs.append(Output("float64"))
-
-    floats = [i for i, each in enumerate(inputs) if each.dtype in FLOATS]
-    derivatives = []
-    if any(output.dtype in FLOATS for output in outputs):
-        first, second = choose(*floats[::-1]), choose(*floats)
-        derivatives = choose([], [(first,)], *[[(first,), (second,)]] * 2, [(first, second)])
-    header = f"def program({', '.join(each.name for each in inputs)}):"
-    source = "\n".join([header, *writer.lines, f"    return [{', '.join(returned)}]\n"])
-    derivatives = tuple(dict.fromkeys(derivatives))
-    return Case(source, tuple(inputs), tuple(outputs), tuple(shape), axis, length, derivatives)
-
-
-def examine(seed, number, test, *, shrink=False):
-    """Call `test` with the simplest case and with the one that `seed` and `number` name.
-
-    One search for each case keeps them unrelated, and lets any of them be drawn by itself. Every
-    third has loops along an axis.
-    """
-
-    @hypothesis.seed(f"{seed}/{number}")
-    @hypothesis.settings(
-        max_examples=2,
-        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @hypothesis.given(cases(along_axis=number % 3 == 2))
-    def search(case):
-        test(case)
-
-    search()
-
-
-def draw_case(seed, number):
-    drawn = []
-    examine(seed, number, drawn.append)
-    return drawn[-1]
+    return np.where((rng.random(shape) < 0.1) & (each.role == "value"), extreme, small)

@@ -1,118 +1,131 @@
-"""Build a case's graph, run it on a target, and compare with the expectation."""
+"""Run a case on a target, and compare with the expectation and with upstream."""
 
-import warnings
+from functools import lru_cache
 
 import numpy as np
-import pytensor
-import pytensor.tensor as pt
 from pytensor.link.numba.linker import NumbaLinker
 
-import scalarscan as ss
-from tests.differential.writer import FLOATS
+from tests.differential.graph import Graph, settings
+from tests.differential.upstream import Upstream
 from tests.dirty_memory import FILLS, new_memory_filled_with
+
+#: Every target of a case is compared with one run of upstream.
+upstream_of = lru_cache(maxsize=16)(Upstream)
 
 
 def check(expectation, mode):
     case = expectation.case
-    with pytensor.config.change_flags(floatX="float64"):
-        feed, outputs, gradients = _build(expectation)
-        _compare_dtypes(outputs, case.outputs)
-        before = [array.copy() for array in feed.values()]
-        # An element that is undefined may overflow on its way.
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            function = pytensor.function(
-                list(feed), outputs + gradients, mode, on_unused_input="ignore"
-            )
-            results = [np.asarray(result) for result in function(*feed.values())]
-            if isinstance(function.maker.linker, NumbaLinker):
-                _repeat_on_dirty_memory(function, feed.values(), results)
-    for array, copy in zip(feed.values(), before, strict=True):
-        np.testing.assert_array_equal(array, copy, "An input was overwritten.")
+    if case.is_faulty:
+        return _check_refusal(expectation, mode)
+    upstream = upstream_of(expectation) if case.kind == "scan" else None
+    with settings(enable=bool(upstream)):
+        graph = Graph(expectation)
+        outputs = graph.outputs
+        _compare_each("dtype", outputs, case.outputs)
+        _compare_each("ndim", outputs, expectation.shapes)
+        gradients = dict(zip(case.derivatives, graph.derivatives(case.derivatives), strict=True))
+        wanted = [i for i in case.in_integers if (i,) in upstream.gradients]
+        gradients |= {(i,): var for i, var in graph.gradients_in_integers(wanted).items()}
+        results = _run(graph, [*outputs, *gradients.values()], mode)
+    values = results[: len(outputs)]
+    gradients = dict(zip(gradients, results[len(outputs) :], strict=True))
     # Not of the gradients: under JAX, PyTensor's own sum of float32 gives float64.
-    _compare_dtypes(results[: len(outputs)], outputs)
+    _compare_each("dtype", values, outputs)
+    _compare_each("shape", values, expectation.shapes)
 
-    for j, (output, expected) in enumerate(zip(case.outputs, expectation.outputs, strict=True)):
-        got = np.broadcast_to(_axis_last(case, results[j], output.is_row), expected.value.shape)
-        _compare(f"Output {j}", got, expected.value, expected.tolerance, expectation.is_defined)
-    for positions, got, expected in zip(
-        case.derivatives, results[len(outputs) :], expectation.derivatives, strict=True
-    ):
-        _compare_derivative(expectation, positions, got, expected)
-
-
-def _repeat_on_dirty_memory(function, inputs, results):
-    for byte in FILLS:
-        with new_memory_filled_with(byte):
-            repeated = function(*inputs)
-        for got, first in zip(repeated, results, strict=True):
-            np.testing.assert_array_equal(got, first, f"New memory of {byte:#x} changed a result.")
+    for j, (got, expected) in enumerate(zip(values, expectation.outputs, strict=True)):
+        got = _each_element(case, got, case.outputs[j].is_row)
+        counts = expectation.is_defined[..., None] & ~(expected.may_be_nan & (got != got))
+        _compare(f"Output {j}", got, expected.value, expected.tolerance, counts)
+    for positions, expected in zip(case.derivatives, expectation.derivatives, strict=True):
+        _compare_derivative(expectation, positions, gradients[positions], expected)
+    if upstream:
+        _compare_with_upstream(expectation, upstream, values, gradients)
 
 
-def _build(expectation):
-    case, feed = expectation.case, {}
-
-    def tensor(array, name):
-        var = pt.tensor(name, dtype=array.dtype, shape=[1 if n == 1 else None for n in array.shape])
-        feed[var] = array
-        return var
-
-    def as_given(array, each):
-        return _axis_in_place(case, array) if each.is_row else array.reshape(each.shape)
-
-    inputs = [
-        tensor(_in_layout(as_given(array, each), each.layout), each.name)
-        for array, each in zip(case.values(), case.inputs, strict=True)
-    ]
-    outputs = case.program(ss, pt, lambda f, *rows: f(*rows))(*inputs)
-    terms = [
-        (y * tensor(_axis_in_place(case, w) if output.is_row else w[..., 0], "weights")).sum()
-        for y, output, w in zip(outputs, case.outputs, expectation.weights, strict=True)
-        if case.derivatives and output.dtype in FLOATS
-    ]
-    gradients = []
-    for positions in case.derivatives:
-        cost = pt.add(*terms)
-        for i in positions:
-            gradient = pt.grad(cost, inputs[i], disconnected_inputs="ignore")
-            cost = (gradient * as_given(case.directions()[i], case.inputs[i])).sum()
-        gradients.append(gradient)
-    return feed, outputs, gradients
+def _run(graph, outputs, mode):
+    before = [array.copy() for array in graph.feed.values()]
+    # A scan that was left alone would test only PyTensor's own compilers.
+    function = (
+        graph.compile_plainly(outputs) if graph.count_scans() else graph.compile(outputs, mode)
+    )
+    results = graph.run(function)
+    if isinstance(function.maker.linker, NumbaLinker):
+        for byte in FILLS:
+            with new_memory_filled_with(byte):
+                repeated = graph.run(function)
+            for got, first in zip(repeated, results, strict=True):
+                message = f"New memory of {byte:#x} changed a result."
+                np.testing.assert_array_equal(got, first, message)
+    for array, copy in zip(graph.feed.values(), before, strict=True):
+        np.testing.assert_array_equal(array, copy, "An input was overwritten.")
+    return results
 
 
-def _axis_in_place(case, array):
-    return np.moveaxis(array, -1, case.axis)
+def _check_refusal(expectation, mode):
+    """Upstream refuses a sequence that is too short. Short initial values it reads past."""
+    with settings(enable=True):
+        try:
+            graph = Graph(expectation)
+            if graph.count_scans():
+                return
+            results = graph.run(graph.compile(graph.outputs, mode))
+        except (AssertionError, IndexError, RuntimeError, ValueError):
+            return
+    raise AssertionError(f"The program should be refused, and gave {results}.")
 
 
-def _axis_last(case, array, is_row):
-    return np.moveaxis(array, case.axis, -1) if is_row else array[..., None]
+def _each_element(case, result, is_row):
+    array = case.axis_last(result, is_row)
+    return np.broadcast_to(array, (*case.shape, array.shape[-1]))
 
 
-def _in_layout(array, layout):
-    if not array.ndim or layout in "CF":
-        return np.array(array, order=layout if array.ndim else "C")
-    if layout == "reversed":
-        return np.flip(np.flip(array).copy())
-    return np.repeat(array, 2, axis=-1)[..., ::2]
-
-
-def _compare_dtypes(got, expected):
-    got, expected = ([str(each.dtype) for each in group] for group in (got, expected))
-    assert got == expected, f"The dtypes are {got}, and should be {expected}."
+def _compare_each(attribute, got, expected):
+    got, expected = ([str(getattr(each, attribute)) for each in group] for group in (got, expected))
+    assert got == expected, f"The {attribute}s are {got}, and should be {expected}."
 
 
 def _compare_derivative(expectation, positions, gradient, expected):
     case, i = expectation.case, positions[-1]
-    direction = case.directions()[i]
-    along = _axis_last(case, gradient, case.inputs[i].is_row).reshape(direction.shape) * direction
+    shape = case.shape_of(case.inputs[i])
+    assert gradient.shape == shape, f"A gradient has shape {gradient.shape}, and not {shape}."
+    along = case.axis_last(gradient, case.inputs[i].is_row) * case.directions()[i]
     got = along.sum(-1, keepdims=True)
-    shared = tuple(dimension for dimension, n in enumerate(got.shape) if n == 1)
     value, tolerance, n_rough = (
-        array.sum(shared, keepdims=True)
+        _summed_like(got, array)
         for array in (expected.value, expected.tolerance, ~expectation.is_smooth[..., None])
     )
     # Outside our Ops, a weight of zero does not stop the NaN of an element that was left out.
     counts = (n_rough == 0) | np.isfinite(got)
-    _compare(f"The derivative in inputs {positions}", got, value, tolerance, counts[..., 0])
+    _compare(f"The derivative in inputs {positions}", got, value, tolerance, counts)
+
+
+def _summed_like(gradient, shares):
+    """The sums of the shares of the elements, over those that have one input in common."""
+    shared = tuple(dimension for dimension, n in enumerate(gradient.shape) if n == 1)
+    return shares.sum(shared, keepdims=True)
+
+
+def _compare_with_upstream(expectation, upstream, values, gradients):
+    case = expectation.case
+    _compare_each("dtype", values, upstream.outputs)
+    _compare_each("shape", values, upstream.outputs)
+    for j, (output, expected) in enumerate(zip(case.outputs, expectation.outputs, strict=True)):
+        got, theirs = (_each_element(case, x[j], output.is_row) for x in (values, upstream.outputs))
+        counts = expectation.is_defined[..., None]
+        _compare(f"Beside upstream, output {j}", got, theirs, 2 * expected.tolerance, counts)
+
+    for (i,), gradient in upstream.gradients.items():
+        assert (i,) in gradients, f"Upstream has a gradient in input {i}, and we have none."
+        _compare_each("shape", [gradients[i,]], [gradient])
+        got, theirs = (case.axis_last(x, case.inputs[i].is_row) for x in (gradients[i,], gradient))
+        n_rough = _summed_like(got, ~expectation.is_smooth[..., None])
+        counts = (n_rough == 0) | (np.isfinite(got) & np.isfinite(theirs))
+        # The reference bounds rounding only in other derivatives, so this scales with the size.
+        zeros = np.zeros((*case.shape, 1))
+        rounding = np.max([each.tolerance for each in expectation.derivatives] or [zeros], axis=0)
+        tolerance = _summed_like(got, rounding) * np.maximum(abs(theirs), 1)
+        _compare(f"Beside upstream, the gradient in input {i}", got, theirs, tolerance, counts)
 
 
 def _compare(what, got, value, tolerance, counts):
@@ -120,7 +133,7 @@ def _compare(what, got, value, tolerance, counts):
     if got.dtype.kind == "f":
         with np.errstate(invalid="ignore"):
             agrees |= (abs(got - value) <= tolerance) | (np.isnan(got) & np.isnan(value))
-    if len(wrong := np.argwhere(~agrees & counts[..., None])):
+    if len(wrong := np.argwhere(~agrees & counts)):
         at = tuple(wrong[0].tolist())
         raise AssertionError(
             f"{what} is wrong in {len(wrong)} of {got.size} places. At {at} it is {got[at]!r}, "

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from tests.differential import reference
+from tests.differential import reference, shapes
 from tests.differential.numbers import EPS, mp
 
 #: At 256 bits, a central difference with this step is exact to far below float64's rounding.
@@ -24,10 +24,11 @@ class Expected:
 
     value: np.ndarray
     tolerance: np.ndarray
+    may_be_nan: np.ndarray
 
     @classmethod
     def zeros(cls, shape, dtype):
-        return cls(np.zeros(shape, dtype), np.zeros(shape))
+        return cls(np.zeros(shape, dtype), np.zeros(shape), np.zeros(shape, bool))
 
 
 class Expectation:
@@ -35,9 +36,16 @@ class Expectation:
 
     def __init__(self, case):
         self.case = case
-        self._program = case.program(reference.ss, reference.pt, reference.along)
+        program = case.program(reference.NAMESPACE)
+        self._program = lambda *numbers: program(*case.arguments(numbers))
         self._element = cache(self._element)
-        lengths = [case.length if output.is_row else 1 for output in case.outputs]
+        given = case.arguments(shapes.Shaped(case.shape_of(each)) for each in case.inputs)
+        #: The exact shape of each output.
+        self.shapes = case.program(shapes.NAMESPACE)(*given)
+        lengths = [
+            shaped.shape[case.own_axis] if output.is_row else 1
+            for output, shaped in zip(case.outputs, self.shapes, strict=True)
+        ]
         rng = case.random("weights")
         self._weights = [rng.choice([-1.0, 0.5, 1.0, 2.0], n) for n in lengths]
 
@@ -49,13 +57,14 @@ class Expectation:
         ]
         self.derivatives = [Expected.zeros((*case.shape, 1), float) for _ in case.derivatives]
         values, directions = self._elements(case.values()), self._elements(case.directions())
-        for index in np.ndindex(case.shape):
+        for index in () if case.is_faulty else np.ndindex(case.shape):
             outputs, derivatives = self._element(values(index), directions(index))
             self.is_defined[index] = outputs is not None
             self.is_smooth[index] = derivatives is not None
             for whole, parts in ((self.outputs, outputs), (self.derivatives, derivatives)):
                 for expected, part in zip(whole, parts or (), strict=parts is not None):
-                    expected.value[index], expected.tolerance[index] = part
+                    value, tolerance, expected.may_be_nan[index] = part
+                    expected.value[index], expected.tolerance[index] = value, tolerance
 
     @property
     def weights(self):
@@ -83,7 +92,8 @@ class Expectation:
         outputs = [
             (
                 [float(x.value) if x.is_float else x.value for x in row],
-                [VALUE_ERROR_IN_BOUNDS * x.error for x in row],
+                [VALUE_ERROR_IN_BOUNDS * x.error + x.tolerance for x in row],
+                [x.may_be_nan for x in row],
             )
             for row in rows
         ]
@@ -113,7 +123,7 @@ class Expectation:
             differences = floats if differences is None else differences + floats
         slopes = (differences / (2 * STEP) ** len(positions)).astype(float)
         scale = max(abs(slopes).max(), 1) * math.sqrt(len(terms))
-        return slopes[0], DERIVATIVE_ERROR_IN_EPS * tape.eps * scale
+        return slopes[0], DERIVATIVE_ERROR_IN_EPS * tape.eps * scale, False
 
 
 def _move(value, direction, step):

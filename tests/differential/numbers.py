@@ -37,6 +37,11 @@ class Tape:
 class Number:
     """A bool, an integer that wraps around, or a real number that stands for a float."""
 
+    #: The error that the program itself allows, besides rounding.
+    tolerance = 0.0
+    #: Whether a target may give up on it.
+    may_be_nan = False
+
     def __init__(self, tape, dtype, value, error=0.0):
         self.tape, self.dtype, self.error = tape, dtype, error
         if dtype == "bool":
@@ -108,7 +113,17 @@ class Number:
         return self.like(not self.value if self.dtype == "bool" else ~self.value)
 
     def __pow__(self, exponent):
-        return self if exponent == 1 else self * self ** (exponent - 1)
+        if exponent < 2:
+            return self if exponent else self.like(1)
+        return self * self ** (exponent - 1)
+
+
+class Answer(Number):
+    """The result of a search, of any size, or NaN if there is none. Nothing is computed from it."""
+
+    def __init__(self, dtype, value, error, tolerance, may_be_nan):
+        self.dtype, self.value, self.error = dtype, value, error
+        self.tolerance, self.may_be_nan = tolerance, may_be_nan
 
 
 def promote(*operands):

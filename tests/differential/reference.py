@@ -7,7 +7,7 @@ import math
 from types import SimpleNamespace
 
 from tests.differential import numbers
-from tests.differential.numbers import EPS, Number, Tape, Undefined, function, mp, promote
+from tests.differential.numbers import EPS, Answer, Number, Tape, Undefined, function, mp, promote
 
 
 def _widened(init, dtypes):
@@ -49,7 +49,22 @@ def root(f, x0, bracket=None):
 
 
 def converge(step, init):
+    if isinstance(init, tuple):  # The writer lets only the first member change.
+        first, *rest = init
+        return converge(lambda x: step((x, *rest))[0], first), *rest
     return root(lambda x: x - step(x), init)
+
+
+def known(search, answer, parameter, *, offset=0, rtol=None, atol=0, must_find=True):
+    """What `search` may return: `offset` plus `answer()` to the tolerances, or NaN for None."""
+    dtype, found = parameter.dtype, answer()
+    if found is None:
+        return Answer(dtype, mp.nan, 0, 0, may_be_nan=True)
+    value, rtol = offset + found.value, rtol or 4 * EPS[dtype]
+    size = abs(float(value))
+    # No search can tell apart the points between which only rounding changes the function.
+    rounding = found.error + EPS[dtype] * (numbers.FUNCTION_ERROR_IN_EPS + size / 2)
+    return Answer(dtype, value, rounding, (atol + rtol * size) / (1 - rtol), not must_find)
 
 
 def custom_derivative(f, *partials):
@@ -89,6 +104,34 @@ def linear_recurrence(a, b, init, *, axis, reverse):
     return _in_order(states, reverse)
 
 
+def scan(step, *, sequences, outputs_info, non_sequences, n_steps, go_backwards, **options):
+    rows = [_in_order(row, go_backwards) for row in tapped_sequences(sequences)]
+    histories, taps = zip(*map(_history, outputs_info), strict=True)
+    n_steps = n_steps or min(map(len, rows))
+    for t in range(n_steps):
+        past = [history[tap] for history, own in zip(histories, taps, strict=True) for tap in own]
+        results = step(*(row[t] for row in rows), *past, *non_sequences)
+        for history, result in zip(histories, results, strict=True):
+            history.append(result)
+    return [history[-n_steps:] for history in histories]
+
+
+def tapped_sequences(sequences):
+    """A row for each tap, over the steps at which all the taps of its sequence exist."""
+    rows = []
+    for each in sequences:
+        row, taps = (each["input"], each["taps"]) if isinstance(each, dict) else (each, [0])
+        rows += [row[tap - min(0, *taps) : tap - max(0, *taps) or None] for tap in taps]
+    return rows
+
+
+def _history(info):
+    """The values of an output before the first step, and its taps."""
+    if isinstance(info, dict):
+        return info["initial"][: -min(info["taps"])], info["taps"]
+    return ([], []) if info is None else ([info], [-1])
+
+
 def _in_order(items, reverse):
     return list(items)[:: -1 if reverse else 1]
 
@@ -101,6 +144,12 @@ def along(f, *rows):
 def _floor(x):
     x.check_apart(x.like(mp.nint(x.value)))
     return x.like(mp.floor(x.value))
+
+
+def _full_like(x, value, dtype=None):
+    if isinstance(value, Number):
+        return value.astype(dtype or x.dtype)
+    return Number(x.tape, dtype or x.dtype, value)
 
 
 def _sigmoid(x):
@@ -124,6 +173,12 @@ pt = SimpleNamespace(
     minimum=numbers.minimum,
     clip=lambda x, low, high: numbers.minimum(numbers.maximum(x, low), high),
     switch=lambda pred, a, b: promote(a, b)[0 if pred else 1],
+    second=lambda like, x: x,
+    full_like=_full_like,
+    ones_like=lambda x, dtype=None: _full_like(x, 1, dtype),
+    zeros_like=lambda x, dtype=None: _full_like(x, 0, dtype),
+    broadcast_arrays=lambda *tensors: tensors,
+    stack=list,
     floor=_floor,
     sin=function(mp.sin, lambda x, y: 1),
     cos=function(mp.cos, lambda x, y: 1),
@@ -139,6 +194,8 @@ pt = SimpleNamespace(
     log1p=function(mp.log1p, lambda x, y: 1 / (1 + x), above=-1),
     gammaln=function(mp.loggamma, lambda x, y: 1 / x + abs(math.log(x)), above=0),
 )
+
+NAMESPACE = {"ss": ss, "pt": pt, "scan": scan, "along": along, "known": known}
 
 
 def evaluate(program, dtypes, element):

@@ -8,8 +8,8 @@ import scalarscan as ss
 from scalarscan.frontend import axis
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.masked import MaskedArrays
-from tests.differential.cases import draw_case
 from tests.differential.compare import check
+from tests.differential.drawing import draw_case
 from tests.differential.expectation import Expectation
 
 SEED = 0

@@ -1,0 +1,111 @@
+"""Build a case's graph, and run it."""
+
+import warnings
+from contextlib import contextmanager, nullcontext, suppress
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.traversal import applys_between
+from pytensor.scan.op import Scan
+
+import scalarscan as ss
+from tests.differential.writer.expressions import FLOATS
+
+
+@contextmanager
+def settings(*, enable):
+    # An element that is undefined may overflow on its way.
+    with (
+        pytensor.config.change_flags(floatX="float64"),
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore"),
+        ss.enable() if enable else nullcontext(),
+    ):
+        yield
+
+
+class Graph:
+    """The outputs of a case, and the derivatives of their weighted sum."""
+
+    def __init__(self, expectation):
+        self.case = case = expectation.case
+        self._weights = expectation.weights
+        #: The array for each input of the function.
+        self.feed = {}
+        inputs = [
+            self._tensor(_in_layout(case.as_given(array, each), each.layout), each.name)
+            for array, each in zip(case.values(), case.inputs, strict=True)
+        ]
+        self._arguments = case.arguments(inputs)
+        self.outputs = case.program({"ss": ss, "pt": pt, "scan": pytensor.scan})(*self._arguments)
+
+    def count_scans(self):
+        return sum(isinstance(node.op, Scan) for node in applys_between([], self.outputs))
+
+    def compile(self, outputs, mode):
+        return pytensor.function(list(self.feed), outputs, mode, on_unused_input="ignore")
+
+    def compile_plainly(self, outputs):
+        """Python runs the graph as it was built.
+
+        Numba takes seconds to compile one `Scan`. Given a C compiler, PyTensor would use it for the
+        step, and its C is wrong for the remainder of the least integer.
+        """
+        with pytensor.config.change_flags(cxx=""):
+            return self.compile(outputs, Mode("py", optimizer=None))
+
+    def run(self, function):
+        return [np.asarray(result) for result in function(*self.feed.values())]
+
+    def derivatives(self, all_positions):
+        """For each, the gradient in the last input, along the directions of those before it."""
+        case, gradients = self.case, []
+        total = self._total(FLOATS) if all_positions else None
+        for positions in all_positions:
+            cost = total
+            for i in positions:
+                gradient = self._gradient(cost, i)
+                cost = (gradient * case.as_given(case.directions()[i], case.inputs[i])).sum()
+            gradients.append(gradient)
+        return gradients
+
+    def gradients_in_integers(self, positions):
+        """By position. A construct has no gradient in an integer, and then there is no entry."""
+        total = self._total([output.dtype for output in self.outputs]) if positions else None
+        gradients = {}
+        for i in positions:
+            with suppress(NullTypeGradError):
+                gradients[i] = self._gradient(total, i)
+        return gradients
+
+    def _gradient(self, cost, i):
+        argument = self._arguments[i]
+        tensor = argument() if self.case.inputs[i].role == "cached" else argument
+        return pt.grad(cost, tensor, disconnected_inputs="ignore")
+
+    def _total(self, dtypes):
+        case, terms = self.case, []
+        for y, output, weights in zip(self.outputs, case.outputs, self._weights, strict=True):
+            if output.dtype not in dtypes:
+                continue
+            weights = np.moveaxis(weights, -1, case.axis) if output.is_row else weights[..., 0]
+            if output.is_row and case.axis == 0:
+                y = pt.expand_dims(y, tuple(range(1, 1 + weights.ndim - y.ndim)))
+            terms.append((y * self._tensor(weights, "weights")).sum())
+        return pt.add(*terms)
+
+    def _tensor(self, array, name):
+        var = pt.tensor(name, dtype=array.dtype, shape=[1 if n == 1 else None for n in array.shape])
+        self.feed[var] = array
+        return var
+
+
+def _in_layout(array, layout):
+    if not array.ndim or layout in "CF":
+        return np.array(array, order=layout if array.ndim else "C")
+    if layout == "reversed":
+        return np.flip(np.flip(array).copy())
+    return np.repeat(array, 2, axis=-1)[..., ::2]

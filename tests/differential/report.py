@@ -1,0 +1,57 @@
+"""What became of each program in a long run, and the summary of them all."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+COMMAND = "python -m tests.differential"
+
+
+@dataclass
+class Report:
+    seed: int
+    number: int
+    features: frozenset[str] = frozenset()
+    tally: Counter = field(default_factory=Counter)
+    #: The error on each target that had one.
+    differences: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, seed, number, expectation):
+        case = expectation.case
+        tally = Counter(
+            elements=0 if case.is_faulty else expectation.is_defined.size,
+            compared=int(expectation.is_defined.sum()),
+            differentiated=int(expectation.is_smooth.sum()) if case.derivatives else 0,
+        )
+        return cls(seed, number, case.features, tally)
+
+    def command(self, targets):
+        """The command that runs this program alone."""
+        program = f"--seed {self.seed} --first {self.number} --count 1"
+        return f"{COMMAND} {program} --targets {' '.join(targets)}"
+
+
+def summarize(reports, targets):
+    failed = sorted((each for each in reports if each.differences), key=lambda each: each.number)
+    lines = [""]
+    for report in failed:
+        first_error = " ".join(next(iter(report.differences.values())).split())
+        lines += [report.command(report.differences), f"    {first_error[:160]}"]
+
+    having, failing = (
+        Counter(feature for report in group for feature in report.features)
+        for group in (reports, failed)
+    )
+    lines += ["", f"{'Programs with':40}{'all':>6}{'differ':>8}"]
+    lines += [f"{feature:40}{n:6}{failing[feature]:8}" for feature, n in sorted(having.items())]
+
+    tally = sum((report.tally for report in reports), Counter())
+    lines += [
+        "",
+        f"{len(failed)} of {len(reports)} programs differ, on {', '.join(targets)}.",
+        f"Of {tally['elements']} elements, {tally['compared']} were defined and compared, "
+        f"{tally['differentiated']} of them with derivatives.",
+        f"Of {tally['scans']} scans that were compared, {tally['taken_over']} were taken over.",
+        f"A program took {tally['seconds'] / max(len(reports), 1):.1f} s of processor time.",
+    ]
+    return "\n".join(lines)
