@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, custom_derivative
 from scalarscan.frontend.floats import TracedFunction
-from scalarscan.special.beta_regions import beta_tail, swap_if
+from scalarscan.special.beta_regions import beta_tail, has_fraction, slope_elasticity, swap_if
 from scalarscan.special.common import in_float64, undefined
 
 #: A value, and its derivative in x as y follows.
@@ -71,6 +71,10 @@ def _has_finite_shapes(a: Variable, b: Variable) -> Variable:
     return (a < np.inf) & (b < np.inf)
 
 
+def _is_interior(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
+    return in_domain(a, b, x, y) & _has_finite_shapes(a, b) & (x > 0) & (y > 0)
+
+
 def _is_empty(a: Variable, x: Variable, y: Variable) -> Variable:
     """Off the interior, whether I is 0 and not 1."""
     return pt.eq(x, 0) | (pt.eq(a, np.inf) & (y > 0))
@@ -118,7 +122,7 @@ def _value_and_density(a: Variable, b: Variable, x: Variable, y: Variable) -> Sl
         return value, density
 
     valid = in_domain(a, b, x, y)
-    return cond(valid & _has_finite_shapes(a, b) & (x > 0) & (y > 0), inside, edge)
+    return cond(_is_interior(a, b, x, y), inside, edge)
 
 
 def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped:
@@ -131,9 +135,9 @@ def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped
         tail = beta_tail(a, pt.switch(b > 0, b, 1e-100), point, y)
         infinite = pt.switch(x > 0, 0, -np.inf * (a + TINY)) + pt.switch(b > 0, 0, pt.log(b))
         other = pt.exp(tail.exponent) * tail.factor
-        value = pt.switch(tail.is_upper, pt.log1p(-other), tail.exponent + pt.log(tail.factor))
-        density = pt.exp(tail.exponent - pt.log(point * y)) * tail.front
-        slope = pt.switch(tail.is_upper, density / (1 - other), tail.elasticity / (point * y))
+        value = pt.switch(tail.is_upper, pt.log1p(-other), tail.exponent + tail.log_factor)
+        opposite = pt.exp(tail.exponent - pt.log(point * y)) * tail.opposite_front
+        slope = pt.switch(tail.is_upper, opposite, tail.elasticity / (point * y))
         return value + infinite, pt.switch(x > 0, slope, np.inf * a)
 
     def edge() -> Sloped:
@@ -152,9 +156,15 @@ def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped
     return cond(valid & _has_finite_shapes(a, b) & (y > 0), inside, edge)
 
 
+@TracedFunction
 def _log_curvature(slope: Variable, a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
-    limit = pt.switch(_is_empty(a, x, y), -np.inf, np.inf)
-    return pt.switch(pt.isinf(slope), limit, _density_slope(slope, a, b, x, y) - slope * slope)
+    def by_density() -> Variable:
+        limit = pt.switch(_is_empty(a, x, y), -np.inf, np.inf)
+        return pt.switch(pt.isinf(slope), limit, _density_slope(slope, a, b, x, y) - slope * slope)
+
+    # In the tail the two terms of `by_density` cancel.
+    in_tail = _is_interior(a, b, x, y) & has_fraction(a, b, x, y)
+    return cond(in_tail, lambda: slope * (slope_elasticity(a, b, x, y) / (x * y)), by_density)
 
 
 @TracedFunction

@@ -22,7 +22,13 @@ from scalarscan.frontend import cond, converge, custom_derivative, fori_loop
 from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special import coefficients
 from scalarscan.special.beta_coefficients import UNIFORM, UNIFORM_MAX_DEVIATIONS, UNIFORM_MIN_SIZE
-from scalarscan.special.common import polynomial, stirling_error
+from scalarscan.special.common import (
+    expm1_ratio,
+    log1p_ratio,
+    polynomial,
+    stirling_error,
+    with_derivatives_of,
+)
 
 #: How far 5.5.1 moves a small argument of the gamma function, to where Stirling's series holds.
 SHIFT = 8
@@ -41,6 +47,11 @@ class Tail(NamedTuple):
     front: Variable
     #: ``front / factor``: the absolute derivative of the tail's logarithm in log(x / y).
     elasticity: Variable
+    #: The logarithm of `factor`. A tiny shape, which the tail is proportional to, is a term of its
+    #: own here. In the logarithm of a product, mixed derivatives would cancel like its inverse.
+    log_factor: Variable
+    #: `front` over the opposite tail.
+    opposite_front: Variable
 
 
 def swap_if(condition: Variable, first: Variable, second: Variable) -> tuple[Variable, Variable]:
@@ -83,7 +94,8 @@ _gap = custom_derivative(
 def _log_product(x: Variable, factor: Variable) -> Variable:
     """``log(x * factor)``, without rounding a product that would be subnormal."""
     is_tiny = (x < 1e-300) & (factor < 1e100)
-    return pt.log(pt.switch(is_tiny, x * 2.0**64, x) * factor) - is_tiny * (64 * math.log(2))
+    value = pt.log(pt.switch(is_tiny, x * 2.0**64, x) * factor) - is_tiny * (64 * math.log(2))
+    return with_derivatives_of(value, pt.log(x) + pt.log(factor))
 
 
 def _log1p_deficit(e: Variable) -> Variable:
@@ -98,45 +110,57 @@ class _Gamma(NamedTuple):
 
     shift: Variable
     moved: Variable
-    rising: Variable
+    #: The first factor of `rising`, which vanishes with z, and the product of the others.
+    zero: Variable
+    others: Variable
 
     @classmethod
     def of(cls, z: Variable) -> "_Gamma":
-        shift = pt.switch(z < SHIFT, float(SHIFT), 0.0)
+        is_small = z < SHIFT
+        shift = pt.switch(is_small, float(SHIFT), 0.0)
         pair = z * (z + 7)  # The factors of z (z + 1) ... (z + 7), paired from both ends.
-        product = pair * (pair + 6) * ((pair + 10) * (pair + 12))
+        product = (z + 7) * (pair + 6) * ((pair + 10) * (pair + 12))
         scale = pt.sqr(pt.sqr(pt.sqr(pt.reciprocal(z + shift))))
-        return cls(shift, z + shift, pt.switch(z < SHIFT, product * scale, 1.0))
+        zero, others = pt.switch(is_small, z, 1.0), pt.switch(is_small, product * scale, 1.0)
+        return cls(shift, z + shift, zero, others)
+
+    @property
+    def rising(self) -> Variable:
+        return self.zero * self.others
 
 
 def _front(
     a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable
-) -> tuple[Variable, Variable]:
-    """``x**a y**b / B(a, b)`` as an exponent and a factor.
+) -> tuple[Variable, Variable, Variable]:
+    """``x**a y**b / B(a, b)`` as an exponent and two factors, of which the last vanishes with b.
 
     Stirling's formula turns it into powers of x and y over their means. The linear terms of
     their logarithms cancel, so they are left out and nothing large is subtracted.
     """
     first, second, total = _Gamma.of(a), _Gamma.of(b), _Gamma.of(a + b)
 
-    def log_power(shape: Variable, gamma: _Gamma, point: Variable, excess: Variable) -> Variable:
+    def log_power(
+        shape: Variable, other: Variable, gamma: _Gamma, point: Variable, excess: Variable
+    ) -> Variable:
+        # As total.moved / gamma.moved, its derivatives in the far larger shape would cancel.
+        ratio = 1 + (other + (total.shift - gamma.shift)) / gamma.moved
         linear = excess + total.shift * point - gamma.shift
-        e = linear / gamma.moved
+        e = with_derivatives_of(linear / gamma.moved, point * ratio)
         is_near = (e > DEFICIT_RATIOS[0] - 1) & (e < DEFICIT_RATIOS[1] - 1)
         near = -e * (shape * e * _log1p_deficit(e) + gamma.shift)
-        far = shape * _log_product(point, total.moved / gamma.moved) - linear
+        far = shape * _log_product(point, ratio) - linear
         return pt.switch(is_near, near, far) - stirling_error(gamma.moved)
 
-    exponent = log_power(a, first, x, -gap) + log_power(b, second, y, gap)
+    exponent = log_power(a, b, first, x, -gap) + log_power(b, a, second, y, gap)
     root = pt.sqrt(_product_over(first.moved, second.moved, total.moved) * (0.5 / math.pi))
-    factor = root * first.rising * (second.rising / total.rising)
-    return exponent + stirling_error(total.moved), factor
+    factor = root * first.rising * (second.others / total.rising)
+    return exponent + stirling_error(total.moved), factor, second.zero
 
 
 def _continued_fraction(
-    a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable
+    a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable, *, whole: bool = True
 ) -> Variable:
-    """The elasticity of I, summed by Steed's method.
+    """The elasticity of I, summed by Steed's method; unless `whole`, without its leading term.
 
     With the denominators written in `gap` (DiDonato and Morris 1992), they do not cancel when a
     is large and x is close to 1.
@@ -154,7 +178,8 @@ def _continued_fraction(
         return total + change, -change * ratio, ratio, share, n + 1
 
     share = pt.reciprocal(a + 1)
-    return converge(step, ((1 - share) * (gap + 1), 1.0, 0.0, share, 1.0))[0]
+    leading = (1 - share) * (gap + 1) if whole else 0.0
+    return converge(step, (leading, 1.0, 0.0, share, 1.0))[0]
 
 
 def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) -> Variable:
@@ -181,35 +206,43 @@ def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) 
     return size / (leading * math.sqrt(math.pi) * root * pt.erfcx(eta * root) + series)
 
 
+def _is_central(size: Variable, gap: Variable) -> Variable:
+    return (size >= UNIFORM_MIN_SIZE) & (gap * gap <= UNIFORM_MAX_DEVIATIONS**2 * size)
+
+
 def _by_elasticity(a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable) -> Tail:
     size = _product_over(a, b, a + b)
     elasticity = cond(
-        (size >= UNIFORM_MIN_SIZE) & (gap * gap <= UNIFORM_MAX_DEVIATIONS**2 * size),
+        _is_central(size, gap),
         lambda: _uniform_expansion(a, b, size, gap),
         lambda: _continued_fraction(a, b, x, y, gap),
     )
-    exponent, front = _front(a, b, x, y, gap)
-    return Tail(exponent, front / elasticity, False, front, elasticity)
+    exponent, rest, zero = _front(a, b, x, y, gap)
+    factor = rest / elasticity * zero
+    log_factor = with_derivatives_of(pt.log(factor), pt.log(rest / elasticity) + pt.log(zero))
+    opposite_front = rest * zero / (1 - pt.exp(exponent) * factor)
+    return Tail(exponent, factor, False, rest * zero, elasticity, log_factor, opposite_front)
 
 
-def _stirling_difference(z: Variable, step: Variable) -> Variable:
-    """``stirling_error(z + step) - stirling_error(z)``, with all its digits for a tiny step."""
+def _stirling_slope(z: Variable, step: Variable) -> Variable:
+    """``(stirling_error(z + step) - stirling_error(z)) / step``, accurate for a tiny step."""
     u, v = pt.reciprocal(z), pt.reciprocal(z + step)
     value, slope = coefficients.STIRLING[-1], 0.0
     for term in reversed(coefficients.STIRLING[:-1]):  # Horner's rule for a divided difference.
         value, slope = value * (v * v) + term, slope * (u * u) + value
-    return -step * u * v * (value + u * (u + v) * slope)
+    return -u * v * (value + u * (u + v) * slope)
 
 
-def _log_leading_power(a: Variable, b: Variable, x: Variable) -> Variable:
-    """``log(x**a gamma(1 + a + b) / (gamma(1 + a) gamma(1 + b)))`` in terms of the order of a."""
+def _log_leading_root(a: Variable, b: Variable, x: Variable) -> Variable:
+    """``log(x**a gamma(1 + a + b) / (gamma(1 + a) gamma(1 + b))) / a``, accurate for a tiny a."""
     moved = b + SHIFT
-    rising = fori_loop(1, SHIFT, lambda n, excess: excess + (1 + excess) * (a / (b + n)), 0.0)
-    power = a * (_log_product(x, moved) - polynomial(coefficients.GAMMALN_1P, a))
+    # The product of 1 + a / (b + n) is 1 + a * excess.
+    excess = fori_loop(1, SHIFT, lambda n, excess: excess + (1 + a * excess) / (b + n), 0.0)
+    power = _log_product(x, moved) - polynomial(coefficients.GAMMALN_1P, a)
     e = a / moved
     deficit = e * _log1p_deficit(e)
-    rest = (a - 0.5) * e * (1 - deficit) - a * deficit  # (moved + a - 1/2) log1p(e) - a
-    return power + rest + _stirling_difference(moved, a) - pt.log1p(rising)
+    rest = (a - 0.5) / moved * (1 - deficit) - deficit  # (moved + a - 1/2) log1p(e) / a - 1
+    return power + rest + _stirling_slope(moved, a) - excess * log1p_ratio(a * excess)
 
 
 def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
@@ -221,22 +254,53 @@ def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
         return total + power / (a + n), power, n + 1
 
     total, _, _ = converge(step, (0.0, 1.0, 1.0))
-    log_power = _log_leading_power(a, b, x)
-    log_rest = log_power + pt.log1p(a * total)
-    share = b / (a + b)
+    log_root = _log_leading_root(a, b, x)
+    log_rest = a * log_root + pt.log1p(a * total)
+    share = pt.switch(a < b, 1 - a / (a + b), b / (a + b))  # A quotient near 1 has a rough slope.
     complement = a / (a + b) - share * pt.expm1(log_rest)
     is_upper = complement < 0.5
     exponent, factor = pt.switch(is_upper, 0, log_rest), pt.switch(is_upper, complement, share)
-    front = a * share * pt.exp(log_power - exponent + b * pt.log1p(-x))
-    return Tail(exponent, factor, is_upper, front, front / factor)
+
+    # The factor is own / (a + b) * surplus, and `own` is a factor of the density as well.
+    own = pt.switch(is_upper, a, b)
+    surplus = 1 - b * ((log_root + total * log1p_ratio(a * total)) * expm1_ratio(log_rest))
+    terms = pt.log(own) - pt.log(a + b) + pt.switch(is_upper, pt.log(surplus), 0)
+    log_factor = with_derivatives_of(pt.log(factor), terms)
+
+    power, scale = pt.exp(b * pt.log1p(-x)), pt.exp(a * log_root)
+    of_lower, of_upper = power * (a / (1 + a * total)), power * scale * (b / surplus)
+    front = share * pt.switch(is_upper, a * power * scale, of_lower)
+    elasticity = pt.switch(is_upper, of_upper, of_lower)
+    opposite_front = pt.switch(is_upper, of_lower, front / complement)
+    return Tail(exponent, factor, is_upper, front, elasticity, log_factor, opposite_front)
+
+
+def _is_above_the_mean(x: Variable, y: Variable, gap: Variable) -> Variable:
+    return gap < 1.5 * (x - y)
 
 
 @TracedFunction
 def beta_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> Tail:
     """For finite shapes that are not negative or both 0, and positive x and y that sum to 1."""
     gap = _gap(a, b, x, y)
-    swapped = gap < 1.5 * (x - y)
+    swapped = _is_above_the_mean(x, y, gap)
     (a, b), (x, y) = swap_if(swapped, a, b), swap_if(swapped, x, y)
     gap = pt.switch(swapped, -gap, gap)
     tail = cond(a < 0.5, lambda: _power_series(a, b, x), lambda: _by_elasticity(a, b, x, y, gap))
     return tail._replace(is_upper=tail.is_upper ^ swapped)
+
+
+def has_fraction(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
+    """Whether I itself, at an interior point, is in the region of the continued fraction."""
+    gap, size = _gap(a, b, x, y), _product_over(a, b, a + b)
+    return (a >= 0.5) & ~_is_above_the_mean(x, y, gap) & ~_is_central(size, gap)
+
+
+def slope_elasticity(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
+    """The derivative of ``log(density / I)`` in log(x / y), where `has_fraction` holds.
+
+    It is ``(a - 1) y - (b - 1) x`` less the elasticity of I, whose leading term nearly cancels
+    that. Here the two are subtracted exactly.
+    """
+    rest = _continued_fraction(a, b, x, y, _gap(a, b, x, y), whole=False)
+    return x * ((1 - b) / (a + 1)) - y - rest

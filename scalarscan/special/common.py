@@ -8,9 +8,9 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import custom_derivative
-from scalarscan.frontend.floats import float_dtype
+from scalarscan.frontend.floats import TracedFunction, float_dtype
 from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.primitives import Polynomial
+from scalarscan.ops.primitives import Polynomial, stop_gradient
 from scalarscan.special import coefficients
 
 LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -31,6 +31,33 @@ def stirling_error(k: Variable) -> Variable:
     """``log(gamma(k + 1)) - log(sqrt(2 pi k) (k / e)**k)``, for k from `LARGE_K` on."""
     inverse = pt.reciprocal(k)
     return inverse * polynomial(coefficients.STIRLING, inverse * inverse)
+
+
+def expm1_ratio(t: Variable) -> Variable:
+    """``expm1(t) / t``, with derivatives that keep their digits as t tends to 0."""
+    series = polynomial([1 / math.factorial(n + 1) for n in range(6)], t)
+    return pt.switch(abs(t) < 1e-3, series, pt.expm1(t) / t)
+
+
+def log1p_ratio(t: Variable) -> Variable:
+    """``log1p(t) / t``, with derivatives that keep their digits as t tends to 0."""
+    series = polynomial([(-1) ** n / (n + 1) for n in range(6)], t)
+    return pt.switch(abs(t) < 1e-3, series, pt.log1p(t) / t)
+
+
+def fixed(x: Variable) -> Variable:
+    """`x` without derivatives: an error estimate, or a choice that does not change the result."""
+    return elemwise(stop_gradient, x)[0]
+
+
+@TracedFunction
+def with_derivatives_of(value: Variable, formula: Variable) -> Variable:
+    """`value`, differentiated as `formula`, which equals it up to a constant.
+
+    The form that rounds best often has derivatives that cancel, and the other way round. Only the
+    parts of `formula` that the derivatives need are computed.
+    """
+    return custom_derivative(lambda value, _: value, None, lambda *_: 1.0)(fixed(value), formula)
 
 
 def undefined(*args: Variable) -> Variable:

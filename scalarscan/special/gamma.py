@@ -3,11 +3,15 @@
 Each region computes whichever of P and Q is not close to 1, and the other follows from it:
 
 =====================================  ==================================================
-k >= 8 and 0.3 k <= x <= 2.35 k        Temme's uniform expansion (DLMF 8.12)
+k > 1e4 and |x - k| > 100 sqrt(k)      Legendre's continued fraction (DLMF 8.9.2)
+k >= 8 and 0.3 k <= x <= 2.35 k        Temme's uniform expansion (8.12)
 k < 1/2 and x < 2                      Gautschi's form of the alternating series (8.7.1)
 otherwise, x < k + 3/2                 The power series of P (8.7.1, 8.11.4)
-otherwise                              Legendre's continued fraction for Q (8.9.2)
+otherwise                              Legendre's continued fraction
 =====================================  ==================================================
+
+The fraction is that of Q. So far below the mean it first settles on -P, to within exp(-5000), and
+turns to Q only after thousands of terms.
 
 No region takes more than about 50 terms. Every derivative in k is by automatic differentiation.
 """
@@ -25,7 +29,9 @@ from scalarscan.special import coefficients
 from scalarscan.special.coefficients import LARGE_K
 from scalarscan.special.common import (
     LOG_SQRT_TWO_PI,
+    expm1_ratio,
     in_float64,
+    log1p_ratio,
     polynomial,
     stirling_error,
     undefined,
@@ -33,6 +39,9 @@ from scalarscan.special.common import (
 
 #: The range of x / k in which Temme's eta stays within the interval that its table was fitted on.
 TEMME_RATIOS = 0.3, 2.35
+
+#: Beyond so many standard deviations, the second derivatives of Temme's error function cancel.
+FAR_DEVIATIONS = 100
 
 
 def gammainc(k: Any, x: Any) -> Variable:
@@ -67,9 +76,17 @@ class _Tail(NamedTuple):
     #: The absolute derivative of its logarithm in log(x): x times the density, over the tail.
     elasticity: Variable
 
+    @property
+    def log_factor(self) -> Variable:
+        return pt.log(self.factor)
 
-def _in_temme_region(k: Variable, x: Variable) -> Variable:
-    return (k >= LARGE_K) & (x >= TEMME_RATIOS[0] * k) & (x <= TEMME_RATIOS[1] * k)
+
+def _in_temme_ratios(k: Variable, x: Variable) -> Variable:
+    return (x >= TEMME_RATIOS[0] * k) & (x <= TEMME_RATIOS[1] * k)
+
+
+def _is_far(k: Variable, x: Variable) -> Variable:
+    return (x - k) * ((x - k) * FAR_DEVIATIONS**-2) > k
 
 
 def _eta(k: Variable, x: Variable) -> Variable:
@@ -104,68 +121,85 @@ def _gautschi(k: Variable, x: Variable) -> _Tail:
 
     total, _, _ = converge(step, (0.0, 1.0, 1.0))
     # Every term of log P is of the order of k, so Q keeps its digits as k tends to 0.
-    log_power = k * (pt.log(x) - polynomial(coefficients.GAMMALN_1P, k))
-    log_p = log_power + pt.log1p(k * total)
+    log_root = pt.log(x) - polynomial(coefficients.GAMMALN_1P, k)
+    log_p = k * log_root + pt.log1p(k * total)
     is_upper = log_p > -math.log(2)
+    # The density and Q share a factor k. Left in, it would make derivatives cancel like 1 / k.
+    q_over_k = -(log_root + total * log1p_ratio(k * total)) * expm1_ratio(log_p)
+    ratio = pt.switch(is_upper, 1, k) / pt.switch(is_upper, q_over_k, 1 + k * total)
+    elasticity = ratio * pt.exp(pt.switch(is_upper, k * log_root, 0) - x)
     factor = pt.switch(is_upper, -pt.expm1(log_p), 1)
-    exponent = pt.switch(is_upper, 0, log_p)
-    return _Tail(exponent, factor, is_upper, k * pt.exp(log_power - x - exponent) / factor)
+    return _Tail(pt.switch(is_upper, 0, log_p), factor, is_upper, elasticity)
 
 
 def _log_poisson(k: Variable, x: Variable) -> Variable:
-    """``log(x**k exp(-x) / gamma(k + 1))`` outside Temme's region."""
+    """``log(x**k exp(-x) / gamma(k + 1))``"""
 
     def by_stirling() -> Variable:
-        ratio = x / k
         log_k = pt.log(k)
-        log_ratio = pt.switch(ratio > 1e-290, pt.log(ratio), pt.log(x) - log_k)
-        return k * log_ratio + (k - x) - (0.5 * log_k + LOG_SQRT_TWO_PI + stirling_error(k))
+
+        def by_ratio() -> Variable:
+            ratio = x / k
+            return k * pt.switch(ratio > 1e-290, pt.log(ratio), pt.log(x) - log_k) + (k - x)
+
+        exponent = cond(_in_temme_ratios(k, x), lambda: -0.5 * k * _eta(k, x) ** 2, by_ratio)
+        return exponent - (0.5 * log_k + LOG_SQRT_TWO_PI + stirling_error(k))
 
     return cond(k < LARGE_K, lambda: k * pt.log(x) - x - pt.gammaln(k + 1), by_stirling)
 
 
 def _series(k: Variable, x: Variable) -> Variable:
     """The sum of ``x**n / ((k + 1) ... (k + n))``."""
-    scale = pt.switch(k < 1e100, 1, 2.0**-600)  # Or the product of two denominators overflows.
-    z = x * scale
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
         total, term, n = state  # Two terms, so that they share a division and a test.
-        a, b = (k + n) * scale, (k + (n + 1)) * scale
-        shared = term * (z * pt.reciprocal(a * b))
-        return total + shared * (b + z), shared * z, n + 2
+        a, b = k + n, k + (n + 1)
+        shared = term * (x * pt.reciprocal(a * b))
+        return total + shared * (b + x), shared * x, n + 2
 
     return converge(step, (1.0, 1.0, 1.0))[0]
 
 
 def _continued_fraction(k: Variable, x: Variable) -> Variable:
-    """``1 / (x + 1 - k + 1 (k - 1) / (x + 3 - k + 2 (k - 2) / ...))``, by Steed's method."""
+    """``1 (k - 1) / (x + 3 - k + 2 (k - 2) / (x + 5 - k + ...))``, by Steed's method.
+
+    With ``x + 1 - k`` added, it is the elasticity of Q, or minus that of P.
+    """
     gap = x - k
+    capped = pt.minimum(k, 1e300)  # Or n k overflows, in terms that are negligible by then.
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
         total, change, ratio, n = state
-        carried = n * (n - k) * ratio
+        carried = n * (n - capped) * ratio
         ratio = pt.reciprocal(gap + (2 * n + 1) - carried)
         change = change * carried * ratio
         return total + change, change, ratio, n + 1
 
-    first = pt.reciprocal(gap + 1)
-    return converge(step, (first, first, first, 1.0))[0]
+    first = pt.reciprocal(gap + 3)
+    return (k - 1) * converge(step, (first, first, first, 2.0))[0]
 
 
 def _away_from_centre(k: Variable, x: Variable) -> _Tail:
-    is_upper = x >= k + 1.5
-    total = cond(is_upper, lambda: _continued_fraction(k, x), lambda: _series(k, x))
-    # Beside an exponent below -1e18 the fraction's 1 / x is lost, and k / x could underflow.
-    factor = pt.switch(is_upper, k * pt.switch(x > 1e19, total * x, total), total)
-    return _Tail(_log_poisson(k, x), factor, is_upper, pt.switch(is_upper, 1, k) / total)
+    is_upper = x - k >= 1.5
+
+    def by_fraction() -> tuple[Variable, Variable]:
+        elasticity = abs((x - k) + 1 + _continued_fraction(k, x))
+        # Beside an exponent below -1e18 a divisor of x is lost, and k / x could underflow.
+        return k / pt.switch((x > 1e19) & (k < 1), 1, elasticity), elasticity
+
+    def by_series() -> tuple[Variable, Variable]:
+        total = _series(k, x)
+        return total, k / total
+
+    factor, elasticity = cond(is_upper | ((x < k) & _is_far(k, x)), by_fraction, by_series)
+    return _Tail(_log_poisson(k, x), factor, is_upper, elasticity)
 
 
 @TracedFunction
 def gamma_tail(k: Variable, x: Variable) -> _Tail:
     """For finite ``k >= 0`` and finite ``x > 0``."""
     return cond(
-        _in_temme_region(k, x),
+        (k >= LARGE_K) & _in_temme_ratios(k, x) & ~_is_far(k, x),
         lambda: _temme(k, x),
         lambda: cond((k < 0.5) & (x < 2), lambda: _gautschi(k, x), lambda: _away_from_centre(k, x)),
     )
@@ -181,19 +215,33 @@ def _at_edge(k: Variable, x: Variable, at_zero: Any, at_infinity: Any) -> Variab
     return pt.switch((k > 0) & (x >= 0) & (x < np.inf), at_zero, other)
 
 
+def _log_density_slope(k: Variable, x: Variable) -> Variable:
+    """``(k - 1) / x - 1``, in the order that is exact near the mode."""
+    return pt.switch(k < 2, (k - 1) - x, (k - x) - 1) / x
+
+
+def _density_slope_at_edge(k: Variable, x: Variable) -> Variable:
+    below_two = pt.switch(k > 1, np.inf, pt.switch(k < 1, -np.inf, -1))
+    return _at_edge(k, x, pt.switch(k < 2, below_two, pt.eq(k, 2)), 0.0)
+
+
 @TracedFunction
 def _density(k: Variable, x: Variable) -> Variable:
     """The derivative of P in x."""
 
-    def by_eta() -> Variable:
-        return -0.5 * k * _eta(k, x) ** 2 - 0.5 * pt.log(k) - LOG_SQRT_TWO_PI - stirling_error(k)
+    def density(k: Variable, x: Variable) -> Variable:
+        at_zero = pt.switch(k > 1, 0, pt.switch(k < 1, np.inf, 1))
+        return cond(
+            _is_interior(k, x),
+            lambda: k * pt.exp(_log_poisson(k, x) - pt.log(x)),
+            lambda: _at_edge(k, x, at_zero, 0.0),
+        )
 
-    def inside() -> Variable:
-        poisson = cond(_in_temme_region(k, x), by_eta, lambda: _log_poisson(k, x))
-        return k * pt.exp(poisson - pt.log(x))
+    def in_x(density: Variable, k: Variable, x: Variable) -> Variable:
+        inside = density * _log_density_slope(k, x)
+        return pt.switch(_is_interior(k, x), inside, _density_slope_at_edge(k, x))
 
-    at_zero = pt.switch(k > 1, 0, pt.switch(k < 1, np.inf, 1))
-    return cond(_is_interior(k, x), inside, lambda: _at_edge(k, x, at_zero, 0.0))
+    return custom_derivative(density, None, in_x)(k, x)
 
 
 def _probability(k: Variable, x: Variable, upper: bool) -> Variable:
@@ -227,7 +275,7 @@ def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Var
         tail = gamma_tail(k, x)
         is_own = tail.is_upper if upper else ~tail.is_upper
         other = pt.exp(tail.exponent) * tail.factor
-        value = pt.switch(is_own, tail.exponent + pt.log(tail.factor), pt.log1p(-other))
+        value = pt.switch(is_own, tail.exponent + tail.log_factor, pt.log1p(-other))
         odds = pt.exp(tail.exponent - pt.log(x)) * tail.factor / (1 - other)
         return value, sign * pt.switch(is_own, tail.elasticity / x, tail.elasticity * odds)
 
@@ -244,10 +292,29 @@ def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Var
     return cond(_is_interior(k, x), inside, edge)
 
 
+def _log_curvature(slope: Variable, k: Variable, x: Variable, upper: bool) -> Variable:
+    """The derivative in x of `slope`, which is that of the logarithm of P or Q."""
+
+    def by_density() -> Variable:
+        return slope * (_log_density_slope(k, x) - slope)
+
+    def at_edge() -> Variable:
+        if upper:
+            return _at_edge(k, x, -_density_slope_at_edge(k, x) - slope * slope, 0.0)
+        return _at_edge(k, x, -np.inf, 0.0)
+
+    def inside() -> Variable:
+        # In a tail the two terms of `by_density` cancel, and the fraction is what they leave.
+        in_tail = (x - k > 3 + 4 * pt.sqrt(k)) if upper else (x < k) & _is_far(k, x)
+        return cond(in_tail, lambda: slope * (_continued_fraction(k, x) / x), by_density)
+
+    return cond(_is_interior(k, x), inside, at_edge)
+
+
 def _log_probability(k: Variable, x: Variable, upper: bool) -> Variable:
     def in_x(result: tuple[Variable, Variable], k: Variable, x: Variable) -> tuple[Variable, ...]:
         _, slope = result
-        return slope, slope * ((k - 1) / x - 1 - slope)
+        return slope, _log_curvature(slope, k, x, upper)
 
     return custom_derivative(lambda k, x: _log_and_slope(k, x, upper), None, in_x)(k, x)[0]
 

@@ -16,7 +16,7 @@ from scalarscan.frontend import cond, custom_derivative, while_loop
 from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special.beta import TINY, density_at_zero, in_domain
 from scalarscan.special.beta_regions import beta_tail, swap_if
-from scalarscan.special.common import in_float64, undefined
+from scalarscan.special.common import fixed, in_float64, undefined
 from scalarscan.special.gamma import gamma_tail
 
 EPSILON = float(np.finfo("float64").eps)
@@ -65,7 +65,7 @@ class _LogTail(NamedTuple):
     @classmethod
     def of(cls, tail: Any, drift: Variable) -> "_LogTail":
         slope = pt.switch(tail.is_upper, -tail.elasticity, tail.elasticity)
-        return cls(tail.exponent + pt.log(tail.factor), tail.is_upper, slope, drift)
+        return cls(tail.exponent + tail.log_factor, tail.is_upper, slope, drift)
 
     def derivative(self, scale: Variable, of_drift: Any) -> "_LogTail":
         """The derivative in x, where `scale` is that of x in log(unknown).
@@ -81,6 +81,15 @@ class _LogTail(NamedTuple):
 
     def shift_in_p(self, p: Variable, q: Variable) -> Variable:
         return pt.reciprocal(self.slope * pt.switch(self.is_upper, -q, p))
+
+
+def _over_density(value: Variable, log_density: Variable) -> Variable:
+    """`value`, the derivative of a quantile in p, differentiated as one over the density.
+
+    Through the tail, its derivative would cancel wherever the density is nearly flat.
+    """
+    reciprocal = custom_derivative(lambda value, _: value, None, lambda result, *_: -result)
+    return reciprocal(fixed(value), log_density)
 
 
 def _search(
@@ -139,7 +148,8 @@ def _gamma_slopes(x: Variable, k: Variable, p: Variable, q: Variable) -> tuple[V
 
     def inside() -> tuple[Variable, Variable]:
         tail = _gamma_log_tail(k, x)
-        return x * tail.shift_in(k), x * tail.shift_in_p(p, q)
+        log_density = (k - 1) * pt.log(x) - x - pt.gammaln(k)
+        return x * tail.shift_in(k), _over_density(x * tail.shift_in_p(p, q), log_density)
 
     def edge() -> tuple[Variable, ...]:
         in_k = pt.switch(x > 0, pt.switch(q > 0, 1, np.inf), 0)
@@ -210,7 +220,9 @@ def _beta_slopes(
     def inside() -> tuple[Variable, ...]:
         tail = _beta_log_tail(a, b, x, y)
         shifts = tail.shift_in(a), tail.shift_in(b), tail.shift_in_p(p, 1 - p)
-        return tuple(x * y * shift for shift in shifts)
+        in_a, in_b, in_p = (x * y * shift for shift in shifts)
+        log_density = (a - 1) * pt.log(x) + (b - 1) * pt.log(y) - pt.betaln(a, b)
+        return in_a, in_b, _over_density(in_p, log_density)
 
     def edge() -> tuple[Variable, ...]:
         density = density_at_zero(*swap_if(y < x, a, b))

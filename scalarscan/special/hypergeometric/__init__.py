@@ -20,16 +20,14 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import cond, custom_derivative, fori_loop
+from scalarscan.frontend import cond, custom_derivative
 from scalarscan.frontend.floats import TracedFunction
-from scalarscan.special.common import in_float64, undefined, without_derivatives
+from scalarscan.special.common import in_float64, without_derivatives
+from scalarscan.special.hypergeometric.polynomial import MAX_DEGREE, degree, polynomial
 from scalarscan.special.hypergeometric.routes import Arguments, distance_to_pole, search
 
 #: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
 CLOSED_FORM_ORDERS = 6
-
-#: The highest degree of a polynomial beyond z = 1.
-MAX_DEGREE = 10_000
 
 
 def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
@@ -103,19 +101,11 @@ def _hyp2f1(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
 @TracedFunction
 def hyp2f1_or_polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
     """F, and beyond z = 1 the polynomial that it is for some a and b, as PyTensor's is."""
-    degrees = [pt.switch(pt.eq(distance_to_pole(p), 0), -p, np.inf) for p in (a, b)]
-    degree, other = pt.minimum(*degrees), pt.switch(degrees[0] <= degrees[1], b, a)
+    n = degree(a, b)
+    meets_pole = pt.eq(distance_to_pole(c), 0) & (c > -n)
 
-    def polynomial() -> Variable:
-        ending = without_derivatives(-degree)
+    def beyond_one() -> Variable:
+        infinite = without_derivatives(a + b + c) + np.inf
+        return pt.switch(meets_pole, infinite, polynomial(a, b, c, z).value)
 
-        def add_term(n: Variable, state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-            total, size, term = state
-            term = term * ((ending + n) * (other + n) * z / ((c + n) * (n + 1)))
-            return total + term, size + abs(term), term
-
-        total, size, _ = fori_loop(0, degree.astype("int64"), add_term, (1.0, 1.0, 1.0))
-        has_cancelled = (size > 1e7 * abs(total)) & (size > 1e7)
-        return pt.switch(has_cancelled, undefined(a, b, c, z), total)
-
-    return cond((z > 1) & (degree <= MAX_DEGREE), polynomial, lambda: _hyp2f1(a, b, c, z))
+    return cond((z > 1) & (n <= MAX_DEGREE), beyond_one, lambda: _hyp2f1(a, b, c, z))

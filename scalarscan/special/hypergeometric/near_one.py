@@ -19,7 +19,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import while_loop
-from scalarscan.special.common import polynomial
+from scalarscan.special.common import fixed, polynomial
 from scalarscan.special.hypergeometric.solution import (
     MAX_TERMS,
     NEGLIGIBLE,
@@ -29,7 +29,6 @@ from scalarscan.special.hypergeometric.solution import (
     Equation,
     Jet,
     Solution,
-    fixed,
     reach,
 )
 

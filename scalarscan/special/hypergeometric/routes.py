@@ -11,24 +11,25 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import cond, fori_loop, while_loop
-from scalarscan.special.common import without_derivatives
+from scalarscan.frontend import cond, fori_loop
+from scalarscan.special.common import fixed, with_derivatives_of, without_derivatives
 from scalarscan.special.hypergeometric.near_one import matching_point, toward_one
+from scalarscan.special.hypergeometric.polynomial import MAX_DEGREE, degree, polynomial
 from scalarscan.special.hypergeometric.solution import (
+    GOOD_ERROR,
+    MAX_ERROR,
     MAX_TERMS,
     TINY,
-    ZERO,
     Equation,
+    Estimate,
+    Parameter,
     Point,
-    fixed,
+    best_of,
+    difference,
+    pick,
     reach,
 )
 from scalarscan.special.hypergeometric.steps import advance, descend, from_zero
-
-#: The search ends at this estimate of the relative error.
-GOOD_ERROR = 1e-11
-#: With a larger estimate on every route, the result is NaN.
-MAX_ERROR = 1e-9
 
 # Each route is tried in the form with the better series, and then in the other.
 ROUTES = (
@@ -56,17 +57,11 @@ class Arguments(NamedTuple):
     k: Variable
 
 
-class _Parameter(NamedTuple):
-    value: Variable
-    #: What rounding took from it. That matters when it is within rounding of an integer.
-    low: Any = 0.0
-
-
 class _Form(NamedTuple):
     """``y**power * F(a, b; c; x)``"""
 
-    a: _Parameter
-    b: _Parameter
+    a: Parameter
+    b: Parameter
     c: Variable
     s: Variable
     power: Any
@@ -82,31 +77,12 @@ class _Form(NamedTuple):
         return self._replace(a=self.a._replace(value=self.a.value + by), s=self.s - by)
 
     def swapped(self, where: Variable) -> "_Form":
-        return _pick(where, self._replace(a=self.b, b=self.a), self)
-
-
-class _Estimate(NamedTuple):
-    value: Variable
-    error: Any
+        return pick(where, self._replace(a=self.b, b=self.a), self)
 
 
 def distance_to_pole(x: Variable) -> Variable:
     """The distance to the nearest of 0, -1, -2, ..."""
     return fixed(abs(x - pt.minimum(pt.round(x), 0)))
-
-
-def _pick(test: Variable, first: Any, second: Any) -> Any:
-    """`pt.switch` for named tuples."""
-    if isinstance(first, tuple):
-        return type(first)(*(_pick(test, *pair) for pair in zip(first, second, strict=True)))
-    return first if first is second else pt.switch(test, first, second)
-
-
-def _difference(x: Variable, y: Variable) -> _Parameter:
-    """``x - y`` exactly, by Knuth's two-sum."""
-    value = x - y
-    rounded_y = x - value
-    return _Parameter(value, fixed((x - (value + rounded_y)) + (rounded_y - y)))
 
 
 def _benign_reach(equation: Equation) -> Variable:
@@ -125,26 +101,26 @@ def _is_quick(equation: Equation) -> Variable:
 def _form(arguments: Arguments, by_pfaff: Variable, is_other: Variable) -> _Form:
     """One of the two forms of DLMF 15.8.1 in z, or `by_pfaff` in z / (z - 1)."""
     a, b, c, z, k = arguments
-    c_less_a, c_less_b, b_less_a = _difference(c, a), _difference(c, b), b - a
+    c_less_a, c_less_b, b_less_a = difference(c, a), difference(c, b), b - a
     s = (c_less_a.value - b - k) + c_less_a.low
     a, b, c = a + k, b + k, c + k
     y, log_y = pt.reciprocal(1 - z), pt.log1p(-z)
     mapped = Point(pt.switch(z < -1, 1 - y, -z * y), y)
-    first = _pick(
+    first = pick(
         by_pfaff,
-        _Form(_Parameter(a), c_less_b, c, b_less_a, a, mapped, -log_y),
-        _Form(_Parameter(a), _Parameter(b), c, s, 0.0, Point(z, 1 - z), log_y),
+        _Form(Parameter(a), c_less_b, c, b_less_a, a, mapped, -log_y),
+        _Form(Parameter(a), Parameter(b), c, s, 0.0, Point(z, 1 - z), log_y),
     )
     second = first._replace(
         a=c_less_a,
-        b=_pick(by_pfaff, _Parameter(b), c_less_b),
+        b=pick(by_pfaff, Parameter(b), c_less_b),
         s=-first.s,
         power=pt.switch(by_pfaff, b, s),
     )
     is_smaller = abs(second.a.value * second.b.value) < abs(first.a.value * first.b.value)
     is_better = ~_is_quick(first.equation) & (is_smaller | _is_quick(second.equation))
     # At a pole in c the polynomial is that of a, which only the first form keeps.
-    return _pick((is_better ^ is_other) & (distance_to_pole(c) > 0), second, first)
+    return pick((is_better ^ is_other) & (distance_to_pole(c) > 0), second, first)
 
 
 def _waypoints(equation: Equation, at: Point, is_long: Variable) -> tuple[Point, Point, Variable]:
@@ -159,14 +135,14 @@ def _waypoints(equation: Equation, at: Point, is_long: Variable) -> tuple[Point,
     x0 = fixed(pt.switch(_is_quick(equation), 1, pt.switch(is_long, long, usual)))
     y0 = pt.minimum(y0, 1 - x0)
     is_close = y < 0.7 * y0
-    return _pick(x <= x0, at, Point(x0, 1 - x0)), _pick(is_close, Point(1 - y0, y0), at), is_close
+    return pick(x <= x0, at, Point(x0, 1 - x0)), pick(is_close, Point(1 - y0, y0), at), is_close
 
 
-def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> _Estimate:
+def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> Estimate:
     """By way of F(a + n, b; c + n; x), which may be known to be the constant 1."""
     (a, a_low), (b, b_low), c, s, power, at, log_y = form
     raised = Equation(a + n + pt.switch(n > 0, a_low, 0), b, c + n, s)
-    start, end, is_close = _waypoints(raised, _pick(is_one, Point(0.0, 1.0), at), is_long)
+    start, end, is_close = _waypoints(raised, pick(is_one, Point(0.0, 1.0), at), is_long)
 
     solution = from_zero(raised, start, pt.switch(n > 0, 0, a_low), b_low)
     solution = advance(raised, solution, start, end)
@@ -183,10 +159,10 @@ def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> 
     # The error may be at a zero of its own, and F at one where only an absolute error has meaning.
     rate = 1 + abs(s) + pt.sqrt(abs(a * b * y) / (abs(x) + TINY))
     size = abs(jet.value) + 1e-3 * abs(jet.slope) * pt.minimum(abs(x) / (y + TINY), 1)
-    return _Estimate(value, fixed(drift + (abs(error.value) + abs(error.slope) / rate) / size))
+    return Estimate(value, fixed(drift + (abs(error.value) + abs(error.slope) / rate) / size))
 
 
-def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
+def _follow(form: _Form, route: Variable, nothing: Estimate) -> Estimate:
     """What `route` makes of `form`, or `nothing` if it does not apply.
 
     Near a polynomial, F and its derivative in the degree, -a, are unlike solutions, and the error
@@ -210,8 +186,10 @@ def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
     is_tested = is_polynomial & (by_degree | is_long | (c < 0))
     # A polynomial in the other form would take its derivative through the descent untested.
     hides_polynomial = pt.minimum(distance_to_pole(c - a), distance_to_pole(c - b)) < NEAR_INTEGER
+    # For a large c the series in z serves far below -1, since its terms fade long before they grow.
+    lowest_z = -pt.maximum(LONG_REACH, 0.5 * reach(a, b, c, 100))
     applies = (
-        (pt.neq(route, WITHOUT_PFAFF) | ((form.at.x < 0) & (form.at.x > -LONG_REACH)))
+        (pt.neq(route, WITHOUT_PFAFF) | ((form.at.x < 0) & (form.at.x > lowest_z)))
         & (~by_degree | is_polynomial | (n > 0))
         & (~by_c | ((c < 0) & (distance_to_pole(c) > 0)))
         & (~hides_polynomial | is_polynomial | pt.eq(n, 0))
@@ -220,7 +198,7 @@ def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
     motion = a - fixed(a)
     moving, held, testing, final, done = range(5)
 
-    def run(stage: Variable, results: tuple[_Estimate, ...]) -> tuple[_Estimate, ...]:
+    def run(stage: Variable, results: tuple[Estimate, ...]) -> tuple[Estimate, ...]:
         shift = pt.switch(pt.eq(stage, testing), 0.4, 0)
         shift = pt.switch(is_split & (pt.eq(stage, held) | pt.eq(stage, final)), -motion, shift)
         descends = ~is_split | pt.eq(stage, final)
@@ -235,7 +213,7 @@ def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
     change = pt.switch(is_split, free.value - still.value, 0)
     is_sound = (~is_tested | (test.error < MAX_ERROR)) & pt.eq(change, 0)
     # A route that has the value but not that derivative is kept only for want of a better.
-    return _Estimate(
+    return Estimate(
         found.value + pt.switch(is_sound, change, without_derivatives(motion)),
         found.error + pt.switch(is_sound, 0, MAX_ERROR / 10),
     )
@@ -243,20 +221,23 @@ def _follow(form: _Form, route: Variable, nothing: _Estimate) -> _Estimate:
 
 def search(arguments: Arguments) -> Variable:
     """F for finite parameters and z <= 1. At a pole in c, a must end the series before it."""
-    nothing = _Estimate(without_derivatives(np.nan * pt.add(*arguments)), ZERO + MAX_ERROR)
+    nothing = Estimate.nothing(*arguments)
 
-    def attempt(state: tuple[_Estimate, Variable]) -> tuple[_Estimate, Variable]:
-        best, count = state
+    def attempt(count: Variable) -> Estimate:
         route = count // 2
         by_pfaff = (arguments.z < 0) & pt.neq(route, WITHOUT_PFAFF)
-        found = _follow(_form(arguments, by_pfaff, pt.eq(count % 2, 1)), route, nothing)
-        return _pick(found.error < best.error, found, best), count + 1
+        return _follow(_form(arguments, by_pfaff, pt.eq(count % 2, 1)), route, nothing)
 
-    best, _ = while_loop(
-        lambda state: state[0].error > GOOD_ERROR,
-        attempt,
-        (nothing, 0),
-        max_steps=2 * len(ROUTES),
-        on_max_steps="last",
-    )
-    return best.value
+    best = best_of(attempt, 2 * len(ROUTES), nothing)
+    a, b, c, z, k = arguments
+
+    def as_polynomial() -> Variable:
+        found = polynomial(a + k, b + k, c + k, z)
+        # Only a route has the derivative in the degree.
+        value = pt.switch(
+            best.error < MAX_ERROR, with_derivatives_of(found.value, best.value), found.value
+        )
+        return pt.switch(found.error < best.error, value, best.value)
+
+    has_last_resort = (best.error > GOOD_ERROR) & (degree(a + k, b + k) <= MAX_DEGREE)
+    return cond(has_last_resort, as_polynomial, lambda: best.value)

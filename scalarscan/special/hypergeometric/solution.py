@@ -4,24 +4,35 @@ The equation is linear, so an error, once made, evolves as a second solution. Ev
 that one along, and so sees by how much it has outgrown the solution that is wanted.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.primitives import stop_gradient
+from scalarscan.frontend import while_loop
+from scalarscan.special.common import fixed, without_derivatives
 
 #: The rounding error of a sum, as a share of the sum of its terms' sizes.
 ROUNDING = 2 * float(np.finfo("float64").eps)
 #: A series ends with a term that is this small beside the sum of their sizes.
 NEGLIGIBLE = 2e-17
+#: A search ends at this estimate of the relative error.
+GOOD_ERROR = 1e-11
+#: With a larger estimate on every route, the result is NaN.
+MAX_ERROR = 1e-9
 MAX_TERMS = 5_000
 TINY = 1e-300
 
 # A loop that starts from Python numbers is traced twice, and these loops nest deeply.
 ZERO, ONE = np.float64(0), np.float64(1)
+
+
+class Parameter(NamedTuple):
+    value: Variable
+    #: What rounding took from it. That matters when it is within rounding of an integer.
+    low: Any = 0.0
 
 
 class Equation(NamedTuple):
@@ -45,6 +56,9 @@ class Jet(NamedTuple):
     value: Any
     slope: Any
 
+    def times(self, factor: Variable) -> "Jet":
+        return Jet(self.value * factor, self.slope * factor)
+
 
 class Solution(NamedTuple):
     """``exp(log_scale) * jet``, where `jet` is off by about `error`, and by `drift` of itself."""
@@ -56,29 +70,71 @@ class Solution(NamedTuple):
 
     def moved(self, jet: Jet, error: Jet, size: Jet) -> "Solution":
         """After a linear step that gave `jet` and `error` as sums of terms of total `size`."""
-        lost = Jet(ROUNDING * size.value + TINY, ROUNDING * size.slope)
-        # The new error goes across the solution, on the side of the old, so they cannot cancel.
-        side = pt.switch(jet.value * error.slope < jet.slope * error.value, -1.0, 1.0)
-        error = Jet(
-            error.value + side * pt.switch(jet.slope < 0, lost.value, -lost.value),
-            error.slope + side * pt.switch(jet.value < 0, -lost.slope, lost.slope),
-        )
-        spread = abs(jet.value) * size.slope + abs(jet.slope) * size.value
         norm = abs(jet.value) + abs(jet.slope) + TINY
         shrink = fixed(pt.switch((norm > 1e-20) & (norm < 1e20), 1, pt.reciprocal(norm)))
-        return Solution(
-            Jet(jet.value * shrink, jet.slope * shrink),
-            Jet(fixed(error.value * shrink), fixed(error.slope * shrink)),
-            fixed(self.drift + lost.value * (size.slope / (spread + TINY))),
-            self.log_scale - pt.log(shrink),
+        lost = Jet(ROUNDING * size.value + TINY, ROUNDING * size.slope).times(shrink)
+        jet, error = jet.times(shrink), error.times(shrink)
+
+        # The part of the old error that has turned along the solution becomes drift. If it kept
+        # its sign, later errors could cancel it.
+        spread = abs(jet.value) * lost.slope + abs(jet.slope) * lost.value + TINY
+        signs = Jet(*(pt.switch(each < 0, -1.0, 1.0) for each in jet))
+        weights = Jet(lost.slope / spread, lost.value / spread)
+        along = (
+            signs.value * error.value * weights.value + signs.slope * error.slope * weights.slope
         )
+        # The new error goes across the solution, on the side of the old, so they cannot cancel.
+        side = pt.switch(jet.value * error.slope < jet.slope * error.value, -1.0, 1.0)
+        across = Jet(
+            fixed(error.value - along * jet.value - side * signs.slope * lost.value),
+            fixed(error.slope - along * jet.slope + side * signs.value * lost.slope),
+        )
+        drift = fixed(self.drift + abs(along) + lost.value * weights.value)
+        return Solution(jet, across, drift, self.log_scale - pt.log(shrink))
+
+
+class Estimate(NamedTuple):
+    value: Variable
+    #: Relative to the value.
+    error: Any
+
+    @classmethod
+    def nothing(cls, *arguments: Variable) -> "Estimate":
+        """NaN, which any acceptable estimate is better than."""
+        return cls(without_derivatives(np.nan * pt.add(*arguments)), ZERO + MAX_ERROR)
+
+
+def best_of(attempt: Callable[[Variable], Estimate], count: int, nothing: Estimate) -> Estimate:
+    """The first good one of ``attempt(0)``, ``attempt(1)``, ..., or else the best of `count`."""
+
+    def step(state: tuple[Estimate, Variable]) -> tuple[Estimate, Variable]:
+        best, i = state
+        found = attempt(i)
+        return pick(found.error < best.error, found, best), i + 1
+
+    return while_loop(
+        lambda state: state[0].error > GOOD_ERROR,
+        step,
+        (nothing, 0),
+        max_steps=count,
+        on_max_steps="last",
+    )[0]
+
+
+def pick(test: Variable, first: Any, second: Any) -> Any:
+    """`pt.switch` for named tuples."""
+    if isinstance(first, tuple):
+        return type(first)(*(pick(test, *pair) for pair in zip(first, second, strict=True)))
+    return first if first is second else pt.switch(test, first, second)
+
+
+def difference(x: Variable, y: Variable) -> Parameter:
+    """``x - y`` exactly, by Knuth's two-sum."""
+    value = x - y
+    rounded_y = x - value
+    return Parameter(value, fixed((x - (value + rounded_y)) + (rounded_y - y)))
 
 
 def reach(a: Variable, b: Variable, c: Variable, n: Any) -> Variable:
     """The x up to which the terms of the series of F(a, b; c; x) shrink from about the n-th on."""
     return fixed(n * (abs(c) + n) / ((abs(a) + n) * (abs(b) + n)))
-
-
-def fixed(x: Variable) -> Variable:
-    """`x` without derivatives: an error estimate, or a choice that does not change the result."""
-    return elemwise(stop_gradient, x)[0]

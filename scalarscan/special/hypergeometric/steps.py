@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import converge, fori_loop, while_loop
+from scalarscan.special.common import fixed
 from scalarscan.special.hypergeometric.solution import (
     MAX_TERMS,
     NEGLIGIBLE,
@@ -19,7 +20,6 @@ from scalarscan.special.hypergeometric.solution import (
     Jet,
     Point,
     Solution,
-    fixed,
 )
 
 MAX_STEPS = 1_000
