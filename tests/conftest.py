@@ -70,6 +70,12 @@ def kernel_mode(request):
     return mode_for(request.param)
 
 
+@pytest.fixture(params=["cpu", "jax", "cuda"])
+def fast_mode(request):
+    """The targets that can run millions of steps in a test."""
+    return mode_for(request.param)
+
+
 @pytest.fixture(params=["cuda-on-host", "cuda"])
 def cupy(request):
     """The stand-in, and CuPy itself where there is a GPU. `ss.mode("cuda")` runs on it."""

@@ -242,12 +242,18 @@ def families(rng: random.Random) -> dict[str, Family]:
         "large": lambda: (signed(1, 300), signed(1, 300), signed(1, 300), any_z()),
         "tiny": lambda: (signed(1e-15, 10), signed(1e-15, 10), signed(1e-15, 10), any_z()),
         "huge c": lambda: (uni(-30, 30), uni(-30, 30), log(1e4, 1e15), any_z()),
-        "polynomial": lambda: (*either_way(degree(200), signed(0.1, 200)), signed(0.1, 200), any_z()),
+        "polynomial": lambda: (
+            *either_way(degree(200), signed(0.1, 200)),
+            signed(0.1, 200),
+            any_z(),
+        ),
         "wide polynomial": lambda: (degree(40), signed(1e-6, 1e15), signed(1e-6, 1e15), any_z()),
     }
     tails = "{0}inc", "{0}incc", "log_{0}inc", "log_{0}incc"
     upper_quantile = functools.partial(quantile_jets, upper=True)
-    lower_regions = gamma_inverse | {"tiny k": lambda: (k := log(1e-12, 1e-3), 1 - k * log(0.01, 300))}
+    lower_regions = gamma_inverse | {
+        "tiny k": lambda: (k := log(1e-12, 1e-3), 1 - k * log(0.01, 300))
+    }
     return {
         "gamma": Family([name.format("gamma") for name in tails], "kx", tail_jets, gamma),
         "beta": Family([name.format("beta") for name in tails], "abx", tail_jets, beta),

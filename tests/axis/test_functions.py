@@ -7,15 +7,9 @@ import pytest
 import scipy.special
 
 import scalarscan as ss
-from tests.helpers import close, mode_for, run
+from tests.helpers import close, run
 
 INF, NAN = np.inf, np.nan
-
-
-@pytest.fixture(params=["cpu", "jax", "cuda"])
-def fast_mode(request):
-    """The targets that can run millions of steps in a test."""
-    return mode_for(request.param)
 
 
 @pytest.mark.parametrize("axis", [0, -1])

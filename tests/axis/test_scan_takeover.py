@@ -208,10 +208,11 @@ def test_a_loop_of_no_steps_has_no_last():
 
 
 def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
+    pair = pt.specify_shape(V, 2)  # JAX cannot cut sequences to the shortest at run time.
     outputs = [
         scan(lambda x: x * pt.ones_like(W), V),
         scan(lambda x, w: pt.switch(np.True_, x, w), V, non_sequences=W),
-        scan(lambda x, row: pt.second(row, x), [V, pt.outer(V, W)]),
+        scan(lambda x, row: pt.second(row, x), [pair, pt.outer(pair, W)]),
         scan(lambda x: pt.logaddexp(x, -np.inf * pt.ones_like(W)), V),
     ]
     assert not has_scan(outputs)

@@ -220,6 +220,25 @@ def test_never_a_wrong_number(first):
     close(got[is_given], [exact(point.tolist()) for point in points[is_given]], rtol=1e-9)
 
 
+def test_polynomials_with_a_huge_c(first):
+    close(first([-30, -3], 1, [1e15, 1e12], -1e8)[""], [1.0000030000087, 1.000300060006])
+
+
+def test_polynomials_with_parameters_of_any_size(first, rng):
+    def signed(low, high):
+        return rng.choice([-1, 1], 150) * 10 ** rng.uniform(low, high, 150)
+
+    z = np.concatenate([rng.uniform(-1, 1, 50), -(10 ** rng.uniform(0, 8, 100))])
+    points = np.stack([-rng.integers(1, 13, 150), signed(-6, 15), signed(-6, 15), z], 1)
+
+    def term(a, b, c, z, n):
+        return mpmath.rf(a, n) * mpmath.rf(b, n) / mpmath.rf(c, n) * z**n / mpmath.factorial(n)
+
+    with mpmath.workdps(400):
+        expected = [sum(term(*map(mpmath.mpf, point), n) for n in range(13)) for point in points]
+    close(first(*points.T)[""], np.array(expected, float), rtol=1e-9)
+
+
 def test_never_a_wrong_derivative_in_the_degree(first):
     for point in (-12, -25.1898, -53.9781, 0.9257), (0, -8, -11.5, 1 - 5e-12):
         got = first(*point)

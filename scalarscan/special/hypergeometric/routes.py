@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, fori_loop
+from scalarscan.frontend.state import pick
 from scalarscan.special.common import fixed, with_derivatives_of, without_derivatives
 from scalarscan.special.hypergeometric.near_one import matching_point, toward_one
 from scalarscan.special.hypergeometric.polynomial import MAX_DEGREE, degree, polynomial
@@ -26,7 +27,6 @@ from scalarscan.special.hypergeometric.solution import (
     Point,
     best_of,
     difference,
-    pick,
     reach,
 )
 from scalarscan.special.hypergeometric.steps import advance, descend, from_zero

@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import while_loop
+from scalarscan.frontend.state import pick
 from scalarscan.special.common import fixed, without_derivatives
 
 #: The rounding error of a sum, as a share of the sum of its terms' sizes.
@@ -119,13 +120,6 @@ def best_of(attempt: Callable[[Variable], Estimate], count: int, nothing: Estima
         max_steps=count,
         on_max_steps="last",
     )[0]
-
-
-def pick(test: Variable, first: Any, second: Any) -> Any:
-    """`pt.switch` for named tuples."""
-    if isinstance(first, tuple):
-        return type(first)(*(pick(test, *pair) for pair in zip(first, second, strict=True)))
-    return first if first is second else pt.switch(test, first, second)
 
 
 def difference(x: Variable, y: Variable) -> Parameter:
