@@ -275,7 +275,7 @@ def computed(name: str, points: np.ndarray) -> np.ndarray:
 
 
 def report(name: str, arguments: str, points: np.ndarray, exact: np.ndarray, shown: int) -> None:
-    """Print a row of a Markdown table for each order, and the `shown` worst points of each entry."""
+    """Print a Markdown row for each order, and the `shown` worst points of each entry."""
     got, names = computed(name, points), keys(len(arguments))
     is_judged = (abs(exact) > RANGE[0]) & (abs(exact) < RANGE[1]) & (abs(exact[:, :1]) < RANGE[1])
     with np.errstate(all="ignore"):

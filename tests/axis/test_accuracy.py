@@ -1,4 +1,4 @@
-"""Reductions keep their digits along any axis, in float32, far from zero and at a dominant element."""
+"""Reductions keep their digits on any axis, in float32, far from zero and at a dominant element."""
 
 import mpmath
 import numpy as np

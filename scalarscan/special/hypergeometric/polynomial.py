@@ -7,9 +7,9 @@ It has three forms, each a multiple of such a polynomial in another variable (DL
     F(-n, b; b - c - n + 1; 1 - z) * (c - b)_n / (c)_n
 
 A form can be summed, which suits terms of one sign, or built up from degree 0, which suits the
-range in which it oscillates. Gauss's relation in a (15.5.11) says how, for ``D[i] = F[i + 1] - F[i]``::
+range in which it oscillates. Gauss's relation in a (15.5.11) says how::
 
-    (c + i) D[i] = i (1 - z) D[i - 1] - b z F[i]
+    (c + i) D[i] = i (1 - z) D[i - 1] - b z F[i],  where D[i] = F[i + 1] - F[i]
 
 All six ways are steps on a total and its last change. Each step takes one factor of the multiple
 with it, which cancels the poles of the second and third forms.
