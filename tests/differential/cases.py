@@ -49,8 +49,8 @@ class Case:
     #: The integer inputs in which the gradient should be upstream's.
     in_integers: tuple[int, ...]
     kind: str
-    #: Whether the program should be refused.
-    is_faulty: bool
+    #: What a scan has too few of, so that the program should be refused.
+    lacks: str | None
     #: The constructs and options that the program has, for the summary of a run.
     features: frozenset[str]
 
@@ -59,7 +59,7 @@ class Case:
         return (
             f"{inputs}# shape={self.shape}, axis={self.axis}, length={self.length}, "
             f"derivatives={self.derivatives}, in_integers={self.in_integers}, "
-            f"is_faulty={self.is_faulty}\n{self.source}"
+            f"lacks={self.lacks}\n{self.source}"
         )
 
     def program(self, meanings):

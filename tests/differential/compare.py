@@ -1,13 +1,17 @@
 """Run a case on a target, and compare with the expectation and with upstream."""
 
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
+from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
 
 from tests.differential.graph import Graph, settings
 from tests.differential.upstream import Upstream
 from tests.dirty_memory import FILLS, new_memory_filled_with
+
+REFUSALS = AssertionError, IndexError, RuntimeError, ValueError
 
 #: Every target of a case is compared with one run of upstream.
 upstream_of = lru_cache(maxsize=16)(Upstream)
@@ -15,11 +19,11 @@ upstream_of = lru_cache(maxsize=16)(Upstream)
 
 def check(expectation, mode):
     case = expectation.case
-    if case.is_faulty:
+    if case.lacks:
         return _check_refusal(expectation, mode)
     upstream = upstream_of(expectation) if case.kind == "scan" else None
     with settings(enable=bool(upstream)):
-        graph = Graph(expectation)
+        graph = _graph_for(expectation, mode)
         outputs = graph.outputs
         _compare_each("dtype", outputs, case.outputs)
         _compare_each("ndim", outputs, expectation.shapes)
@@ -29,8 +33,9 @@ def check(expectation, mode):
         results = _run(graph, [*outputs, *gradients.values()], mode)
     values = results[: len(outputs)]
     gradients = dict(zip(gradients, results[len(outputs) :], strict=True))
-    # Not of the gradients: under JAX, PyTensor's own sum of float32 gives float64.
-    _compare_each("dtype", values, outputs)
+    # Under JAX, PyTensor's own sums and scalar constants of float32 give float64.
+    kept = [j for j, y in enumerate(outputs) if y.ndim or not isinstance(mode.linker, JAXLinker)]
+    _compare_each("dtype", [values[j] for j in kept], [outputs[j] for j in kept])
     _compare_each("shape", values, expectation.shapes)
 
     for j, (got, expected) in enumerate(zip(values, expectation.outputs, strict=True)):
@@ -62,17 +67,27 @@ def _run(graph, outputs, mode):
     return results
 
 
+def _graph_for(expectation, mode):
+    """With or without `enable`, JAX runs a scan only if the lengths of its inputs are static."""
+    is_jax = isinstance(mode.linker, JAXLinker)
+    return Graph(expectation, static_shapes=is_jax and expectation.case.kind == "scan")
+
+
 def _check_refusal(expectation, mode):
-    """Upstream refuses a sequence that is too short. Short initial values it reads past."""
-    with settings(enable=True):
-        try:
-            graph = Graph(expectation)
-            if graph.count_scans():
-                return
-            results = graph.run(graph.compile(graph.outputs, mode))
-        except (AssertionError, IndexError, RuntimeError, ValueError):
-            return
-    raise AssertionError(f"The program should be refused, and gave {results}.")
+    """Upstream reads past short initial values, and refuses a short sequence if a step reads it."""
+
+    def results(enable):
+        with settings(enable=enable), suppress(*REFUSALS):
+            graph = _graph_for(expectation, mode)
+            if not enable:
+                return graph.run(graph.compile_plainly(graph.outputs, "fast_run"))
+            if not graph.count_scans():
+                return graph.run(graph.compile(graph.outputs, mode))
+        return None
+
+    if (ours := results(enable=True)) is not None:
+        is_harmless = expectation.case.lacks == "elements" and results(enable=False) is not None
+        assert is_harmless, f"The program should be refused, and gave {ours}."
 
 
 def _each_element(case, result, is_row):

@@ -67,7 +67,7 @@ def cases(draw, kind):
         tuple(dict.fromkeys(derivatives)),
         tuple(in_integers),
         kind,
-        kind == "scan" and writer.is_faulty,
+        writer.lacks if kind == "scan" else None,
         _features(writer, body, [inputs[i] for i in used], derivatives, in_integers),
     )
 
@@ -83,7 +83,7 @@ def _features(writer, body, inputs, derivatives, in_integers):
         "scan: a gradient in a float": is_scan and derivatives,
         "scan: a gradient in an integer": in_integers,
         "scan: a shape-only operand": is_scan and "shape" in roles,
-        "scan: too few values, to be refused": is_scan and writer.is_faulty,
+        "scan: too few values, to be refused": is_scan and writer.lacks,
     }
     constructs = re.findall(r"ss\.\w+", body)
     return frozenset([*constructs, *writer.features, *filter(others.get, others)])
@@ -155,7 +155,8 @@ def _results(writer, inputs):
     """The dtypes of what the program returns. Some results are left out, to be pruned."""
     given, everything = {each.name for each in inputs}, writer.scope | writer.rows | writer.answers
     made = sorted(everything.keys() - given, key=lambda name: int(name[1:]))
-    names = [name for name in made[:-1] if writer.choose(False, True, True)]
+    keeps_all = isinstance(writer, ScanWriter) and writer.lacks  # Or the fault could go too.
+    names = [name for name in made[:-1] if keeps_all or writer.choose(False, True, True)]
     results = {name: everything[name] for name in [*names, made[-1]]} | writer.answers
     if writer.choose(False, True):  # Work that can join the last kernel.
         results[writer.expression("float64")] = "float64"

@@ -57,7 +57,7 @@ class Expectation:
         ]
         self.derivatives = [Expected.zeros((*case.shape, 1), float) for _ in case.derivatives]
         values, directions = self._elements(case.values()), self._elements(case.directions())
-        for index in () if case.is_faulty else np.ndindex(case.shape):
+        for index in () if case.lacks else np.ndindex(case.shape):
             outputs, derivatives = self._element(values(index), directions(index))
             self.is_defined[index] = outputs is not None
             self.is_smooth[index] = derivatives is not None

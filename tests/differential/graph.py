@@ -30,8 +30,9 @@ def settings(*, enable):
 class Graph:
     """The outputs of a case, and the derivatives of their weighted sum."""
 
-    def __init__(self, expectation):
+    def __init__(self, expectation, *, static_shapes=False):
         self.case = case = expectation.case
+        self._static_shapes = static_shapes
         self._weights = expectation.weights
         #: The array for each input of the function.
         self.feed = {}
@@ -48,14 +49,14 @@ class Graph:
     def compile(self, outputs, mode):
         return pytensor.function(list(self.feed), outputs, mode, on_unused_input="ignore")
 
-    def compile_plainly(self, outputs):
-        """Python runs the graph as it was built.
+    def compile_plainly(self, outputs, optimizer=None):
+        """Python runs the graph, by default as it was built.
 
         Numba takes seconds to compile one `Scan`. Given a C compiler, PyTensor would use it for the
         step, and its C is wrong for the remainder of the least integer.
         """
         with pytensor.config.change_flags(cxx=""):
-            return self.compile(outputs, Mode("py", optimizer=None))
+            return self.compile(outputs, Mode("py", optimizer))
 
     def run(self, function):
         return [np.asarray(result) for result in function(*self.feed.values())]
@@ -98,7 +99,8 @@ class Graph:
         return pt.add(*terms)
 
     def _tensor(self, array, name):
-        var = pt.tensor(name, dtype=array.dtype, shape=[1 if n == 1 else None for n in array.shape])
+        shape = [n if n == 1 or self._static_shapes else None for n in array.shape]
+        var = pt.tensor(name, dtype=array.dtype, shape=shape)
         self.feed[var] = array
         return var
 

@@ -19,7 +19,7 @@ class Report:
     def of(cls, seed, number, expectation):
         case = expectation.case
         tally = Counter(
-            elements=0 if case.is_faulty else expectation.is_defined.size,
+            elements=0 if case.lacks else expectation.is_defined.size,
             compared=int(expectation.is_defined.sum()),
             differentiated=int(expectation.is_smooth.sum()) if case.derivatives else 0,
         )

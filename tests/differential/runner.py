@@ -73,7 +73,7 @@ def run_program(number, options):
             report.differences[target] = f"{type(error).__name__}: {error}"
             details = f"{case}\n{traceback.format_exc(-4)}"
             print(f"FAILED: {report.command([target])}\n{details}", flush=True)
-    if case.kind == "scan" and not case.is_faulty and not report.differences:
+    if case.kind == "scan" and not case.lacks and not report.differences:
         report.tally.update(count_scans(expectation))
     report.tally["seconds"] = _processor_seconds() - started
     faulthandler.cancel_dump_traceback_later()

@@ -23,11 +23,11 @@ class ScanWriter(AxisWriter):
         self.whole_rows = {}
         #: The lengths of the rows that scans have made.
         self.lengths = {}
-        #: Whether the last scan asks for values that do not exist.
-        self.is_faulty = False
+        #: What the last scan has too few of: "elements", "initial values" or nothing.
+        self.lacks = None
 
     def statement(self):
-        if self.is_faulty:
+        if self.lacks:
             return
         sequences = self.sequences()
         lengths = [self.steps_in(row, taps) for row, taps in sequences.items()]
@@ -58,7 +58,7 @@ class ScanWriter(AxisWriter):
         arguments = ", ".join(f"{name}={value}" for name, value in options.items())
         call = f"scan({step}, {arguments}, return_list=True, return_updates=False)"
         for row, dtype in self.unpack_rows([dtype for dtype, _ in outputs], call).items():
-            if self.choose(True, True, False):
+            if self.lacks or self.choose(True, True, False):
                 self.rows[row], self.lengths[row] = dtype, n_steps or min(lengths)
             else:
                 self.assign([dtype], f"{row}[-1],")
@@ -80,7 +80,7 @@ class ScanWriter(AxisWriter):
         if not lengths:
             return self.between(2, 9)
         if self.between(0, 24) == 23:
-            self.is_faulty = True
+            self.lacks = self.lacks or "elements"
             return min(lengths) + 1
         if min(lengths) > 1 and self.choose(False, False, True):
             return self.between(2, min(lengths))
@@ -158,7 +158,7 @@ class ScanWriter(AxisWriter):
         value = f"pt.second({like}, {self.converted('e', self.whole_rows[start], dtype)})"
         row = f"along(lambda e: ({value},), {start})[0]"
         if len(taps) > 1 and self.between(0, 5) == 4:
-            self.is_faulty = True
+            self.lacks = "initial values"
             return f"{row}[:{-min(taps) - 1}]"
         return self.choose(f"{row}[:{-min(taps)}]", row)
 

@@ -83,13 +83,14 @@ class SearchWriter(ConstructWriter):
         self.features.add("ss.root: a hard problem")
         offset, centre = 0.0, ""
         if "{t}" in problem.f:
-            # A multiple root at zero needs an `atol`: see docs/loops.md#settling.
+            # A multiple root at zero needs an `atol`: see docs/loops.md#roots.
             offsets = [x for x in OFFSETS[dtype] if x or atol or not problem.is_multiple]
             offset = self.choose(*offsets)
             centre = f"{offset} + {a} + "
         ends = {end: f"({centre}{end})".replace("inf", "np.inf") for end in problem.bracket}
         starts = [f"({centre or '1 + '}{scale} * {b})" for scale in (0.1, 2.5, 30)]
-        starts += [f"pt.full_like({b}, {text})" for end, text in ends.items() if isfinite(end)]
+        finite = [text for end, text in ends.items() if isfinite(end)]
+        starts += [f"pt.full_like({b}, {text}, dtype={dtype!r})" for text in finite]
         has_bracket = problem.is_periodic or self.choose(True, True, False)
 
         f = self.broadcast(f"({problem.f.format(t=f'(x - {offset} - {a})', a=a)})", dtype)
