@@ -12,7 +12,7 @@ import scalarscan._requirements  # noqa: F401  Explains what would be an obscure
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
@@ -143,6 +143,13 @@ def _weak_symbolic_inputs(op: TensorSymbolicOp, *inputs: Any) -> tuple[Variable,
     return tuple(_typed(ps.add, inputs, as_tensor_variable))
 
 
+def _build_symbolic_op(op: SymbolicOp, *args: Any, **kwargs: Any) -> None:
+    """Such an Op's inner graph was written for the rules of its own PyTensor."""
+    context = copy_context()
+    context.run(_overrides_apply.set, False)
+    context.run(SymbolicOp.__init__, op, *args, **kwargs)
+
+
 class _ResolvingScalarOp(ps.ScalarOp):
     """A scalar Op that defines its dtypes by `resolve_dtypes`."""
 
@@ -185,6 +192,7 @@ def _overrides() -> list[_Override]:
         _Override(ps.ScalarOp, "make_node", _weak_scalar_node),
         _Override(Elemwise, "make_node", _weak_elemwise_node),
         _Override(TensorSymbolicOp, "filter_inputs", _weak_symbolic_inputs),
+        _Override(SymbolicOp, "__init__", _build_symbolic_op),
     ]
 
 

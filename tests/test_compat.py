@@ -32,6 +32,15 @@ def test_numbers_in_a_body_are_weak_and_keep_their_precision():
     assert seen[0] == ["int64", "float64", "float32"]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [pt.logaddexp, pt.special.xlogy, pt.special.xlog1py, pt.special.betaln, pt.maximum, pt.arctan2],
+)
+def test_pytensors_functions_keep_float32(function):
+    x = pt.fvector("x")
+    assert ss.fori_loop(0, 2, lambda i, s: function(s, x) + function(s, 2), x).dtype == "float32"
+
+
 def test_a_body_that_raises_leaves_pytensor_as_it_was():
     before = dtypes_of_numbers(), pytensor.config.cast_policy, vars(Elemwise)["make_node"]
     with pytest.raises(ZeroDivisionError):

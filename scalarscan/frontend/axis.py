@@ -123,8 +123,8 @@ def linear_recurrence(
     once, so a product of consecutive `a` should not overflow.
     """
     with Trace("linear_recurrence") as trace:
-        for name, value in {"a": a, "b": b, "init": init}.items():
-            trace.tensor(value, trace.role(name))
+        a, b = trace.tensor(a, trace.role("a")), trace.tensor(b, trace.role("b"))
+        trace.tensor(init, trace.role("init"))
         rows = Rows(trace, (a, b), axis)
         body = trace_step(trace, "step", lambda h, x: x[0] * h + x[1], init, after=[rows.element])
         [kind] = body.kinds

@@ -18,7 +18,6 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from scalarscan._compat import OpFromGraph, Variable
 from scalarscan.frontend.reader import Reader, depends_on_dummy, is_literal, now, postorder
 from scalarscan.frontend.state import flatten, unflatten
-from scalarscan.ops.primitives import is_float
 
 #: The Ops that a `Reader` may look through.
 _TRANSPARENT = (Elemwise, DimShuffle, OpFromGraph, ViewOp, CheckAndRaise)
@@ -48,7 +47,7 @@ def noting_escapes(reader: Reader, call: Callable[[], Any]) -> Any:
 def _copied(
     reader: Reader, result: Any, start: int
 ) -> tuple[Any, dict[Variable, weakref.ref[Variable]]]:
-    """A copy of `result`, and for each float in it that could stand alone, its original."""
+    """A copy of `result`, and for each tensor in it that could stand alone, its original."""
 
     def operands(var: Variable) -> Sequence[Variable]:
         is_inside = reader.is_own(var, start) and isinstance(var.owner.op, _TRANSPARENT)
@@ -64,7 +63,7 @@ def _copied(
             on_dummies.add(var)
         elif not on_tensors.isdisjoint(inputs) if inputs else not is_literal(var, reader.start):
             on_tensors.add(var)
-    independent = [var for var in on_tensors if inside[var] and is_float(var.dtype)]
+    independent = [var for var in on_tensors if inside[var]]
     if not independent:
         return result, {}
 

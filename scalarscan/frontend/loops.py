@@ -1,7 +1,6 @@
 """Loops over elements."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from scalarscan._compat import Variable, ps
@@ -16,14 +15,14 @@ from scalarscan.frontend.options import (
     integer,
     tolerances,
 )
+from scalarscan.frontend.overflow import overflowed
 from scalarscan.frontend.state import flatten, unflatten
-from scalarscan.frontend.steps import Step, trace_step
+from scalarscan.frontend.steps import trace_step
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
 from scalarscan.ops.converge import Converge
-from scalarscan.ops.graph import captured, freeze, known_with, substitute
+from scalarscan.ops.graph import freeze, known_with, substitute
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.primitives import is_float
 
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
@@ -165,7 +164,7 @@ def converge(
         op = Converge(freeze(inputs, body.update), freeze(inputs, [watched]), trace.name)
         rtol, atol = tolerances(trace, rtol, atol, watched.dtype)
         *final, settled = apply(op, limit, *trace.read([rtol, atol]), *body.init, *closed_over)
-        exhausted = call(ps.or_, call(ps.invert, settled), _overflowed(body, watched, final))
+        exhausted = call(ps.or_, call(ps.invert, settled), overflowed(body, watched, final))
         message = f"{exhaustion_message(trace.name, step)} This also happens if it overflows."
         final = guard(final, exhausted, on_max_steps, message)
         return unflatten(init, trace.finish(final, body.kinds))
@@ -178,29 +177,6 @@ def _steps_between(first: Variable, last: Variable) -> Variable:
     zero, gap = constant(0, "int64"), call(ps.sub, last, first)
     count = call(ps.switch, call(ps.lt, gap, zero), constant(MAX_COUNT, "int64"), gap)
     return call(ps.switch, call(ps.lt, first, last), count, zero)
-
-
-def _overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Variable:
-    """Whether the watched value, or a member that it depends on, has become infinite.
-
-    A sum settles at once when a denominator in its state overflows. But -inf may be the logarithm
-    of a term that is zero, so it counts only in the watched value.
-    """
-    sources = set(captured([watched], ()))
-    updates = dict(zip(step.state, step.update, strict=True))
-    while wider := set(captured([updates[x] for x in sources & updates.keys()], ())) - sources:
-        sources |= wider
-    flag = constant(False, "bool")
-    for var in dict.fromkeys([watched, *(x for x in step.state if x in sources)]):
-        if is_float(var.dtype):
-            start, end = (
-                substitute([var], dict(zip(step.state, values, strict=True)))[0]
-                for values in (step.init, final)
-            )
-            size = call(ps.abs, end) if var is watched else end
-            is_infinite = call(ps.eq, size, constant(math.inf, var.dtype))
-            flag = call(ps.or_, flag, call(ps.and_, is_infinite, call(ps.neq, start, end)))
-    return flag
 
 
 def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:

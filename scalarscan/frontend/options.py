@@ -65,11 +65,14 @@ def check_on_max_steps(name: str, on_max_steps: str) -> None:
         )
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
 def exhaustion_message(name: str, function: Callable[..., Any]) -> str:
-    label = getattr(function, "__qualname__", type(function).__name__)
     return (
-        f"{name} of {label} did not finish within max_steps for some element. Raise max_steps, "
-        "or pass on_max_steps='last' to accept the state as it stands."
+        f"{name} of {name_of(function)} did not finish within max_steps for some element. Raise "
+        "max_steps, or pass on_max_steps='last' to accept the state as it stands."
     )
 
 

@@ -12,9 +12,9 @@ from scalarscan.frontend.functions import custom_derivative
 from scalarscan.frontend.options import (
     OnMaxSteps,
     check_on_max_steps,
-    exhaustion_message,
     guard,
     integer,
+    name_of,
     tolerances,
 )
 from scalarscan.frontend.root_search import RootFinder
@@ -89,12 +89,11 @@ def root(
         args = [*parameters, *points, *controls]
         found = custom_derivative(search, *map(implicit, range(len(args))))(*args)
         x, failed = trace.read(found, "f")
-        message = exhaustion_message(trace.name, f)
-        message += " This also happens if the search ends at a pole or where f is flat"
-        if bracket is None:
-            message += ": give a bracket across which f changes sign."
-        else:
-            message += ", or if f has the same sign at both ends of the bracket."
+        message = (
+            f"{trace.name} of {name_of(f)} found no root for some element. The search may have "
+            "ended at a pole, where f is flat, or at max_steps. Give a bracket at whose ends f has "
+            "opposite signs, and that holds no pole; or pass on_max_steps='nan' to get NaN there."
+        )
         return trace.finish(guard([x], failed, on_max_steps, message), [kind])[0]
 
 

@@ -5,6 +5,8 @@ point is a root on one of these grounds:
 
 - `f` changes sign within the tolerance, and does not grow there as it does at a pole.
 - `f` is zero there, and not zero on either side, as it would be in a tail that has underflowed.
+- It is the edge of a range of zeros, and either Newton's step from just outside leads to it, or `f`
+  has opposite signs at the ends of the bracket and has not underflowed at that edge.
 - Newton's steps close in on it, as at a double root, until the floats or the steps run out.
 
 At a coarse scale a pole or a minimum can look like a root. So the search goes on past a loose
@@ -33,6 +35,8 @@ MAX_MULTIPLICITY = 20
 LONGEST_STEP_AT_POLE = 1000
 #: The factor between the distances at which the neighbours of a zero are tried.
 WIDENING = 4
+#: So many times the exponent of a point that stands for an infinite end may be halved.
+RETREATS = 5
 
 
 class Point(NamedTuple):
@@ -146,12 +150,12 @@ class RootFinder:
     def within(self, x0: Variable, lo: Variable, hi: Variable) -> tuple[Variable, Variable]:
         """A root between `lo` and `hi`, and whether one was found."""
         lo, hi = pt.minimum(lo, hi), pt.maximum(lo, hi)
-        low, high = self._at(lo), self._at(hi)
+        low, high = self._at_end(lo, lo, hi), self._at_end(hi, lo, hi)
         prefers_hi = pt.neq(low.value, 0) | (pt.eq(high.value, 0) & self._is_flat(low))
         end, reach = pick(prefers_hi, high, low), self._blur * pt.minimum(hi - lo, 1)
         # A bracket of one point leaves no neighbours within it.
         limits = pick(lo < hi, (lo, hi), (self._number(-np.inf), self._number(np.inf)))
-        is_end = self._is_isolated_zero(end, np.True_, reach, *limits)
+        is_end = self._is_isolated_zero(end, np.True_, reach, self._number(0), *limits)
 
         # An end that shows no sign is presumed to have the opposite of the other's.
         rises = pt.switch(low.is_blank & ~high.is_blank, ~high.has_minus_sign, low.has_minus_sign)
@@ -186,12 +190,17 @@ class RootFinder:
             is_pole |= (inward <= 0) & (is_short | ~is_resolved)
         are_zeros = pt.eq(negative.value, 0) & pt.eq(positive.value, 0)
         zeros_cross = are_zeros & negative.has_minus_sign & ~positive.has_minus_sign
-        crosses = is_narrow & (zeros_cross | (last.changes_sign & ~is_pole))
+        other = pick(is_better, positive, negative)
+        is_edge = pt.eq(best.value, 0) & self._is_in_range(other)
+        ends_at_zero = start.changes_sign & (zeros_cross | is_edge)
+        crosses = is_narrow & (ends_at_zero | (last.changes_sign & ~is_pole))
+        x = pt.switch(is_edge, best.x, x)
 
         # Rounding widens the zero of a function with a small slope, but a flat one may be a tail.
         wide = self._blur * abs(x) + 16 * last.older_step
         reach = self._blur + pt.switch(self._is_flat(best) | ~pt.isfinite(wide), 0, wide)
-        is_zero = self._is_isolated_zero(best, is_narrow & ~crosses, reach, lo, hi)
+        step = pt.switch(pt.isfinite(last.older_step), last.older_step, 0)
+        is_zero = self._is_isolated_zero(best, is_narrow & ~crosses, reach, step, lo, hi)
         return pt.switch(is_zero, best.x, pt.switch(crosses, x, last.x)), crosses | is_zero
 
     def _narrow(self, old: _Search) -> _Search:
@@ -228,20 +237,26 @@ class RootFinder:
         return is_enough | (search.width <= self._resolution(size))
 
     def _is_isolated_zero(
-        self, point: Point, is_wanted: Any, reach: Variable, lo: Variable, hi: Variable
+        self, point: Point, is_wanted: Any, reach: Variable, step: Variable, *limits: Variable
     ) -> Variable:
-        """Whether `f` is zero at `point`, and crosses or leaves zero within about `reach`."""
+        """Whether `f` is zero at `point`, and crosses or leaves zero within about `reach`.
+
+        The rounding of the `step` that led there may have carried it into a range of zeros.
+        """
         x, is_zero = point.x, pt.eq(point.value, 0) & pt.isfinite(point.x) & is_wanted
         nearest = self._resolution(x) + self._float.eps * reach
+        overshoot = WIDENING * nearest + WIDENING**3 * self._float.eps * step
 
         def try_one(state: tuple[Any, ...]) -> tuple[Any, ...]:
             """The neighbours lie on each side in turn, ever farther away."""
             offset, other_sign, other_grows, _ = state
-            neighbour = self._at(pt.clip(x + offset, lo, hi))
+            neighbour = self._at(pt.clip(x + offset, *limits))
             sign = pt.sign(neighbour.value)
             is_outside = pt.eq(neighbour.x, x) | pt.isnan(neighbour.value)
             grows = is_outside | (sign * pt.sign(neighbour.slope) * pt.sign(offset) > 0)
-            passes = (sign * other_sign < 0) | (grows & other_grows)
+            steps_back = -neighbour.correction / offset
+            leads_here = (abs(offset) <= overshoot) & (steps_back > 0) & (steps_back <= 2)
+            passes = (sign * other_sign < 0) | (grows & other_grows) | leads_here
             return -WIDENING * offset, sign, grows, passes
 
         farthest = WIDENING**2 * nearest + WIDENING * reach
@@ -297,11 +312,34 @@ class RootFinder:
     def _at(self, x: Variable) -> Point:
         return Point(x, *self._linearize(x))
 
+    def _at_end(self, end: Variable, lo: Variable, hi: Variable) -> Point:
+        """An infinite end where `f` is NaN, as ``x**3 - x`` is, takes the value at a far point."""
+
+        def retreat(state: tuple[Point, Variable]) -> tuple[Point, Variable]:
+            _, x = state
+            nearer = pt.sign(x) * pt.sqrt(pt.minimum(abs(x), self._float.max))
+            return self._at(x), pt.clip(nearer, lo, hi)
+
+        unknown = self._number(np.nan)
+        point, _ = while_loop(
+            lambda state: pt.isnan(state[0].value),
+            retreat,
+            (Point(unknown, unknown, unknown), end),
+            max_steps=1 + RETREATS * pt.isinf(end),
+            on_max_steps="last",
+        )
+        return point._replace(x=end)
+
     def _number(self, value: float) -> Any:
         return self._float.dtype.type(value)
 
     def _is_flat(self, point: Point) -> Variable:
         return abs(point.slope) < self._float.tiny
+
+    def _is_in_range(self, point: Point) -> Variable:
+        """Whether `f` is finite here, and far from underflow."""
+        size = pt.maximum(abs(point.value), abs(point.slope))
+        return pt.isfinite(point.value) & (size > self._float.tiny / self._float.eps)
 
     def _tolerance(self, x: Variable) -> Variable:
         return self._atol + self._rtol * abs(x)

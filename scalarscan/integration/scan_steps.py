@@ -5,6 +5,7 @@ from functools import cache
 from itertools import filterfalse
 
 from pytensor.compile import optdb
+from pytensor.conditional.op import IfElse
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
@@ -73,6 +74,8 @@ class ScalarStep:
         self._sources: dict[Variable, frozenset[Variable]] = {}
         self._obstacles: list[Op] = []
         self._read(outputs)
+        if any(isinstance(op, IfElse) for op in self._obstacles):
+            raise LeftAlone("its step uses `ifelse`; use pt.switch, or ss.cond for lazy arms")
         if self._obstacles:
             raise LeftAlone(
                 f"its step {action_of(self._obstacles)}, and a kernel takes only elementwise "

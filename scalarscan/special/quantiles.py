@@ -221,7 +221,7 @@ def _beta_slopes(
         tail = _beta_log_tail(a, b, x, y)
         shifts = tail.shift_in(a), tail.shift_in(b), tail.shift_in_p(p, 1 - p)
         in_a, in_b, in_p = (x * y * shift for shift in shifts)
-        log_density = (a - 1) * pt.log(x) + (b - 1) * pt.log(y) - pt.betaln(a, b)
+        log_density = (a - 1) * pt.log(x) + (b - 1) * pt.log(y) - pt.special.betaln(a, b)
         return in_a, in_b, _over_density(in_p, log_density)
 
     def edge() -> tuple[Variable, ...]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.conditional.op import ifelse
 from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
 
@@ -121,6 +122,7 @@ V, W = pt.dvectors("v", "w")
         (lambda v: 2 * v, {"outputs_info": V, "truncate_gradient": 2}, "truncated", [8, 24]),
         (lambda v, w: [2 * v, 2 * w], {"outputs_info": [V, W]}, "are unrelated", [8, 24]),
         (lambda v, s: [v * s, s + 1], {"outputs_info": [V, W[0]]}, "different shapes", [6, 18]),
+        (lambda v: ifelse(W[0] > 0, 2 * v, v), {"outputs_info": V}, "use pt.switch", [8, 24]),
         (lambda v: v * 1j, {"outputs_info": V + 0j}, "complex128", [-1j, -3j]),
     ],
 )

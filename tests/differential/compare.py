@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
 
@@ -11,6 +12,8 @@ from tests.differential.graph import Graph, settings
 from tests.differential.upstream import Upstream
 from tests.dirty_memory import FILLS, new_memory_filled_with
 
+#: In Python, PyTensor's fused Op raises where a cast should wrap around.
+UNFUSED = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion"])
 REFUSALS = AssertionError, IndexError, RuntimeError, ValueError
 
 #: Every target of a case is compared with one run of upstream.
@@ -80,7 +83,7 @@ def _check_refusal(expectation, mode):
         with settings(enable=enable), suppress(*REFUSALS):
             graph = _graph_for(expectation, mode)
             if not enable:
-                return graph.run(graph.compile_plainly(graph.outputs, "fast_run"))
+                return graph.run(graph.compile_plainly(graph.outputs, UNFUSED))
             if not graph.count_scans():
                 return graph.run(graph.compile(graph.outputs, mode))
         return None

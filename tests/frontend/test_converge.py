@@ -118,6 +118,22 @@ def test_overflow_is_no_limit(mode):
     close(results, [[np.nan, 0.5, np.nan], [np.nan, np.nan, 0], [np.nan, 1 / 0.7525, np.nan]])
 
 
+def test_a_divisor_may_overflow_to_either_infinity(mode):
+    x = pt.dvector("x")
+    series, *_ = ss.converge(lambda s: (s[0] + s[1] / s[2], s[1] * 1.98, s[2] * 2), (0, 1, x))
+    close(run(series, {x: [1.0, -1.0]}, mode), [np.nan, np.nan])
+
+
+def test_a_divisor_may_overflow_only_where_it_meets_float32(mode):
+    def step(state):
+        total, power, factorial, n = state
+        return total + power / factorial, power * x, factorial * n, n + 1
+
+    x = pt.fvector("x")
+    total, *_ = ss.converge(step, (0, pt.exp(-x), 1.0, 1.0))
+    close(run(total, {x: np.float32([5, 20])}, mode), [1, np.nan], rtol=1e-6)
+
+
 def test_overflow_raises_if_asked_to():
     x = pt.dvector("x")
     with pytest.raises(RuntimeError, match="overflows"):

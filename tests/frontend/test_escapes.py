@@ -59,6 +59,14 @@ def test_so_does_one_that_the_body_stores_and_givens_reach_it(make):
     close(replaced(VALUES[x]), 21)
 
 
+def test_givens_reach_a_cached_integer():
+    n = pt.lscalar("n")
+    count = cache(lambda: n + 1)
+    total = ss.fori_loop(0, 3, lambda i, s: s + count() * x, 0)
+    replaced = pytensor.function([x], total, ss.mode("scan"), givens={count(): np.int64(5)})
+    close(replaced(VALUES[x]), [15, 30])
+
+
 def test_one_that_nothing_else_holds_stays_lazy_however_old_it_is():
     def arm():
         root = pt.sqrt(x)

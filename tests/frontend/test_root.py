@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytensor.tensor as pt
 import pytest
@@ -50,7 +52,7 @@ def test_bracket_without_a_root_follows_on_max_steps(mode):
 
     results = run([*derivatives(solve(), k), solve(on_max_steps="last")], values, mode)
     close(results, [[2, np.nan, np.nan], [0.25, np.nan, np.nan], [2, 1, 1]])
-    with pytest.raises(RuntimeError, match="same sign at both ends"):
+    with pytest.raises(RuntimeError, match="bracket at whose ends f has opposite signs"):
         run(solve(on_max_steps="raise"), values, mode)
 
 
@@ -109,7 +111,10 @@ HARD = [
     (lambda r: pt.exp(-r), 1, (0, 1000), 1e-15, 0, np.nan),
     (lambda r: r * r, 0.5, (0, 1), 1e-15, 0, 0),
     (lambda r: r**3, 0.5, (-1, 2), 1e-15, 1e-100, 0),  # The cube underflows below 1e-108.
+    (lambda r: r**3 - r - 24, 0, (-np.inf, np.inf), 1e-15, 0, 3),
+    (lambda r: r / (1 + abs(r)) - 0.5, -7, (-np.inf, np.inf), 1e-15, 0, 1),
     (lambda r: pt.floor(r) - 1.5, 0.5, (-5, 9), 1e-15, 0, 2),
+    (lambda r: pt.exp(-2 * r) * 1e-10 - pt.exp(-r) * 1e-10, 800, (730, 1000), 1e-15, 0, np.nan),
 ]
 HARD_WITHOUT_BRACKET = [
     (lambda r: pt.arctan(r - 1.7e9 - 1), 1.7e9 + 2.5, None, 1e-15, 0, 1.7e9 + 1),
@@ -137,6 +142,24 @@ def test_a_pole_an_end_a_flat_tail_or_a_small_step_is_no_root(cases, mode):
         run(x, {which: range(len(cases))}, mode), expected, rtol, atol, strict=True
     ):
         close(got, *wanted)
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("bracket", [(-5, 4), None])
+def test_a_range_of_zeros_holds_roots(mode, bracket):
+    width, x0 = pt.dvectors("width", "x0")
+    x = ss.root(lambda x: x - pt.clip(x, -width, width), x0, bracket=bracket)
+    widths, starts = np.repeat([1, 1e-3], 3), [3, -2.5, 0.5 if bracket else 1.5] * 2
+    assert (abs(run(x, {width: widths, x0: starts}, mode)) <= widths * (1 + 1e-15)).all()
+
+
+def test_the_median_of_a_mixture_whose_parts_lie_far_apart():
+    def excess(x):
+        return (pt.erf(x) + pt.erf(x - 100)) / 4
+
+    x0 = pt.dvector("x0")
+    median = run(ss.root(excess, x0, bracket=(-10, 110)), {x0: [-3.0, 1, 50, 104]})
+    assert [math.erf(x) + math.erf(x - 100) for x in median] == pytest.approx([0] * 4, abs=3e-16)
 
 
 def test_steps_that_only_confirm_a_root_are_not_counted():

@@ -14,6 +14,21 @@ __device__ inline Run joined(const Row& row, Run earlier, Run later) {
   return later;
 }
 
+// Rounding errors grow with the runs that are joined one after another, so they go in batches.
+struct Batches {
+  static constexpr int SIZE = 32;
+  Run complete, recent;
+  int count;
+
+  __device__ void add(const Row& row, Run run) {
+    recent = joined(row, recent, run);
+    if (++count < SIZE) return;
+    *this = {total(row)};
+  }
+
+  __device__ Run total(const Row& row) const { return joined(row, complete, recent); }
+};
+
 // The runs of the members of a team, in their order. Each member gets the same bits.
 __device__ inline Run of_team(const Row& row, Run run) {
 #pragma unroll
@@ -24,15 +39,15 @@ __device__ inline Run of_team(const Row& row, Run run) {
 
 __device__ inline Run of_list(const Row& row, const Run* runs, int size) {
   const int share = (size + TEAM - 1) / TEAM;
-  Run run = {};
+  Batches batches = {};
   for (int i = member() * share; i < size && i < (member() + 1) * share; ++i)
-    run = joined(row, run, runs[i]);
-  return of_team(row, run);
+    batches.add(row, runs[i]);
+  return of_team(row, batches.total(row));
 }
 
 // The summary of what the block holds of this thread's row.
 __device__ inline Run of_block(const Row& row, long long first, long long span) {
-  Run run = {};
+  Batches batches = {};
   for (long long step = first; step < first + span; step += TEAM_STEPS)
     with_elements(Held(row, step), [&](const Held& held) {
       Run own = {};
@@ -43,8 +58,9 @@ __device__ inline Run of_block(const Row& row, long long first, long long span) 
         const Run next = {summarize(row, prepared, held.count(round)), held.count(round) > 0};
         own = joined(row, own, COMMUTES ? next : of_team(row, next));
       }
-      run = joined(row, run, own);
+      batches.add(row, own);
     });
+  Run run = batches.total(row);
   if (COMMUTES) run = of_team(row, run);
   if (TEAMS == 1) return run;
 
