@@ -4,16 +4,20 @@ import itertools
 import secrets
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, ancestors
+from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable
 from scalarscan.frontend.dtypes import Kind, kind_of_literal, signature
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import Dtypes, stop_gradient
+
+#: Without this memory, each construct in a chain would search the whole chain before it.
+_makers: WeakKeyDictionary[Variable, frozenset[int]] = WeakKeyDictionary()
 
 
 def now() -> int:
@@ -30,9 +34,13 @@ def _skip_ahead() -> None:
     Variable.__count__ = itertools.count(now() + secrets.randbits(48))
 
 
-def dummy_makers(var: Variable) -> set[int | None]:
-    """The traces whose dummies `var` depends on, each by the time at which it began."""
-    return {getattr(ancestor.tag, "dummy_of", None) for ancestor in ancestors([var])} - {None}
+def dummy_makers(root: Variable) -> frozenset[int]:
+    """The traces whose dummies `root` depends on, each by the time at which it began."""
+    for var in postorder([root], lambda var: var.owner.inputs if var.owner else (), _makers):
+        own = [var.tag.dummy_of] if hasattr(var.tag, "dummy_of") else []
+        inputs = var.owner.inputs if var.owner else ()
+        _makers[var] = frozenset(own).union(*(_makers[x] for x in inputs))
+    return _makers[root]
 
 
 def depends_on_dummy(var: Variable) -> bool:
