@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     #: Whether the ends of the bracket differ in sign, with no pole between them.
     is_bracketed: bool = True
     is_multiple: bool = False
-    is_periodic: bool = False
+    has_roots_outside: bool = False
 
 
 PROBLEMS = (
@@ -39,7 +39,7 @@ PROBLEMS = (
     # The slope at an end is so great that the first step is tiny.
     Problem("pt.log(x) - {a}", (1e-12, 100), "pt.exp({a})"),
     Problem("1 / x - 2 - {a}", (1e-15, inf), "1 / (2 + {a})"),
-    Problem("pt.tan(x) - 2 - {a}", (0, 1.5707962), "pt.arctan(2 + {a})", is_periodic=True),
+    Problem("pt.tan(x) - 2 - {a}", (0, 1.5707962), "pt.arctan(2 + {a})", has_roots_outside=True),
     # The tails saturate or underflow.
     Problem("pt.tanh({t})", (-1000, 400)),
     Problem("pt.erf({t})", (-30, inf)),
@@ -56,7 +56,7 @@ PROBLEMS = (
     Problem("1 / {t} - 1 / ({t} + 1)", (-1, 2), None),
     Problem("{t} + 0.01 / {t}", (-30, 20), None),
     Problem("{t} / (({t} - 1) * ({t} + 2))", (-3, 4), is_bracketed=False),
-    Problem("1 / ({t} + 1) - 1", (-3, -0.5), None),
+    Problem("1 / ({t} + 1) - 1", (-3, -0.5), None, has_roots_outside=True),
 )
 #: From 2 or more, each of these overflows.
 OVERFLOWING = ("s * s + 1", "s * 1e10", "-(s**3)", "pt.exp(s)", "s * -1e10", "-abs(s) * 7")
@@ -91,7 +91,7 @@ class SearchWriter(ConstructWriter):
         starts = [f"({centre or '1 + '}{scale} * {b})" for scale in (0.1, 2.5, 30)]
         finite = [text for end, text in ends.items() if isfinite(end)]
         starts += [f"pt.full_like({b}, {text}, dtype={dtype!r})" for text in finite]
-        has_bracket = problem.is_periodic or self.choose(True, True, False)
+        has_bracket = problem.has_roots_outside or self.choose(True, True, False)
 
         f = self.broadcast(f"({problem.f.format(t=f'(x - {offset} - {a})', a=a)})", dtype)
         bracket = f"({', '.join(ends.values())})" if has_bracket else None
