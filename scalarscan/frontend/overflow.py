@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from scalarscan._compat import Variable, ancestors, ps
+from scalarscan._compat import Constant, Variable, ancestors, ps
 from scalarscan.frontend.steps import Step
 from scalarscan.ops.algebra import call, cast, constant, op_of
 from scalarscan.ops.graph import captured, substitute
@@ -20,11 +20,11 @@ def overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Vari
     of a term that is zero, so it counts only in the watched value and in a divisor.
     """
     updates = dict(zip(step.state, step.update, strict=True))
-    sources = set(captured([watched], ()))
-    while wider := set(captured([updates[x] for x in sources & updates.keys()], ())) - sources:
-        sources |= wider
-    members = [x for x in step.state if x in sources]
-    divisors = _divisors([watched, *(updates[x] for x in members)])
+    everything = list(ancestors([watched, *map(updates.get, _members_behind([watched], updates))]))
+    divisors = _divisors(everything)
+    # Each test costs a result of the loop. Any other overflow shows in the watched value.
+    hidden = _members_behind([x for var in everything for x in _absorbed_by(var)], updates)
+    members = [x for x in hidden if not _is_counter(x, updates[x])]
 
     flag = constant(False, "bool")
     for var in dict.fromkeys([watched, *members]):
@@ -40,9 +40,31 @@ def overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Vari
     return flag
 
 
-def _divisors(expressions: Sequence[Variable]) -> dict[Variable, str]:
+def _members_behind(values: list[Variable], updates: dict[Variable, Variable]) -> list[Variable]:
+    """The members that `values` depend on, in this step or through earlier ones."""
+    sources = set(captured(values, ()))
+    while wider := set(captured([updates[x] for x in sources & updates.keys()], ())) - sources:
+        sources |= wider
+    return [x for x in updates if x in sources]
+
+
+def _absorbed_by(var: Variable) -> list[Variable]:
+    """The operands that may be infinite while `var` is finite."""
+    if not var.owner or (isinstance(op_of(var), _GROWING) and is_float(var.dtype)):
+        return []
+    return var.owner.inputs[isinstance(op_of(var), ps.TrueDiv) :]
+
+
+def _is_counter(member: Variable, update: Variable) -> bool:
+    """Whether each step adds a constant to `member` that is too small ever to overflow it."""
+    match update.owner.inputs if isinstance(op_of(update), ps.Add) else []:
+        case [x, Constant() as stride] | [Constant() as stride, x]:
+            return x is member and abs(float(stride.data)) < 2**64
+    return False
+
+
+def _divisors(everything: list[Variable]) -> dict[Variable, str]:
     """The values whose overflow would make a quotient zero, each with the narrowest such dtype."""
-    everything = list(ancestors(expressions))
     quotients = [x for x in everything if isinstance(op_of(x), ps.TrueDiv | ps.Reciprocal)]
     others = {x for x in everything if not isinstance(op_of(x), _GROWING)}
     return {
