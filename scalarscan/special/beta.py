@@ -112,9 +112,8 @@ def _with_slope(
 def _value_and_density(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped:
     def inside() -> Sloped:
         tail = beta_tail(a, b, x, y)
-        value = pt.exp(tail.exponent) * tail.factor
         density = pt.exp(tail.exponent - pt.log(x * y)) * tail.front
-        return pt.switch(tail.is_upper, 1 - value, value), density
+        return pt.switch(tail.is_upper, 1 - tail.value, tail.value), density
 
     def edge() -> Sloped:
         limits = pt.switch(_is_empty(a, x, y), 0.0, 1.0), _density_at_edge(a, b, x, y)
@@ -134,8 +133,7 @@ def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped
         point = pt.switch(x > 0, x, TINY)
         tail = beta_tail(a, pt.switch(b > 0, b, 1e-100), point, y)
         infinite = pt.switch(x > 0, 0, -np.inf * (a + TINY)) + pt.switch(b > 0, 0, pt.log(b))
-        other = pt.exp(tail.exponent) * tail.factor
-        value = pt.switch(tail.is_upper, pt.log1p(-other), tail.exponent + tail.log_factor)
+        value = pt.switch(tail.is_upper, pt.log1p(-tail.value), tail.exponent + tail.log_factor)
         opposite = pt.exp(tail.exponent - pt.log(point * y)) * tail.opposite_front
         slope = pt.switch(tail.is_upper, opposite, tail.elasticity / (point * y))
         return value + infinite, pt.switch(x > 0, slope, np.inf * a)

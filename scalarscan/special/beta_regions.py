@@ -38,17 +38,17 @@ DEFICIT_RATIOS = 0.3, 3.3
 
 
 class Tail(NamedTuple):
-    """I or 1 - I, as ``exp(exponent) * factor``."""
+    """I or 1 - I, whose `value` is ``exp(exponent) * factor``."""
 
+    value: Variable
     exponent: Variable
-    factor: Variable
     is_upper: Any
     #: ``x**a y**b / B(a, b)``, the density of log(x / y), is ``exp(exponent) * front``.
     front: Variable
     #: ``front / factor``: the absolute derivative of the tail's logarithm in log(x / y).
     elasticity: Variable
-    #: The logarithm of `factor`. A tiny shape, which the tail is proportional to, is a term of its
-    #: own here. In the logarithm of a product, mixed derivatives would cancel like its inverse.
+    #: The logarithm of the factor. A tiny shape, which the tail is proportional to, is a term of
+    #: its own here. In the logarithm of a product, mixed derivatives would cancel like its inverse.
     log_factor: Variable
     #: `front` over the opposite tail.
     opposite_front: Variable
@@ -220,8 +220,8 @@ def _by_elasticity(a: Variable, b: Variable, x: Variable, y: Variable, gap: Vari
     exponent, rest, zero = _front(a, b, x, y, gap)
     factor = rest / elasticity * zero
     log_factor = with_derivatives_of(pt.log(factor), pt.log(rest / elasticity) + pt.log(zero))
-    opposite_front = rest * zero / (1 - pt.exp(exponent) * factor)
-    return Tail(exponent, factor, False, rest * zero, elasticity, log_factor, opposite_front)
+    value, front = pt.exp(exponent) * factor, rest * zero
+    return Tail(value, exponent, False, front, elasticity, log_factor, front / (1 - value))
 
 
 def _stirling_slope(z: Variable, step: Variable) -> Variable:
@@ -272,7 +272,8 @@ def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
     front = share * pt.switch(is_upper, a * power * scale, of_lower)
     elasticity = pt.switch(is_upper, of_upper, of_lower)
     opposite_front = pt.switch(is_upper, of_lower, front / complement)
-    return Tail(exponent, factor, is_upper, front, elasticity, log_factor, opposite_front)
+    value = pt.exp(exponent) * factor
+    return Tail(value, exponent, is_upper, front, elasticity, log_factor, opposite_front)
 
 
 def _is_above_the_mean(x: Variable, y: Variable, gap: Variable) -> Variable:
