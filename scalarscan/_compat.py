@@ -165,7 +165,7 @@ class _ResolvingScalarOp(ps.ScalarOp):
         return list(map(ps.get_scalar_type, results))
 
 
-ScalarOp = ps.ScalarOp if _HAS_WEAK_NUMBERS else _ResolvingScalarOp
+ScalarOp: Any = ps.ScalarOp if _HAS_WEAK_NUMBERS else _ResolvingScalarOp
 
 _overrides_apply = ContextVar("scalarscan_overrides_apply", default=False)
 

@@ -40,7 +40,8 @@ def checked_inputs(node: Apply) -> list[Variable]:
 
     A `Scan` alone would stop at the end of its shortest sequence.
     """
-    matches, compared = [], {}
+    matches = []
+    compared: dict[Variable, tuple[str, None]] = {}
     for axis in range(node.op.ndim):
         running = [var for var in node.inputs if not var.broadcastable[axis]]
         if len(running) > 1 and any(var.type.shape[axis] is None for var in running):

@@ -1,4 +1,4 @@
-"""CPU kernels compile for 64-bit Arm, to NEON instructions. Nothing here runs them."""
+"""CPU kernels compile for 64-bit Arm, to NEON instructions. `make test-aarch64` runs them."""
 
 import re
 from types import SimpleNamespace
