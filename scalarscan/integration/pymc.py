@@ -19,7 +19,7 @@ from pymc.logprob.abstract import _logccdf, _logcdf, _logprob
 from pymc.logprob.censoring import MeasurableClip
 from pytensor.tensor.random.op import RandomVariable
 
-from scalarscan._compat import Constant, Variable
+from scalarscan._compat import Constant, Variable, weak_python_numbers
 from scalarscan.frontend import cond
 from scalarscan.integration import state, tails
 
@@ -72,7 +72,8 @@ def _log_tail(op: Any, value: Variable, *inputs: Variable, upper: bool) -> Varia
         node = op.make_node(*inputs)
         size, parameters = op.size_param(node), op.dist_params(node)
     wide = [var.astype("float64") for var in (value, *parameters)]
-    result, conditions = _TAILS[type(op)](*wide, upper=upper)
+    with weak_python_numbers():
+        result, conditions = _TAILS[type(op)](*wide, upper=upper)
     return maybe_resize(_checked(result, conditions), size)
 
 

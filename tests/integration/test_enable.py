@@ -145,7 +145,7 @@ class TestEnabled:
         s, c = ps.float64("s"), ps.float64("c")
         following = (s + c / s) / 2
         op = UpstreamLoop([s], [following], [c], until=abs(following - s) < 1e-14 * s)
-        y, done = Elemwise(op)(100, 2.0, k)
+        y, done = Elemwise(op)(100, np.float64(2), k)
         *results, done = run([*derivatives(y, k), done], {k: [9.0, 16.0]}, mode)
         close(results, [[3, 4], [1 / 6, 1 / 8]])
         assert done.all()

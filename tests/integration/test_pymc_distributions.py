@@ -46,7 +46,7 @@ CASES = {
         [-88.2322027088539, -21.2493704160472],
     ),
     "censored counts": (
-        lambda: censored(pm.NegativeBinomial.dist(mu=2, alpha=a), 60),
+        lambda: censored(pm.NegativeBinomial.dist(mu=np.float64(2), alpha=a), 60),
         5,
         [-63.1233025256856, -6.01740076031571],
     ),

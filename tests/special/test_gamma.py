@@ -5,6 +5,7 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
+from scalarscan._compat import weak_python_numbers
 from tests.helpers import close, run
 from tests.special.helpers import table
 
@@ -124,4 +125,6 @@ def test_float32_is_computed_in_float64():
 )
 @pytest.mark.float64
 def test_dtype_is_that_of_pytensors_function(args):
-    assert ss.special.gammainc(*args).dtype == pt.gammainc(*args).dtype
+    with weak_python_numbers():
+        expected = pt.gammainc(*args).dtype
+    assert ss.special.gammainc(*args).dtype == expected
