@@ -208,7 +208,7 @@ def add(state, x):
         (lambda x: ss.fold(add, x, 0), ValueError, "`xs` comes after any `init`"),
         (lambda x: ss.fold(add, 0, [x, x]), TypeError, "^`xs` of fold is a list of tensors"),
         (lambda x: ss.fold(lambda s, a, b: s, 0, (x, x)), TypeError, "so is an element of `xs`"),
-        (lambda x: ss.fold(lambda s, x: np.maximum(s, x), 0, x), TypeError, "np.maximum.*pt.max"),
+        (lambda x: ss.fold(lambda s, x: np.maximum(s, x), 0, x), TypeError, "pt.max.*np.maximum"),
         (lambda x: ss.fold(add, 0, ()), TypeError, "has no values"),
         (lambda x: ss.fold(add, 0, x, reverse=x > 0), TypeError, "True or False"),
         (lambda x: ss.fold(lambda s: s, 0, x), TypeError, "called with 2 arguments"),

@@ -29,13 +29,15 @@ def test_random_program(number, mode):
 
 
 def test_few_elements_escape_the_comparison():
-    assert sum(expectation(n).is_defined.mean() for n in NUMBERS) > 0.95 * len(NUMBERS)
-    assert sum(expectation(n).is_smooth.mean() for n in NUMBERS) > 0.7 * len(NUMBERS)
+    # A program that must be refused has no elements.
+    compared = [each for each in map(expectation, NUMBERS) if not each.case.lacks]
+    assert sum(each.is_defined.mean() for each in compared) > 0.95 * len(compared)
+    assert sum(each.is_smooth.mean() for each in compared) > 0.7 * len(compared)
 
 
 def check_all_that_use(construct, target="scan"):
-    for number in NUMBERS:
-        if construct in expectation(number).case.source:
+    for number in range(1000):
+        if construct in draw_case(SEED, number).source:
             check(expectation(number), ss.mode(target))
 
 
