@@ -67,7 +67,7 @@ test-debugmode: .venv/.dev
 	$(PYTEST) --target=debug -k debug $(or $(TESTS),$(SEMANTICS))
 
 test-oldest: .venv-oldest/.installed
-	$(OLDEST_BIN)/python -m pytest -n auto $(or $(TESTS),$(UPSTREAM))
+	$(OLDEST_BIN)/python -m pytest -n auto --target=cpu $(or $(TESTS),$(UPSTREAM))
 
 test-aarch64: .venv-aarch64/.installed
 	$(ARM_PYTHON) -c 'from scalarscan.targets.cpu.machine import host; print(host())'
