@@ -24,7 +24,7 @@ def first(second):
 
 @pytest.fixture(scope="module")
 def second():
-    return with_derivatives(hyp2f1, "abcz", ["a", "z", "aa", "az", "zz"])
+    return with_derivatives(hyp2f1, "abcz", ["a", "z", "aa", "ab", "az", "zz"])
 
 
 def exact(point, order=""):
@@ -244,6 +244,21 @@ def test_never_a_wrong_derivative_in_the_degree(first):
         got = first(*point)
         close(got[""], exact(point), rtol=1e-9)
         assert np.isnan(got["a"]) or got["a"] == pytest.approx(exact(point, "a"), rel=1e-7)
+
+
+@pytest.mark.parametrize(
+    "point",
+    [
+        (-2, 0.62, 4.2e7, -1e6),
+        (0.62, -2, 4.2e7, -1e6),
+        (-29, 0.09, -72.04, -3.3e9),
+        (-12, -25.1898, -53.9781, 0.9257),
+        (0, -8, -11.5, 1 - 5e-12),
+    ],
+)
+def test_never_a_wrong_mixed_derivative_in_the_degree(second, point):
+    got = second(*point)["ab"]
+    assert np.isnan(got) or got == pytest.approx(exact(point, "ab"), rel=1e-6)
 
 
 def test_float32_is_computed_in_float64_and_broadcasts():

@@ -87,4 +87,5 @@ def polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Estimate:
         return _estimate(n, other, c, z, count // 2, pt.eq(count % 2, 0))
 
     value, error = best_of(attempt, 2 * len(FORMS), Estimate.nothing(a, b, c, z))
-    return Estimate(value + without_derivatives(ending + n), error)
+    # A factor spoils the mixed derivatives too, where an added term would leave them 0.
+    return Estimate(value * (1 + without_derivatives(ending + n)), error)

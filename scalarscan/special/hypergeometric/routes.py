@@ -212,9 +212,10 @@ def _follow(form: _Form, route: Variable, nothing: Estimate) -> Estimate:
     )
     change = pt.switch(is_split, free.value - still.value, 0)
     is_sound = (~is_tested | (test.error < MAX_ERROR)) & pt.eq(change, 0)
-    # A route that has the value but not that derivative is kept only for want of a better.
+    # A route that has the value but not that derivative is kept only for want of a better. The NaN
+    # is a factor so that it reaches the mixed derivatives.
     return Estimate(
-        found.value + pt.switch(is_sound, change, without_derivatives(motion)),
+        pt.switch(is_sound, found.value + change, found.value * (1 + without_derivatives(motion))),
         found.error + pt.switch(is_sound, 0, MAX_ERROR / 10),
     )
 
