@@ -38,8 +38,8 @@ def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
 
     It is NaN for z > 1, and where its running estimate of the relative error exceeds 1e-9. That
     takes parameters in the thousands, a large negative c, or an F within about 1e-7 of a
-    polynomial of high degree. For c < 0, a polynomial's derivative in its degree can be NaN alone.
-    A derivative far smaller than F is accurate relative to F.
+    polynomial of high degree. A polynomial's derivatives in its degree can be NaN alone. A
+    derivative far smaller than F is accurate relative to F.
     """
     return in_float64(_hyp2f1, a, b, c, z)
 
