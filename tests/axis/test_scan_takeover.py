@@ -210,8 +210,10 @@ def test_a_loop_of_no_steps_has_no_last():
 
 
 def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
-    pair = pt.specify_shape(V, 2)  # JAX cannot cut sequences to the shortest at run time.
+    # `scan` slices its sequences. JAX needs their lengths for several, or for a gradient in one.
+    pair = pt.specify_shape(V, 2)
     outputs = [
+        scan(lambda x: x * pt.ones_like(W), pair),
         scan(lambda x: x * pt.ones_like(W), V),
         scan(lambda x, w: pt.switch(np.True_, x, w), V, non_sequences=W),
         scan(lambda x, row: pt.second(row, x), [pair, pt.outer(pair, W)]),
@@ -219,7 +221,7 @@ def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
     ]
     assert not has_scan(outputs)
     *results, slope = run([*outputs, pt.grad(outputs[0].sum(), V)], {V: [1, 2], W: [5, 6, 7]}, mode)
-    close(results, [[[1] * 3, [2] * 3]] * 4)
+    close(results, [[[1] * 3, [2] * 3]] * 5)
     close(slope, [3, 3])
 
 
