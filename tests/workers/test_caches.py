@@ -63,6 +63,23 @@ def test_a_cache_from_another_version_serves_no_stale_kernel(tmp_path):
     assert finish(start(tmp_path, 2, package=other)) == [[1, 8]]
 
 
+MISMATCH = """
+import sys, pytensor, pytensor.tensor as pt, pytest, scalarscan as ss
+x, y = pt.dvectors("x", "y")
+total = ss.fori_loop(0, 2, lambda i, s: s * y, x)
+function = pytensor.function([x, y], pt.sort(total)[int(sys.argv[1])])
+with pytest.raises(ValueError, match=r"`x` has shape \\(2,\\); `y` has shape \\(3,\\)"):
+    function([1.0, 2], [1.0, 2, 3])
+"""
+
+
+def test_a_cached_function_names_the_shapes_that_do_not_match(tmp_path):
+    # The second graph is new but its kernel is cached, and then both graphs are.
+    for index in "0101":
+        environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
+        subprocess.run([sys.executable, "-c", MISMATCH, index], env=environment, check=True)
+
+
 def make_read_only(folder):
     """Do so, and return the prefix of a command that has to respect it."""
     for path in (folder, *folder.rglob("*")):

@@ -61,7 +61,10 @@ def numba_function(
 
     names = "".join(f"x{i}, " for i in range(len(node.inputs)))
     source = f"def cpu_kernel({names}):\n    return launch(({names}))\n"
-    function = numba_njit(compile_numba_function_src(source, "cpu_kernel", {"launch": launch}))
+    # An exception that holds lengths needs the function's environment, which Numba's cache
+    # restores only if it has the name of a module.
+    scope = {"launch": launch, "__name__": __name__}
+    function = numba_njit(compile_numba_function_src(source, "cpu_kernel", scope))
     keys = [key for _, key in foreign]
     if None in keys:
         return function, None
