@@ -22,9 +22,16 @@ def overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Vari
     updates = dict(zip(step.state, step.update, strict=True))
     everything = list(ancestors([watched, *map(updates.get, _members_behind([watched], updates))]))
     divisors = _divisors(everything)
-    # Each test costs a result of the loop. Any other overflow shows in the watched value.
+    # Each test costs a result of the loop, so none is spent on what shows in the watched value.
     hidden = _members_behind([x for var in everything for x in _absorbed_by(var)], updates)
-    members = [x for x in hidden if not _is_counter(x, updates[x])]
+    [next_watched] = substitute([watched], updates)
+    shown = _shown_in([next_watched])
+    members = [
+        x
+        for x in hidden
+        if not _is_counter(x, updates[x])
+        and (updates[x] not in shown or divisors.get(x, x.dtype) != x.dtype)
+    ]
 
     flag = constant(False, "bool")
     for var in dict.fromkeys([watched, *members]):
@@ -50,9 +57,18 @@ def _members_behind(values: list[Variable], updates: dict[Variable, Variable]) -
 
 def _absorbed_by(var: Variable) -> list[Variable]:
     """The operands that may be infinite while `var` is finite."""
-    if not var.owner or (isinstance(op_of(var), _GROWING) and is_float(var.dtype)):
+    if not var.owner or _is_growing(var):
         return []
     return var.owner.inputs[isinstance(op_of(var), ps.TrueDiv) :]
+
+
+def _shown_in(values: list[Variable]) -> set[Variable]:
+    """What cannot be infinite while all `values` are finite."""
+    return set(ancestors(values, [x for x in ancestors(values) if not _is_growing(x)]))
+
+
+def _is_growing(var: Variable) -> bool:
+    return isinstance(op_of(var), _GROWING) and is_float(var.dtype)
 
 
 def _is_counter(member: Variable, update: Variable) -> bool:
@@ -66,9 +82,8 @@ def _is_counter(member: Variable, update: Variable) -> bool:
 def _divisors(everything: list[Variable]) -> dict[Variable, str]:
     """The values whose overflow would make a quotient zero, each with the narrowest such dtype."""
     quotients = [x for x in everything if isinstance(op_of(x), ps.TrueDiv | ps.Reciprocal)]
-    others = {x for x in everything if not isinstance(op_of(x), _GROWING)}
     return {
         var: dtype
         for dtype in ("float64", "float32")
-        for var in ancestors([x.owner.inputs[-1] for x in quotients if x.dtype == dtype], others)
+        for var in _shown_in([x.owner.inputs[-1] for x in quotients if x.dtype == dtype])
     }
