@@ -26,6 +26,7 @@ def overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Vari
     hidden = _members_behind([x for var in everything for x in _absorbed_by(var)], updates)
     [next_watched] = substitute([watched], updates)
     shown = _shown_in([next_watched])
+    # A member that is narrowed to divide can overflow there while it shows as finite.
     members = [
         x
         for x in hidden

@@ -68,3 +68,11 @@ def undefined(*args: Variable) -> Variable:
 def without_derivatives(x: Variable) -> Variable:
     """`x`, with NaN for its derivatives of every order in the variables that move it."""
     return custom_derivative(lambda x: x, lambda result, _: math.nan * result)(x)
+
+
+def without_derivatives_in(value: Variable, zero: Variable) -> Variable:
+    """`value`, with NaN for its derivatives in the variables that move `zero`, which is 0.
+
+    As a factor the NaN reaches the mixed derivatives too. An added term would leave them 0.
+    """
+    return value * (1 + without_derivatives(zero))

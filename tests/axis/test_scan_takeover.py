@@ -225,6 +225,11 @@ def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
     close(slope, [3, 3])
 
 
+def test_the_gradient_counts_such_an_operand_in_a_sequence_of_any_length():
+    total = scan(lambda x: x * pt.ones_like(W), V).sum()
+    close(run(pt.grad(total, V), {V: [1, 2], W: [5, 6, 7]}), [3, 3])
+
+
 def test_the_gradient_in_an_integer_state_is_pytensors():
     start = pt.lvector("start")
 

@@ -20,7 +20,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
 from scalarscan.frontend import fori_loop
-from scalarscan.special.common import fixed, without_derivatives
+from scalarscan.special.common import fixed, without_derivatives_in
 from scalarscan.special.hypergeometric.solution import (
     ONE,
     ZERO,
@@ -87,5 +87,4 @@ def polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Estimate:
         return _estimate(n, other, c, z, count // 2, pt.eq(count % 2, 0))
 
     value, error = best_of(attempt, 2 * len(FORMS), Estimate.nothing(a, b, c, z))
-    # A factor spoils the mixed derivatives too, where an added term would leave them 0.
-    return Estimate(value * (1 + without_derivatives(ending + n)), error)
+    return Estimate(without_derivatives_in(value, ending + n), error)

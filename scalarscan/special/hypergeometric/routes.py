@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond, fori_loop
 from scalarscan.frontend.state import pick
-from scalarscan.special.common import fixed, with_derivatives_of, without_derivatives
+from scalarscan.special.common import fixed, with_derivatives_of, without_derivatives_in
 from scalarscan.special.hypergeometric.near_one import matching_point, toward_one
 from scalarscan.special.hypergeometric.polynomial import MAX_DEGREE, degree, polynomial
 from scalarscan.special.hypergeometric.solution import (
@@ -212,10 +212,9 @@ def _follow(form: _Form, route: Variable, nothing: Estimate) -> Estimate:
     )
     change = pt.switch(is_split, free.value - still.value, 0)
     is_sound = (~is_tested | (test.error < MAX_ERROR)) & pt.eq(change, 0)
-    # A route that has the value but not that derivative is kept only for want of a better. The NaN
-    # is a factor so that it reaches the mixed derivatives.
+    # A route that has the value but not that derivative is kept only for want of a better.
     return Estimate(
-        pt.switch(is_sound, found.value + change, found.value * (1 + without_derivatives(motion))),
+        pt.switch(is_sound, found.value + change, without_derivatives_in(found.value, motion)),
         found.error + pt.switch(is_sound, 0, MAX_ERROR / 10),
     )
 
