@@ -1,6 +1,6 @@
 """Per-element loops for PyTensor: differentiable, and compiled to SIMD and CUDA kernels."""
 
-from scalarscan import special
+from scalarscan import _format_1, special
 from scalarscan import targets as _targets  # noqa: F401  Registers the rewrites.
 from scalarscan.frontend import (
     accumulate,
@@ -16,14 +16,16 @@ from scalarscan.frontend import (
     fori_loop,
     linear_recurrence,
     mean_var,
-    root,
     while_loop,
 )
 from scalarscan.integration import disable, enable
 from scalarscan.modes import mode
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.report import explain
+from scalarscan.solvers.root import root
 from scalarscan.special.normalizer import logcumsumexp
+
+_format_1.register_old_modules()
 
 __version__ = "0.1.0"
 

@@ -13,7 +13,7 @@ from scalarscan.ops.elemwise import is_dummy
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.recurrence import Role
-from scalarscan.rewrites.lazy_switch import Guard
+from scalarscan.passes.lazy import Guard
 from scalarscan.targets.cuda.linker import CudaLinker
 from scalarscan.targets.cuda.placement import describe_transfers
 from scalarscan.targets.scan import is_lowered_loop, why_left_to_pytensor

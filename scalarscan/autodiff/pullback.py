@@ -16,7 +16,7 @@ from scalarscan.ops.base import BodyOp, nested_nodes, scalar_pullback
 from scalarscan.ops.capacity import check_derivative_order
 from scalarscan.ops.graph import dtypes_of, freeze
 from scalarscan.ops.primitives import ELEMENTARY, Dtypes, RaiseIf, chain, is_float
-from scalarscan.ops.prune import prune
+from scalarscan.passes.prune import prune
 
 
 @scalar_pullback.register

@@ -10,7 +10,6 @@ from scalarscan.frontend.axis import (
 from scalarscan.frontend.cumulative import cummax, cumprod, cumsum, mean_var
 from scalarscan.frontend.functions import cond, custom_derivative
 from scalarscan.frontend.loops import converge, fori_loop, while_loop
-from scalarscan.frontend.root import root
 
 __all__ = [
     "accumulate",
@@ -26,6 +25,5 @@ __all__ = [
     "fori_loop",
     "linear_recurrence",
     "mean_var",
-    "root",
     "while_loop",
 ]

@@ -9,26 +9,27 @@ from pytensor.graph.rewriting.db import SequenceDB
 
 from scalarscan.autodiff import expand
 from scalarscan.autodiff.expand import merge_scalar_derivatives
-from scalarscan.ops.prune import prune
+from scalarscan.passes.hoist import hoist
+from scalarscan.passes.lazy import lazy_bodies
+from scalarscan.passes.prune import prune
+from scalarscan.passes.zero_slope import zero_slope
 from scalarscan.rewrites.axis import (
     lazy_step,
     local_axis_kernel,
     local_last_state,
     prune_axis_loops,
 )
-from scalarscan.rewrites.broadcast import split_by_shape
 from scalarscan.rewrites.fuse import fuse_into_kernels
-from scalarscan.rewrites.hoist import hoist
 from scalarscan.rewrites.kernels import (
     is_open_axis_kernel,
+    lazy_kernel,
     local_make_kernel,
     local_mark_dummy,
     on_kernels,
     replace_kernels,
+    split_kernel,
 )
-from scalarscan.rewrites.lazy_switch import lazy_bodies, lazy_kernel
 from scalarscan.rewrites.merge import merge_derivatives
-from scalarscan.rewrites.zero_slope import zero_slope
 
 OPTIONAL = ("fast_run", "fast_compile")
 REQUIRED = (*OPTIONAL, "minimum_compile")
@@ -66,4 +67,4 @@ rewrites.register("scalarscan_expand", on_kernels(expand), *REQUIRED, position=5
 rewrites.register("scalarscan_prune", on_kernels(prune), *OPTIONAL, position=6)
 rewrites.register("scalarscan_lazy_bodies", on_kernels(lazy_bodies), *OPTIONAL, position=7)
 rewrites.register("scalarscan_hoist", on_kernels(hoist), *OPTIONAL, position=8)
-rewrites.register("scalarscan_broadcast", replace_kernels(split_by_shape), *OPTIONAL, position=9)
+rewrites.register("scalarscan_broadcast", replace_kernels(split_kernel), *OPTIONAL, position=9)

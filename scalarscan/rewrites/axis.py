@@ -21,8 +21,8 @@ from scalarscan.ops.primitives import Chain
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.tensors import scalar_constant
 from scalarscan.ops.unlikely import unless
+from scalarscan.passes.lazy import lazy_switch
 from scalarscan.rewrites.kernels import is_for_jax, replace_all
-from scalarscan.rewrites.lazy_switch import lazy_switch
 
 _check_not_empty = CheckAndRaise(IndexError, "A loop of no steps has no last step.")
 

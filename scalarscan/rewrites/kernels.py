@@ -20,6 +20,8 @@ from scalarscan.ops.elemwise import LoopElemwise, elemwise, is_dummy
 from scalarscan.ops.graph import freeze, inline
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.tensors import scalar_constant, scalarize
+from scalarscan.passes.broadcast import split_by_shape
+from scalarscan.passes.lazy import lazy_switch
 
 
 @node_rewriter([Elemwise])
@@ -129,6 +131,21 @@ def on_kernels(
         return node.op.like(node.op, transformation(node.op.fgraph)).make_node(*node.inputs).outputs
 
     return replace_kernels(replace, accepts)
+
+
+def lazy_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    # JAX may differentiate the kernel in a seed, and then needs the partial where that is zero.
+    graph = lazy_switch(node.op.fgraph, test_seeds=not is_for_jax(fgraph))
+    return Kernel.like(node.op, graph).make_node(*node.inputs).outputs
+
+
+def split_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    op, tensors = node.op, list(node.inputs)
+    parts, graph = split_by_shape(op.fgraph, [var.type.broadcastable for var in tensors])
+    for part in parts:
+        kernel = Kernel(part.graph, [False] * len(part.graph.outputs), op.ndim, op.sources)
+        tensors += kernel.make_node(*(tensors[i] for i in part.inputs)).outputs
+    return Kernel.like(op, graph).make_node(*tensors).outputs
 
 
 def is_for_jax(fgraph: FunctionGraph) -> bool:

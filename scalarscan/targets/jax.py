@@ -22,9 +22,9 @@ from scalarscan.ops.block import Block
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.prune import prune
 from scalarscan.ops.shapes import CheckRows
-from scalarscan.rewrites.hoist import hoist
+from scalarscan.passes.hoist import hoist
+from scalarscan.passes.prune import prune
 from scalarscan.targets.masked import MaskedArrays, Step
 
 type Array = Any

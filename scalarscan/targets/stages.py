@@ -7,8 +7,8 @@ from scalarscan.ops.cost import op_cost
 from scalarscan.ops.graph import captured, dependents, known_with
 from scalarscan.ops.kernel import is_uniform
 from scalarscan.ops.recurrence import Role, Summary
-from scalarscan.targets.legalize import legalize
 from scalarscan.targets.maths import Definitions
+from scalarscan.targets.maths.legalize import legalize
 
 
 class Stages:

@@ -8,7 +8,7 @@ import scipy.stats
 from pymc.logprob.utils import ParameterValueError
 
 import scalarscan as ss
-from scalarscan.rewrites.lazy_switch import Guard
+from scalarscan.passes.lazy import Guard
 from tests.helpers import close, derivatives, inner_ops, kernels, run
 
 pytestmark = pytest.mark.usefixtures("enabled")

@@ -11,7 +11,7 @@ from pytensor.scan.op import Scan
 
 import scalarscan as ss
 from scalarscan.ops.branch import Branch
-from scalarscan.rewrites.lazy_switch import Guard
+from scalarscan.passes.lazy import Guard
 from scalarscan.targets.cpu.elementwise import CpuKernel
 from tests.helpers import (
     TARGETS,

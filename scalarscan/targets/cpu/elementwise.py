@@ -20,7 +20,7 @@ from scalarscan.targets.cpu.sums import column_sum
 from scalarscan.targets.cpu.tasks import Task
 from scalarscan.targets.cpu.tiles import Tile
 from scalarscan.targets.cpu.work import expected_cost
-from scalarscan.targets.legalize import legalize
+from scalarscan.targets.maths.legalize import legalize
 
 
 class CpuKernel(CpuOp):

@@ -17,13 +17,13 @@ from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import RaiseIf
 from scalarscan.ops.unlikely import Unlikely
+from scalarscan.ops.varying import branch_varies, loop_varies
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.frame import Foreign, Frame, numba_function_type, slot
 from scalarscan.targets.cpu.lanes import NATIVE, Lanes
 from scalarscan.targets.cpu.llvm_ir import INT32, INT64, POINTER, Value, int64, is_vector
 from scalarscan.targets.cpu.machine import MAX_REGISTERS_PER_VALUE, host
 from scalarscan.targets.cpu.shuffles import concatenate, lanes_of
-from scalarscan.targets.uniform import branch_varies, loop_varies
 
 #: An arm that costs less is computed without first asking whether any lane takes it.
 MIN_SKIPPED_COST = 16

@@ -12,13 +12,13 @@ from functools import partial
 from llvmlite import ir
 
 from scalarscan._compat import Apply, Constant, Variable
+from scalarscan.ops.varying import loop_varies
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.group import Group
 from scalarscan.targets.cpu.llvm_ir import BIT, INT32, Value, int64
 from scalarscan.targets.cpu.machine import host
 from scalarscan.targets.cpu.selection import ByPosition, select
-from scalarscan.targets.uniform import loop_varies
 
 #: Most iterations that converge have done so by then, and are never regrouped. Each later round
 #: doubles the steps taken, so rounds are few and no element waits for longer than it has worked.

@@ -16,6 +16,7 @@ from scalarscan.ops.graph import captured
 from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.unlikely import Unlikely
+from scalarscan.ops.varying import loop_varies, per_element
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.frame import Frame
@@ -24,7 +25,6 @@ from scalarscan.targets.cpu.llvm_ir import BIT, Value, int64
 from scalarscan.targets.cpu.machine import element_bits, host, registers_per_value
 from scalarscan.targets.cpu.rounds import Rounds, needs_rounds
 from scalarscan.targets.cpu.selection import Selection, select
-from scalarscan.targets.uniform import loop_varies, per_element
 
 #: A cheaper branch computes both arms in registers, which beats moving its elements.
 MIN_SORTED_COST = 120

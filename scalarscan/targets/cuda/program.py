@@ -9,12 +9,12 @@ from typing import Any
 from scalarscan._compat import Apply, Graph, Variable, ps
 from scalarscan.ops.graph import captured
 from scalarscan.ops.kernel import is_uniform
+from scalarscan.ops.varying import per_element
 from scalarscan.targets.cuda.regroup import MAX_ROUNDS, sorter_source, sorting_key
 from scalarscan.targets.cuda.source import C_TYPES, PRELUDE, Writer, literal
-from scalarscan.targets.legalize import legalize
 from scalarscan.targets.maths import PORTABLE
 from scalarscan.targets.maths.instructions import library
-from scalarscan.targets.uniform import per_element
+from scalarscan.targets.maths.legalize import legalize
 
 ENTRY = "scalarscan_kernel"
 TOTALS = "scalarscan_totals"

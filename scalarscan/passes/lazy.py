@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 from functools import partial, reduce
 
-from scalarscan._compat import Apply, Constant, FunctionGraph, Graph, Variable, ancestors, ps
+from scalarscan._compat import Apply, Constant, Graph, Variable, ancestors, ps
 from scalarscan.ops.algebra import call, constant, op_of
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import freeze, substitute, transform
-from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain
-from scalarscan.rewrites.kernels import is_for_jax
 
 #: A boolean variable and the value that it must have.
 type Literal = tuple[Variable, bool]
@@ -29,12 +27,6 @@ MIN_COST = 100
 
 class Guard(Branch):
     """A `Branch` that this rewrite made, and so leaves alone."""
-
-
-def lazy_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    # JAX may differentiate the kernel in a seed, and then needs the partial where that is zero.
-    graph = lazy_switch(node.op.fgraph, test_seeds=not is_for_jax(fgraph))
-    return Kernel.like(node.op, graph).make_node(*node.inputs).outputs
 
 
 def lazy_switch(graph: Graph, test_seeds: bool = False) -> Graph:

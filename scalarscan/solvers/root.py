@@ -17,12 +17,12 @@ from scalarscan.frontend.options import (
     name_of,
     tolerances,
 )
-from scalarscan.frontend.root_search import RootFinder
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.block import Block
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import freeze
 from scalarscan.ops.primitives import is_float
+from scalarscan.solvers.root_search import RootFinder
 
 
 def root(

@@ -1,0 +1,25 @@
+"""Open what the first release pickled. A pickle names each class by the module that it was in."""
+
+import sys
+from functools import partial
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+#: For each module that is gone, where its classes are now. Both are relative to the package.
+MOVED = {
+    "rewrites.lazy_switch": {"Guard": "passes.lazy:Guard"},
+}
+
+
+def register_old_modules() -> None:
+    """Let the modules that are gone be imported. Each imports a class only when asked for it."""
+    for name, classes in MOVED.items():
+        module = sys.modules[f"scalarscan.{name}"] = ModuleType(f"scalarscan.{name}")
+        vars(module)["__getattr__"] = partial(_find, classes)
+
+
+def _find(classes: dict[str, str], name: str) -> Any:
+    if name not in classes:
+        raise AttributeError(name)
+    return resolve_name(f"scalarscan.{classes[name]}")

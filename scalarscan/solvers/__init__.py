@@ -1,0 +1,1 @@
+"""Solvers, written with the loops of the front end."""
