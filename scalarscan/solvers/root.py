@@ -38,7 +38,7 @@ def root(
     """For each element, an `x` with ``f(x) = 0``, by Newton's method from `x0`.
 
     Its derivatives in the tensors that `f` closes over follow from the implicit function theorem,
-    whatever steps were taken. Those in `x0` and `bracket` are zero.
+    whatever steps were taken. Its derivatives in `x0` and `bracket` are zero.
 
     Parameters
     ----------
@@ -116,7 +116,7 @@ def _ends(trace: Trace, bracket: Any) -> list[Variable]:
 def _trace_function(
     outer: Trace, f: Callable[[Any], Any], points: list[Variable]
 ) -> tuple[Kind, Block, list[Variable]]:
-    """The kind of the root, `f` as an Op of ``(x, *parameters)``, and the parameters."""
+    """Return the root's dtype kind, `f` as an Op of ``(x, *parameters)``, and the parameters."""
     kind = join(Kind.weak_like("float64"), *map(outer.kind, points))
     with Trace(outer.name) as trace:
         while True:

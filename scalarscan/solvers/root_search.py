@@ -5,12 +5,12 @@ point is a root on one of these grounds:
 
 - `f` changes sign within the tolerance, and does not grow there as it does at a pole.
 - `f` is zero there, and not zero on either side, as it would be in a tail that has underflowed.
-- It is the edge of a range of zeros, and either Newton's step from just outside leads to it, or `f`
-  has opposite signs at the ends of the bracket and has not underflowed at that edge.
-- Newton's steps close in on it, as at a double root, until the floats or the steps run out.
+- The point is the edge of a range of zeros, and either Newton's step from just outside leads to it,
+  or `f` has opposite signs at the ends of the bracket and has not underflowed at that edge.
+- Newton's steps close in on the point, as at a double root, until the floats or the steps run out.
 
 At a coarse scale a pole or a minimum can look like a root. So the search goes on past a loose
-tolerance for as long as it gains quickly.
+tolerance for as long as the bracket shrinks quickly.
 """
 
 from collections.abc import Callable
@@ -23,19 +23,19 @@ from scalarscan._compat import Variable
 from scalarscan.frontend.loops import while_loop
 from scalarscan.frontend.state import pick
 
-#: From this step on the search only bisects. That closes any bracket in 66 more steps.
+#: After this many steps, a search in a bracket only bisects, which closes it within 66 more steps.
 NEWTON_STEPS = 32
-#: So many steps within the tolerance, which only confirm a root, may follow the last allowed one.
+#: This many steps may follow `max_steps`, if they are within the tolerance and so only confirm.
 CONFIRMING_STEPS = 8
 #: The factor by which early bisection moves towards an end that is 0 or infinite.
 LEAP = 256
-#: Near a root of multiplicity m, Newton's step is the distance to it over m.
+#: Newton's step covers 1 / m of the distance to a root of multiplicity m. This is the largest m.
 MAX_MULTIPLICITY = 20
-#: At a pole of order p, Newton's step is the distance to it over p. A jump has far longer steps.
+#: An outward Newton step shorter than this many bracket widths marks a pole. A jump's is longer.
 LONGEST_STEP_AT_POLE = 1000
-#: The factor between the distances at which the neighbours of a zero are tried.
+#: Each neighbour of a zero that is tried lies this many times farther away than the one before.
 WIDENING = 4
-#: So many times the exponent of a point that stands for an infinite end may be halved.
+#: Where `f` is NaN at an infinite end, up to this many finite points are tried in its place.
 RETREATS = 5
 
 
@@ -46,17 +46,17 @@ class Point(NamedTuple):
 
     @property
     def correction(self) -> Variable:
-        """Newton's step from here."""
+        """Newton's step from this point."""
         return -self.value / self.slope
 
     @property
     def is_blank(self) -> Variable:
-        """Whether `f` shows no sign here."""
+        """Whether `f` is zero or NaN at this point, and so shows no sign."""
         return ~(abs(self.value) > 0)
 
     @property
     def has_minus_sign(self) -> Variable:
-        """A value that has underflowed to zero keeps its sign, which the reciprocal shows."""
+        """Whether the value is negative or -0.0, as a negative value is after underflow."""
         return (self.value < 0) | (pt.reciprocal(self.value) < 0)
 
 
@@ -66,7 +66,7 @@ class _Search(NamedTuple):
     first: Point
     second: Point
     x: Variable
-    #: The lengths of the step to `x` and of the one before it.
+    #: `step` is the length of the step to `x`, and `older_step` that of the step before.
     step: Variable
     older_step: Variable
     count: Variable
@@ -88,14 +88,14 @@ class _Search(NamedTuple):
         return side * self.first.correction, -side * self.second.correction
 
     def ordered(self) -> "_Search":
-        """With the point of the lower value first."""
+        """The same search, with the point of lower value first."""
         swap = self.second.value < self.first.value
         first, second = pick(swap, (self.second, self.first), (self.first, self.second))
         return self._replace(first=first, second=second)
 
 
 class RootFinder:
-    """`linearize` gives the value and the slope of the function at a point."""
+    """Newton's method with safeguards. ``linearize(x)`` gives the value and slope of `f` at x."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class RootFinder:
             return _Search(old.second, point, x, length, old.step, old.count + 1, shrinking)
 
         def is_bracket(search: _Search) -> Variable:
-            """A wide one is left to Newton's method for a while, as it may hold only a pole."""
+            """A wide sign change may hold only a pole, so it counts only after `NEWTON_STEPS`."""
             near = self._tolerance(search.second.x) + self._blur * abs(search.second.x)
             return search.changes_sign & ((search.width <= near) | (search.count >= NEWTON_STEPS))
 
@@ -153,7 +153,7 @@ class RootFinder:
         low, high = self._at_end(lo, lo, hi), self._at_end(hi, lo, hi)
         prefers_hi = pt.neq(low.value, 0) | (pt.eq(high.value, 0) & self._is_flat(low))
         end, reach = pick(prefers_hi, high, low), self._blur * pt.minimum(hi - lo, 1)
-        # A bracket of one point leaves no neighbours within it.
+        # If lo = hi, the neighbours that confirm a zero have to lie outside the bracket.
         limits = pick(lo < hi, (lo, hi), (self._number(-np.inf), self._number(np.inf)))
         is_end = self._is_isolated_zero(end, np.True_, reach, self._number(0), *limits)
 
@@ -196,7 +196,7 @@ class RootFinder:
         crosses = is_narrow & (ends_at_zero | (last.changes_sign & ~is_pole))
         x = pt.switch(is_edge, best.x, x)
 
-        # Rounding widens the zero of a function with a small slope, but a flat one may be a tail.
+        # Rounding widens a zero of small slope, so reach farther. A flat zero may be underflow.
         wide = self._blur * abs(x) + 16 * last.older_step
         reach = self._blur + pt.switch(self._is_flat(best) | ~pt.isfinite(wide), 0, wide)
         step = pt.switch(pt.isfinite(last.older_step), last.older_step, 0)
@@ -217,7 +217,7 @@ class RootFinder:
         )
 
         low, high = pt.minimum(negative.x, positive.x), pt.maximum(negative.x, positive.x)
-        # The step from an exact zero has no direction of its own.
+        # Newton's step from an exact zero has no direction, so it is pointed into the bracket.
         inward = pt.switch(point.x > low, point.x - length, point.x + length)
         newton = pt.switch(pt.eq(point.value, 0) & ~self._is_flat(point), inward, newton)
         gains = (2 * length <= old.older_step) | (length > abs(point.correction))
@@ -227,7 +227,7 @@ class RootFinder:
         return _Search(negative, positive, x, abs(x - point.x), old.step, old.count + 1)
 
     def _is_closed(self, search: _Search) -> Variable:
-        """Within a loose tolerance it is closed once `f` is linear in it, and Newton stalls."""
+        """Whether to stop: at the resolution, or in tolerance if `f` is linear and steps stall."""
         size = pt.minimum(pt.minimum(abs(search.first.x), abs(search.second.x)), self._float.max)
         one, other = search.inward_steps
         is_linear = (one > 0) & (other > 0) & (4 * abs(one + other - search.width) <= search.width)
@@ -241,14 +241,14 @@ class RootFinder:
     ) -> Variable:
         """Whether `f` is zero at `point`, and crosses or leaves zero within about `reach`.
 
-        The rounding of the `step` that led there may have carried it into a range of zeros.
+        Rounding in the `step` that led to `point` may have carried it into a range of zeros.
         """
         x, is_zero = point.x, pt.eq(point.value, 0) & pt.isfinite(point.x) & is_wanted
         nearest = self._resolution(x) + self._float.eps * reach
         overshoot = WIDENING * nearest + WIDENING**3 * self._float.eps * step
 
         def try_one(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            """The neighbours lie on each side in turn, ever farther away."""
+            """Test one neighbour. Successive neighbours alternate sides and lie ever farther."""
             offset, other_sign, other_grows, _ = state
             neighbour = self._at(pt.clip(x + offset, *limits))
             sign = pt.sign(neighbour.value)
@@ -286,18 +286,18 @@ class RootFinder:
         )
 
     def _newton(self, point: Point, before: Point, last_step: Variable) -> tuple[Variable, ...]:
-        """Where Newton's step leads, and its length. A tiny one is lengthened to pass the root."""
+        """Newton's next point and step length. A tiny step is lengthened to cross the root."""
         # Where rounding has made `f` a staircase, the steps grow until they reach the next stair.
         is_level = pt.eq(point.value, before.value) & pt.neq(point.x, before.x)
-        # This share of the resolution is more than half the spacing of the floats.
+        # 0.6 of the resolution is over half the spacing of the floats, so x always changes.
         least = pt.maximum(0.6 * self._resolution(point.x), pt.switch(is_level, 4 * last_step, 0))
         length = pt.maximum(abs(point.correction), least)
         return point.x - pt.sign(point.value) * pt.sign(point.slope) * length, length
 
     def _middle(self, low: Variable, high: Variable, is_early: Variable) -> Variable:
-        """The midpoint, or that of the exponents if the ends differ by orders of magnitude.
+        """The midpoint, or the geometric mean if the ends differ by orders of magnitude.
 
-        An early one stays clear of the extremes of the floats, where `f` is often NaN.
+        While `is_early`, the point stays clear of the extreme floats, where `f` is often NaN.
         """
         small, large = pt.minimum(abs(low), abs(high)), pt.maximum(abs(low), abs(high))
         roots = (pt.sqrt(pt.clip(x, self._float.tiny, self._float.max)) for x in (small, large))
@@ -313,7 +313,7 @@ class RootFinder:
         return Point(x, *self._linearize(x))
 
     def _at_end(self, end: Variable, lo: Variable, hi: Variable) -> Point:
-        """An infinite end where `f` is NaN, as ``x**3 - x`` is, takes the value at a far point."""
+        """Evaluate `f` at `end`, or at a far point if `f` is NaN at infinity, like x**3 - x."""
 
         def retreat(state: tuple[Point, Variable]) -> tuple[Point, Variable]:
             _, x = state
@@ -345,6 +345,6 @@ class RootFinder:
         return self._atol + self._rtol * abs(x)
 
     def _resolution(self, x: Variable) -> Variable:
-        """The width below which no search goes: a few floats, or one if the tolerance asks."""
+        """The narrowest width to search: one to four float spacings, as the tolerance asks."""
         spacing = self._float.eps * abs(x)
         return pt.clip(self._tolerance(x), spacing, 4 * spacing) + 2 * self._float.tiny

@@ -17,7 +17,7 @@ from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special.beta_regions import beta_tail, has_fraction, slope_elasticity, swap_if
 from scalarscan.special.common import in_float64, undefined
 
-#: A value, and its derivative in x as y follows.
+#: A value and its total derivative in x, with y = 1 - x changing too.
 type Sloped = tuple[Variable, Variable]
 
 TINY = float(np.finfo("float64").tiny)
@@ -50,8 +50,8 @@ def log_betaincc(a: Any, b: Any, x: Any) -> Variable:
 def log_beta_tail(a: Any, b: Any, x: Any, y: Any, *, upper: bool) -> Variable:
     """`log_betaincc` if `upper`, else `log_betainc`, for a caller who knows ``y = 1 - x`` too.
 
-    Each of x and y must be accurate relative to its own size; the larger may round to 1. The whole
-    derivative goes to the smaller, so gradients are right in whatever both are functions of.
+    Each of x and y must be accurate relative to its own size; the larger may round to 1. Only the
+    smaller receives a derivative, so an input that both depend on is not counted twice.
     """
     return in_float64(_log_probability, *((b, a, y, x) if upper else (a, b, x, y)))
 
@@ -63,7 +63,7 @@ def in_domain(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
 
 
 def density_at_zero(a: Variable, b: Variable) -> Variable:
-    # The quotient gives the infinite density's derivatives their signs.
+    # Multiplying by b / a gives an infinite density the derivatives -inf in a and +inf in b.
     return pt.switch((a > 1) | pt.eq(b, 0), 0, pt.switch(a < 1, np.inf * (b / a), b))
 
 
@@ -76,7 +76,7 @@ def _is_interior(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable
 
 
 def _is_empty(a: Variable, x: Variable, y: Variable) -> Variable:
-    """Off the interior, whether I is 0 and not 1."""
+    """Whether I is 0 rather than 1, at a point of the domain that is not interior."""
     return pt.eq(x, 0) | (pt.eq(a, np.inf) & (y > 0))
 
 
@@ -85,7 +85,7 @@ def _density_at_edge(a: Variable, b: Variable, x: Variable, y: Variable) -> Vari
 
 
 def _density_slope(density: Variable, a: Variable, b: Variable, x: Variable, y: Variable) -> Any:
-    """The derivative in x of the density, given that or any multiple of it."""
+    """The derivative in x of `density`, which may be the density times any constant factor."""
     (a, b), (near, far) = swap_if(y < x, a, b), swap_if(y < x, x, y)
     inside = density * (pt.switch(pt.eq(a, 1) & pt.eq(near, 0), 0, (a - 1) / near) - (b - 1) / far)
     vanishing = pt.switch((a > 2) | (near > 0), 0, pt.switch(a < 2, np.inf, b * (b + 1)))
@@ -96,7 +96,7 @@ def _density_slope(density: Variable, a: Variable, b: Variable, x: Variable, y: 
 def _with_slope(
     function: Callable[..., Sloped], curvature: Callable[..., Variable]
 ) -> Callable[..., Sloped]:
-    """`function` of (a, b, x, y), whose derivative goes to the smaller of x and y."""
+    """Give `function` its derivative in x, through the smaller of x and y so it counts once."""
 
     def in_x(result: Sloped, a: Variable, b: Variable, x: Variable, y: Variable) -> Any:
         _, slope = result
@@ -125,11 +125,11 @@ def _value_and_density(a: Variable, b: Variable, x: Variable, y: Variable) -> Sl
 
 
 def _log_and_slope(a: Variable, b: Variable, x: Variable, y: Variable) -> Sloped:
-    """The logarithm of I and its derivative in x, which far in a tail is 0 / 0 otherwise."""
+    """log(I) and its derivative in x. As density / I, that would be 0 / 0 far in a tail."""
 
     def inside() -> Sloped:
-        # At x = 0 or b = 0 only a log(x) or log(b) is infinite. The rest, taken close by, gives
-        # the other derivatives their limits.
+        # At x = 0 or b = 0, only the term a * log(x) or log(b) is infinite. The other terms are
+        # evaluated at a nearby point, so that the remaining derivatives take their limits.
         point = pt.switch(x > 0, x, TINY)
         tail = beta_tail(a, pt.switch(b > 0, b, 1e-100), point, y)
         infinite = pt.switch(x > 0, 0, -np.inf * (a + TINY)) + pt.switch(b > 0, 0, pt.log(b))

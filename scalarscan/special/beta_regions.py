@@ -1,4 +1,4 @@
-"""One tail of the beta distribution, the one that is not close to 1, at an interior point.
+"""Compute whichever tail of the beta distribution is not close to 1, for 0 < x < 1.
 
 Since ``I(a, b, x) = 1 - I(b, a, y)`` with ``y = 1 - x``, the arguments are first swapped so that
 ``x <= (a + 3/2) / (a + b + 3)``. Then, with ``size = a b / (a + b)``:
@@ -30,10 +30,10 @@ from scalarscan.special.common import (
     with_derivatives_of,
 )
 
-#: How far 5.5.1 moves a small argument of the gamma function, to where Stirling's series holds.
+#: A small argument of the gamma function is raised by SHIFT (DLMF 5.5.1), for Stirling's series.
 SHIFT = 8
 
-#: The range of 1 + e in which `_log1p_deficit` stays within the interval of its table.
+#: The range of 1 + e for which the polynomial in `_log1p_deficit` was fitted.
 DEFICIT_RATIOS = 0.3, 3.3
 
 
@@ -47,10 +47,10 @@ class Tail(NamedTuple):
     front: Variable
     #: ``front / factor``: the absolute derivative of the tail's logarithm in log(x / y).
     elasticity: Variable
-    #: The logarithm of the factor. A tiny shape, which the tail is proportional to, is a term of
-    #: its own here. In the logarithm of a product, mixed derivatives would cancel like its inverse.
+    #: ``log(factor)``, differentiated with the log of a tiny shape as a separate term. Inside the
+    #: logarithm of a product, that shape would make mixed derivatives cancel terms like 1 / shape.
     log_factor: Variable
-    #: `front` over the opposite tail.
+    #: `front` divided by the opposite tail, ``1 - value``.
     opposite_front: Variable
 
 
@@ -71,8 +71,8 @@ def _leading_bits(value: Variable) -> Variable:
 def _compensated_gap(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
     """``a y - b x``, which is a + b times the distance from x up to the mean.
 
-    Plain products would lose half the digits of the shapes near the mean. This is
-    ``a - (a + b) x`` in the smaller of x and y, with the leading product exact (Dekker 1971).
+    Near the mean, plain products would lose half the digits. So the gap is computed from the
+    smaller of x and y, as in ``a - (a + b) x``, with the leading product exact (Dekker 1971).
     """
     shape, point = pt.switch(x <= y, a, b), pt.minimum(x, y)
     total_high, point_high = _leading_bits(a + b), _leading_bits(point)
@@ -110,8 +110,8 @@ class _Gamma(NamedTuple):
 
     shift: Variable
     moved: Variable
-    #: The first factor of `rising`, which vanishes with z, and the product of the others.
-    zero: Variable
+    #: `rising` is ``vanishing * others``. `vanishing` is z itself for a small z, and else 1.
+    vanishing: Variable
     others: Variable
 
     @classmethod
@@ -121,12 +121,12 @@ class _Gamma(NamedTuple):
         pair = z * (z + 7)  # The factors of z (z + 1) ... (z + 7), paired from both ends.
         product = (z + 7) * (pair + 6) * ((pair + 10) * (pair + 12))
         scale = pt.sqr(pt.sqr(pt.sqr(pt.reciprocal(z + shift))))
-        zero, others = pt.switch(is_small, z, 1.0), pt.switch(is_small, product * scale, 1.0)
-        return cls(shift, z + shift, zero, others)
+        vanishing, others = pt.switch(is_small, z, 1.0), pt.switch(is_small, product * scale, 1.0)
+        return cls(shift, z + shift, vanishing, others)
 
     @property
     def rising(self) -> Variable:
-        return self.zero * self.others
+        return self.vanishing * self.others
 
 
 def _front(
@@ -134,15 +134,15 @@ def _front(
 ) -> tuple[Variable, Variable, Variable]:
     """``x**a y**b / B(a, b)`` as an exponent and two factors, of which the last vanishes with b.
 
-    Stirling's formula turns it into powers of x and y over their means. The linear terms of
-    their logarithms cancel, so they are left out and nothing large is subtracted.
+    Stirling's formula turns the expression into powers of x and y over their means. The linear
+    terms of those powers' logarithms cancel, so they are left out and nothing large is subtracted.
     """
     first, second, total = _Gamma.of(a), _Gamma.of(b), _Gamma.of(a + b)
 
     def log_power(
         shape: Variable, other: Variable, gamma: _Gamma, point: Variable, excess: Variable
     ) -> Variable:
-        # As total.moved / gamma.moved, its derivatives in the far larger shape would cancel.
+        # Written as total.moved / gamma.moved, the ratio's derivative in a large shape cancels.
         ratio = 1 + (other + (total.shift - gamma.shift)) / gamma.moved
         linear = excess + total.shift * point - gamma.shift
         e = with_derivatives_of(linear / gamma.moved, point * ratio)
@@ -154,13 +154,13 @@ def _front(
     exponent = log_power(a, b, first, x, -gap) + log_power(b, a, second, y, gap)
     root = pt.sqrt(_product_over(first.moved, second.moved, total.moved) * (0.5 / math.pi))
     factor = root * first.rising * (second.others / total.rising)
-    return exponent + stirling_error(total.moved), factor, second.zero
+    return exponent + stirling_error(total.moved), factor, second.vanishing
 
 
 def _continued_fraction(
     a: Variable, b: Variable, x: Variable, y: Variable, gap: Variable, *, whole: bool = True
 ) -> Variable:
-    """The elasticity of I, summed by Steed's method; unless `whole`, without its leading term.
+    """The elasticity of I, by Steed's method. The leading term is left out unless `whole`.
 
     With the denominators written in `gap` (DiDonato and Morris 1992), they do not cancel when a
     is large and x is close to 1.
@@ -185,8 +185,8 @@ def _continued_fraction(
 def _uniform_expansion(a: Variable, b: Variable, size: Variable, gap: Variable) -> Variable:
     """The elasticity of I near the mean of a narrow distribution.
 
-    I is the integral from eta on of ``exp(-size eta**2 / 2) f(eta)``, up to a constant. Parts
-    reduce the Taylor series of f to an error function and a polynomial (Temme 1996, 11.3.3).
+    Up to a constant, I is the integral of ``exp(-size eta**2 / 2) f(eta)`` above eta. Integrating
+    f's Taylor series by parts leaves an error function and a polynomial (Temme 1996, 11.3.3).
     """
     share, inverse = a / (a + b), pt.reciprocal(size)
     skew = 2 * share - 1
@@ -217,10 +217,10 @@ def _by_elasticity(a: Variable, b: Variable, x: Variable, y: Variable, gap: Vari
         lambda: _uniform_expansion(a, b, size, gap),
         lambda: _continued_fraction(a, b, x, y, gap),
     )
-    exponent, rest, zero = _front(a, b, x, y, gap)
-    factor = rest / elasticity * zero
-    log_factor = with_derivatives_of(pt.log(factor), pt.log(rest / elasticity) + pt.log(zero))
-    value, front = pt.exp(exponent) * factor, rest * zero
+    exponent, rest, vanishing = _front(a, b, x, y, gap)
+    factor = rest / elasticity * vanishing
+    log_factor = with_derivatives_of(pt.log(factor), pt.log(rest / elasticity) + pt.log(vanishing))
+    value, front = pt.exp(exponent) * factor, rest * vanishing
     return Tail(value, exponent, False, front, elasticity, log_factor, front / (1 - value))
 
 
@@ -236,7 +236,7 @@ def _stirling_slope(z: Variable, step: Variable) -> Variable:
 def _log_leading_root(a: Variable, b: Variable, x: Variable) -> Variable:
     """``log(x**a gamma(1 + a + b) / (gamma(1 + a) gamma(1 + b))) / a``, accurate for a tiny a."""
     moved = b + SHIFT
-    # The product of 1 + a / (b + n) is 1 + a * excess.
+    # `excess` is (product - 1) / a, for the product of 1 + a / (b + n) over 0 < n < SHIFT.
     excess = fori_loop(1, SHIFT, lambda n, excess: excess + (1 + a * excess) / (b + n), 0.0)
     power = _log_product(x, moved) - polynomial(coefficients.GAMMALN_1P, a)
     e = a / moved
@@ -246,7 +246,7 @@ def _log_leading_root(a: Variable, b: Variable, x: Variable) -> Variable:
 
 
 def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
-    """``I = b / (a + b) * exp(log_rest)``, in which 1 - I keeps its digits as a tends to 0."""
+    """Sum I as ``b / (a + b) * exp(log_rest)``, so that 1 - I keeps its digits as a tends to 0."""
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
         total, power, n = state
@@ -256,12 +256,13 @@ def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
     total, _, _ = converge(step, (0.0, 1.0, 1.0))
     log_root = _log_leading_root(a, b, x)
     log_rest = a * log_root + pt.log1p(a * total)
-    share = pt.switch(a < b, 1 - a / (a + b), b / (a + b))  # A quotient near 1 has a rough slope.
+    # Both arms equal b / (a + b), but the derivative of a quotient near 1 would cancel.
+    share = pt.switch(a < b, 1 - a / (a + b), b / (a + b))
     complement = a / (a + b) - share * pt.expm1(log_rest)
     is_upper = complement < 0.5
     exponent, factor = pt.switch(is_upper, 0, log_rest), pt.switch(is_upper, complement, share)
 
-    # The factor is own / (a + b) * surplus, and `own` is a factor of the density as well.
+    # `factor` is own / (a + b), times `surplus` in the upper tail. See `Tail.log_factor` for why.
     own = pt.switch(is_upper, a, b)
     surplus = 1 - b * ((log_root + total * log1p_ratio(a * total)) * expm1_ratio(log_rest))
     terms = pt.log(own) - pt.log(a + b) + pt.switch(is_upper, pt.log(surplus), 0)
@@ -276,15 +277,15 @@ def _power_series(a: Variable, b: Variable, x: Variable) -> Tail:
     return Tail(value, exponent, is_upper, front, elasticity, log_factor, opposite_front)
 
 
-def _is_above_the_mean(x: Variable, y: Variable, gap: Variable) -> Variable:
+def _needs_swap(x: Variable, y: Variable, gap: Variable) -> Variable:
     return gap < 1.5 * (x - y)
 
 
 @TracedFunction
 def beta_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> Tail:
-    """For finite shapes that are not negative or both 0, and positive x and y that sum to 1."""
+    """The shapes must be finite, >= 0 and not both 0. x and y must be positive and sum to 1."""
     gap = _gap(a, b, x, y)
-    swapped = _is_above_the_mean(x, y, gap)
+    swapped = _needs_swap(x, y, gap)
     (a, b), (x, y) = swap_if(swapped, a, b), swap_if(swapped, x, y)
     gap = pt.switch(swapped, -gap, gap)
     tail = cond(a < 0.5, lambda: _power_series(a, b, x), lambda: _by_elasticity(a, b, x, y, gap))
@@ -294,14 +295,14 @@ def beta_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> Tail:
 def has_fraction(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
     """Whether I itself, at an interior point, is in the region of the continued fraction."""
     gap, size = _gap(a, b, x, y), _product_over(a, b, a + b)
-    return (a >= 0.5) & ~_is_above_the_mean(x, y, gap) & ~_is_central(size, gap)
+    return (a >= 0.5) & ~_needs_swap(x, y, gap) & ~_is_central(size, gap)
 
 
 def slope_elasticity(a: Variable, b: Variable, x: Variable, y: Variable) -> Variable:
     """The derivative of ``log(density / I)`` in log(x / y), where `has_fraction` holds.
 
-    It is ``(a - 1) y - (b - 1) x`` less the elasticity of I, whose leading term nearly cancels
-    that. Here the two are subtracted exactly.
+    The derivative is ``(a - 1) y - (b - 1) x`` minus the elasticity of I. The fraction's leading
+    term nearly cancels the first part, so that subtraction is done algebraically.
     """
     rest = _continued_fraction(a, b, x, y, _gap(a, b, x, y), whole=False)
     return x * ((1 - b) / (a + 1)) - y - rest

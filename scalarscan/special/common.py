@@ -1,4 +1,4 @@
-"""What the special functions share."""
+"""Helpers that the special functions share: series, and control over derivatives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 def in_float64(function: Callable[..., Variable], *args: Any) -> Variable:
-    """`function` of float64 arguments, rounded to the dtype that `args` call for."""
+    """Call `function`, which works in float64, and round to the dtype that `args` call for."""
     dtype = float_dtype(*args)
     return function(*args).astype(dtype)
 
@@ -28,7 +28,7 @@ def polynomial(terms: Sequence[float], x: Variable) -> Variable:
 
 
 def stirling_error(k: Variable) -> Variable:
-    """``log(gamma(k + 1)) - log(sqrt(2 pi k) (k / e)**k)``, for k from `LARGE_K` on."""
+    """``log(gamma(k + 1)) - log(sqrt(2 pi k) (k / e)**k)``, for ``k >= LARGE_K``."""
     inverse = pt.reciprocal(k)
     return inverse * polynomial(coefficients.STIRLING, inverse * inverse)
 
@@ -46,7 +46,7 @@ def log1p_ratio(t: Variable) -> Variable:
 
 
 def fixed(x: Variable) -> Variable:
-    """`x` without derivatives: an error estimate, or a choice that does not change the result."""
+    """`x` as a constant to differentiation, for error estimates and for choices of method."""
     return elemwise(stop_gradient, x)[0]
 
 
@@ -54,8 +54,8 @@ def fixed(x: Variable) -> Variable:
 def with_derivatives_of(value: Variable, formula: Variable) -> Variable:
     """`value`, differentiated as `formula`, which equals it up to a constant.
 
-    The form that rounds best often has derivatives that cancel, and the other way round. Only the
-    parts of `formula` that the derivatives need are computed.
+    The form that rounds best often has derivatives that cancel, so value and derivatives may need
+    different forms. Only the parts of `formula` that the derivatives need are computed.
     """
     return custom_derivative(lambda value, _: value, None, lambda *_: 1.0)(fixed(value), formula)
 
@@ -66,13 +66,13 @@ def undefined(*args: Variable) -> Variable:
 
 
 def without_derivatives(x: Variable) -> Variable:
-    """`x`, with NaN for its derivatives of every order in the variables that move it."""
+    """`x`, with NaN for its derivatives of every order in the variables that it depends on."""
     return custom_derivative(lambda x: x, lambda result, _: math.nan * result)(x)
 
 
 def without_derivatives_in(value: Variable, zero: Variable) -> Variable:
-    """`value`, with NaN for its derivatives in the variables that move `zero`, which is 0.
+    """`value`, with NaN for its derivatives in whatever `zero` depends on. `zero` must equal 0.
 
-    As a factor the NaN reaches the mixed derivatives too. An added term would leave them 0.
+    The NaN enters as a factor, because an added term would leave the mixed derivatives 0.
     """
     return value * (1 + without_derivatives(zero))

@@ -10,8 +10,8 @@ otherwise, x < k + 3/2                 The power series of P (8.7.1, 8.11.4)
 otherwise                              Legendre's continued fraction
 =====================================  ==================================================
 
-The fraction is that of Q. So far below the mean it first settles on -P, to within exp(-5000), and
-turns to Q only after thousands of terms.
+The continued fraction converges to Q. But in the first region, for x < k, it settles on -P to
+within exp(-5000) and turns to Q only after thousands of terms, so stopping early gives P.
 
 No region takes more than about 50 terms. Every derivative in k is by automatic differentiation.
 """
@@ -40,7 +40,7 @@ from scalarscan.special.common import (
 #: The range of x / k in which Temme's eta stays within the interval that its table was fitted on.
 TEMME_RATIOS = 0.3, 2.35
 
-#: Beyond so many standard deviations, the second derivatives of Temme's error function cancel.
+#: Beyond this many standard deviations, the second derivatives of Temme's formula would cancel.
 FAR_DEVIATIONS = 100
 
 
@@ -73,7 +73,7 @@ class _Tail(NamedTuple):
     exponent: Variable
     factor: Variable
     is_upper: Any
-    #: The absolute derivative of its logarithm in log(x): x times the density, over the tail.
+    #: The absolute derivative of log(tail) in log(x), which is ``x * density / tail``.
     elasticity: Variable
 
     @property
@@ -92,7 +92,7 @@ def _is_far(k: Variable, x: Variable) -> Variable:
 def _eta(k: Variable, x: Variable) -> Variable:
     """Temme's eta, with ``eta**2 / 2 = x/k - 1 - log(x/k)``, smooth and accurate through x = k.
 
-    The logarithm is ``2 atanh(t)``, whose first term cancels exactly (Loader 2000).
+    With t = (x - k) / (x + k), log(x/k) is 2 atanh(t), whose first term cancels (Loader 2000).
     """
     mean = 0.5 * x + 0.5 * k
     t = 0.5 * (x - k) / mean
@@ -113,7 +113,7 @@ def _temme(k: Variable, x: Variable) -> _Tail:
 
 def _gautschi(k: Variable, x: Variable) -> _Tail:
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, power, n = state  # Two terms, so that they share a division and a test.
+        total, power, n = state  # A step adds two terms, which share one division and one test.
         odd = power * x * (-1 / n)
         even = odd * x * (-1 / (n + 1))
         a, b = k + n, k + (n + 1)
@@ -124,7 +124,7 @@ def _gautschi(k: Variable, x: Variable) -> _Tail:
     log_root = pt.log(x) - polynomial(coefficients.GAMMALN_1P, k)
     log_p = k * log_root + pt.log1p(k * total)
     is_upper = log_p > -math.log(2)
-    # The density and Q share a factor k. Left in, it would make derivatives cancel like 1 / k.
+    # The density and Q share a factor k. It is divided out, or derivatives cancel like 1 / k.
     q_over_k = -(log_root + total * log1p_ratio(k * total)) * expm1_ratio(log_p)
     ratio = pt.switch(is_upper, 1, k) / pt.switch(is_upper, q_over_k, 1 + k * total)
     elasticity = ratio * pt.exp(pt.switch(is_upper, k * log_root, 0) - x)
@@ -152,7 +152,7 @@ def _series(k: Variable, x: Variable) -> Variable:
     """The sum of ``x**n / ((k + 1) ... (k + n))``."""
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, term, n = state  # Two terms, so that they share a division and a test.
+        total, term, n = state  # A step adds two terms, which share one division and one test.
         a, b = k + n, k + (n + 1)
         shared = term * (x * pt.reciprocal(a * b))
         return total + shared * (b + x), shared * x, n + 2
@@ -163,10 +163,10 @@ def _series(k: Variable, x: Variable) -> Variable:
 def _continued_fraction(k: Variable, x: Variable) -> Variable:
     """``1 (k - 1) / (x + 3 - k + 2 (k - 2) / (x + 5 - k + ...))``, by Steed's method.
 
-    With ``x + 1 - k`` added, it is the elasticity of Q, or minus that of P.
+    Adding ``x + 1 - k`` to the fraction gives the elasticity of Q, or minus the elasticity of P.
     """
     gap = x - k
-    capped = pt.minimum(k, 1e300)  # Or n k overflows, in terms that are negligible by then.
+    capped = pt.minimum(k, 1e300)  # The cap keeps n k finite, and alters only negligible terms.
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
         total, change, ratio, n = state
@@ -184,7 +184,7 @@ def _away_from_centre(k: Variable, x: Variable) -> _Tail:
 
     def by_fraction() -> tuple[Variable, Variable]:
         elasticity = abs((x - k) + 1 + _continued_fraction(k, x))
-        # Beside an exponent below -1e18 a divisor of x is lost, and k / x could underflow.
+        # For a huge x, k / x could underflow, and the divisor is lost in the rounding of log(Q).
         return k / pt.switch((x > 1e19) & (k < 1), 1, elasticity), elasticity
 
     def by_series() -> tuple[Variable, Variable]:
@@ -197,7 +197,7 @@ def _away_from_centre(k: Variable, x: Variable) -> _Tail:
 
 @TracedFunction
 def gamma_tail(k: Variable, x: Variable) -> _Tail:
-    """For finite ``k >= 0`` and finite ``x > 0``."""
+    """The one of P and Q that is not close to 1, for finite ``k >= 0`` and finite ``x > 0``."""
     return cond(
         (k >= LARGE_K) & _in_temme_ratios(k, x) & ~_is_far(k, x),
         lambda: _temme(k, x),
@@ -210,7 +210,7 @@ def _is_interior(k: Variable, x: Variable) -> Variable:
 
 
 def _at_edge(k: Variable, x: Variable, at_zero: Any, at_infinity: Any) -> Variable:
-    """Off the interior: the limit as x / k tends to 0 or to infinity, or NaN if there is none."""
+    """Choose the limit at an edge where x / k tends to 0 or to infinity, and NaN elsewhere."""
     other = pt.switch(pt.eq(x, np.inf) & (k >= 0) & (k < np.inf), at_infinity, undefined(k, x))
     return pt.switch((k > 0) & (x >= 0) & (x < np.inf), at_zero, other)
 
@@ -268,7 +268,7 @@ def traced_gammaincc(k: Variable, x: Variable) -> Variable:
 
 
 def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Variable]:
-    """The logarithm of P or Q and its derivative in x, which far in a tail is 0 / 0 otherwise."""
+    """log(P) or log(Q), and its derivative in x. As density / tail, that could be 0 / 0."""
     sign = -1.0 if upper else 1.0
 
     def inside() -> tuple[Variable, Variable]:
@@ -293,7 +293,7 @@ def _log_and_slope(k: Variable, x: Variable, upper: bool) -> tuple[Variable, Var
 
 
 def _log_curvature(slope: Variable, k: Variable, x: Variable, upper: bool) -> Variable:
-    """The derivative in x of `slope`, which is that of the logarithm of P or Q."""
+    """The second derivative in x of log(P) or log(Q), given the first derivative `slope`."""
 
     def by_density() -> Variable:
         return slope * (_log_density_slope(k, x) - slope)
@@ -304,7 +304,7 @@ def _log_curvature(slope: Variable, k: Variable, x: Variable, upper: bool) -> Va
         return _at_edge(k, x, -np.inf, 0.0)
 
     def inside() -> Variable:
-        # In a tail the two terms of `by_density` cancel, and the fraction is what they leave.
+        # In a tail the two terms of `by_density` cancel. The fraction gives their difference.
         in_tail = (x - k > 3 + 4 * pt.sqrt(k)) if upper else (x < k) & _is_far(k, x)
         return cond(in_tail, lambda: slope * (_continued_fraction(k, x) / x), by_density)
 

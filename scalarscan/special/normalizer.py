@@ -1,7 +1,7 @@
 """Softmax and its kin, by the online normaliser of Milakov and Gimelshein (2018).
 
 A run of elements is summarised by its maximum and by the denominator ``sum(exp(x - maximum))``.
-The denominator is held less one, so that `log1p` keeps the terms that are tiny beside the largest.
+The state holds the denominator minus 1, so that `log1p` keeps terms far smaller than the largest.
 
 An element is dominant if it holds more than half of its row's weight. Its distance from the maximum
 is then the constant zero. Differentiating that distance as a difference would add and subtract 1,
@@ -67,7 +67,7 @@ def _as_float(name: str, x: Any, axis: int) -> Variable:
 def _summaries(
     name: str, x: Variable, axis: int, dtype: str, role: Role, op: type[AxisLoop]
 ) -> list[Variable]:
-    """The maximum, and the denominator less one, in `dtype`."""
+    """The maximum and the denominator minus 1, both in `dtype`."""
     number = np.dtype(dtype).type
     with Trace(name) as trace:
         rows = Rows(trace, (x, number(0)), axis)
@@ -85,17 +85,17 @@ def _merged(
 
 
 def _weight(x: Variable, top: Variable) -> Variable:
-    """``exp(x - top)``, in which equal infinities tie."""
+    """``exp(x - top)``, but 1 rather than NaN where `x` and `top` are the same infinity."""
     return pt.exp(pt.switch(pt.eq(x, top) & pt.isinf(top), 0, x - top))
 
 
 def _is_dominant(x: Variable, top: Variable, rest: Variable) -> Variable:
-    """A row has at most one such element, since a tie adds 1 to `rest`."""
+    """Whether `x` holds over half its row's weight. A tie adds 1 to `rest`, so neither wins."""
     return pt.eq(x, top) & (rest < 1)
 
 
 def _distance(x: Variable, top: Variable, rest: Variable) -> Variable:
-    """``x - top``. The test is compiled only into derivatives, as both arms have one value."""
+    """``x - top``, held constant if `x` is dominant. Only derivatives compile the switch."""
     distance = x - top
     return pt.switch(_is_dominant(x, top, rest), disconnected_grad(distance), distance)
 

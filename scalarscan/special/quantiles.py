@@ -21,7 +21,7 @@ from scalarscan.special.gamma import gamma_tail
 
 EPSILON = float(np.finfo("float64").eps)
 
-#: The search is of third order, so a step this small, from a residual this small, is its last.
+#: The search converges cubically, so it can stop once the step and the residual are this small.
 LAST_STEP = 1e-6
 
 #: The relative size below which a residual or a step may be nothing but rounding.
@@ -59,7 +59,7 @@ class _LogTail(NamedTuple):
     value: Variable
     is_upper: Any
     slope: Variable
-    #: The slope of the density's logarithm.
+    #: The derivative of the log density of log(unknown), also taken in log(unknown).
     drift: Variable
 
     @classmethod
@@ -68,9 +68,9 @@ class _LogTail(NamedTuple):
         return cls(tail.exponent + tail.log_factor, tail.is_upper, slope, drift)
 
     def derivative(self, scale: Variable, of_drift: Any) -> "_LogTail":
-        """The derivative in x, where `scale` is that of x in log(unknown).
+        """Differentiate in x, where `scale` is dx / dlog(unknown) and `of_drift` is d drift / dx.
 
-        Giving it spares the loops a direction, in the second derivatives of a quantile.
+        With this closed form, a quantile's second derivatives do not differentiate the loops in x.
         """
         of_value = self.slope / scale
         return _LogTail(of_value, False, of_value * (self.drift - self.slope), of_drift)
@@ -86,7 +86,7 @@ class _LogTail(NamedTuple):
 def _over_density(value: Variable, log_density: Variable) -> Variable:
     """`value`, the derivative of a quantile in p, differentiated as one over the density.
 
-    Through the tail, its derivative would cancel wherever the density is nearly flat.
+    Differentiating the tail's formula instead would cancel wherever the density is nearly flat.
     """
     reciprocal = custom_derivative(lambda value, _: value, None, lambda result, *_: -result)
     return reciprocal(fixed(value), log_density)
@@ -104,8 +104,8 @@ def _search(
         tail = log_tail(old)
         residual = pt.switch(tail.is_upper, log_q, log_p) - tail.value
         newton = pt.clip(residual / tail.slope, -1e4, 1e4)
-        # Solve for the exponential with the same first two derivatives. Newton's step alone would
-        # overshoot far into a tail that falls like exp(-x), and then creep back.
+        # Step to the root of an exponential with the tail's first two derivatives. Newton's step
+        # alone would overshoot far into a tail that falls like exp(-x), and then creep back.
         bend = pt.maximum(newton * (tail.drift - tail.slope), -0.5)
         change = newton * pt.switch(abs(bend) < EPSILON, 1, pt.log1p(bend) / bend)
         is_last = (abs(residual) <= LAST_STEP) & (abs(change) <= LAST_STEP)
@@ -142,7 +142,7 @@ def _solve_gamma(k: Variable, p: Variable, q: Variable) -> Variable:
 
 
 @TracedFunction
-@custom_derivative  # Kept whole, so that all its derivatives come from one copy of the loops.
+@custom_derivative  # As one Op, the function gets all its derivatives from one copy of the loops.
 def _gamma_slopes(x: Variable, k: Variable, p: Variable, q: Variable) -> tuple[Variable, Variable]:
     """The derivatives of the quantile x in k and in p."""
 
@@ -186,7 +186,7 @@ def _beta_log_tail(a: Variable, b: Variable, x: Variable, y: Variable) -> _LogTa
         None,
         None,
         lambda tail, a, b, x, y: tail.derivative(x * y, -(a + b)),
-        lambda *_: _LogTail(0, False, 0, 0),  # y follows x, and is counted there.
+        lambda *_: _LogTail(0, False, 0, 0),  # The derivative in x already includes y = 1 - x.
     )(a, b, x, y)
 
 
@@ -211,7 +211,7 @@ def _solve_beta(a: Variable, b: Variable, p: Variable) -> tuple[Variable, Variab
 
 
 @TracedFunction
-@custom_derivative  # As for the gamma.
+@custom_derivative  # As one Op, the function gets all its derivatives from one copy of the loops.
 def _beta_slopes(
     x: Variable, y: Variable, a: Variable, b: Variable, p: Variable
 ) -> tuple[Variable, ...]:

@@ -4,14 +4,14 @@ Pfaff's transformation (DLMF 15.8.1) maps z < 0 to an x in (0, 1], and Euler's g
 to choose from. F is then followed along its differential equation, from 0 to x:
 
 =====================================  ==================================================
-Up to x = 0.8, less if it cancels      The power series (15.2.1)
+Up to x = 0.8, or until terms cancel   The power series (15.2.1)
 Then, for large parameters             Taylor steps (15.10.1)
-From x = 0.6 or later, to any x <= 1   The two solutions about x = 1, matched there
+From x = 0.6 or later, to any x <= 1   The two series about x = 1, matched to F
 Near a polynomial, or for c < 0        If need be, descent from a larger a and c (15.5)
 =====================================  ==================================================
 
-Integer c - a - b and a - b are no special cases, and the work does not grow as z tends to 1 or to
--inf. Every derivative in a, b and c is by automatic differentiation.
+Integer values of c - a - b and a - b need no special case, and the work does not grow as z tends
+to 1 or to -inf. Every derivative in a, b and c is by automatic differentiation.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ from scalarscan.special.common import in_float64, without_derivatives
 from scalarscan.special.hypergeometric.polynomial import MAX_DEGREE, degree, polynomial
 from scalarscan.special.hypergeometric.routes import Arguments, distance_to_pole, search
 
-#: So many derivatives in z are by DLMF 15.5.1, which holds at z = 0, 1 and -inf as well.
+#: Derivatives in z up to this order use DLMF 15.5.1, which also holds at z = 0, 1 and -inf.
 CLOSED_FORM_ORDERS = 6
 
 
@@ -37,9 +37,9 @@ def hyp2f1(a: Any, b: Any, c: Any, z: Any) -> Variable:
     unless a or b is an integer in [c, 0] and so ends the series first.
 
     It is NaN for z > 1, and where its running estimate of the relative error exceeds 1e-9. That
-    takes parameters in the thousands, a large negative c, or an F within about 1e-7 of a
-    polynomial of high degree. A polynomial's derivatives in its degree can be NaN alone. A
-    derivative far smaller than F is accurate relative to F.
+    happens for parameters in the thousands, a large negative c, or an F within about 1e-7 of a
+    polynomial of high degree. A polynomial's derivative in its degree can be NaN where its value
+    is not. A derivative far smaller than F is accurate only relative to F.
     """
     return in_float64(_hyp2f1, a, b, c, z)
 
@@ -58,10 +58,10 @@ def _shifted(a: Variable, b: Variable, c: Variable, z: Variable, k: Variable) ->
     is_regular = in_domain & (abs(c) < np.inf) & (~is_pole | ends_series(a) | pt.eq(z, 0))
 
     def regular() -> Variable:
-        # F can be finite only because a or b is an integer, and then has no derivative in it.
+        # Where F is finite only because a or b is an integer, F has no derivative in that integer.
         diverges = pt.eq(z, -np.inf) | (pt.eq(z, 1) & (c - a - b <= k))
-        p = _isolated(a, is_pole | (diverges & pt.eq(a + k, 0)))
-        q = _isolated(b, diverges & pt.eq(b + k, 0))
+        p = _nan_slopes_if(a, is_pole | (diverges & pt.eq(a + k, 0)))
+        q = _nan_slopes_if(b, diverges & pt.eq(b + k, 0))
         return search(Arguments(p, q, c, z, k))
 
     def edge() -> Variable:
@@ -71,12 +71,12 @@ def _shifted(a: Variable, b: Variable, c: Variable, z: Variable, k: Variable) ->
     return cond(is_regular, regular, edge)
 
 
-def _isolated(x: Variable, where: Variable) -> Variable:
+def _nan_slopes_if(x: Variable, where: Variable) -> Variable:
     return pt.switch(where, without_derivatives(x), x)
 
 
 def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, k: int) -> Variable:
-    """F(a + k, b + k; c + k; z), with derivatives in z that raise k."""
+    """F(a + k, b + k; c + k; z), whose derivative in z is a multiple of the same with k + 1."""
 
     def value(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
         return _shifted(a, b, c, z, k)
@@ -84,13 +84,13 @@ def _with_slopes(a: Variable, b: Variable, c: Variable, z: Variable, k: int) -> 
     def slope(result: Variable, a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
         upper = (a + k) * (b + k)
         product = upper / (c + k) * _with_slopes(a, b, c, z, k + 1)
-        # A constant has no slope, though the formula may give 0 * inf.
+        # If a + k or b + k is 0, F is constant in z, though the formula may give 0 * inf.
         is_constant = pt.eq(upper, 0) & pt.isnan(product) & ~pt.isnan(result)
         return pt.switch(is_constant, without_derivatives(upper), product)
 
     if k < CLOSED_FORM_ORDERS:
         return custom_derivative(value, None, None, None, slope)(a, b, c, z)
-    return value(a, b, c, _isolated(z, pt.eq(z, 0) | pt.eq(z, 1) | pt.isinf(z)))
+    return value(a, b, c, _nan_slopes_if(z, pt.eq(z, 0) | pt.eq(z, 1) | pt.isinf(z)))
 
 
 @TracedFunction
@@ -100,7 +100,7 @@ def _hyp2f1(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
 
 @TracedFunction
 def hyp2f1_or_polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Variable:
-    """F, and beyond z = 1 the polynomial that it is for some a and b, as PyTensor's is."""
+    """F, extended to z > 1 where a or b makes it a polynomial, to match PyTensor's hyp2f1."""
     n = degree(a, b)
     meets_pole = pt.eq(distance_to_pole(c), 0) & (c > -n)
 

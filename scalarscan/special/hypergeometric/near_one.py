@@ -7,9 +7,9 @@ with m the nearest integer, and let ``r = y / y0``. Frobenius's method (DLMF 2.7
     u = r**low * (head + link * r**m * (sum(w[k] r**k) + L * sum(v[k] r**k)))
     L = (r**offset - 1) / offset
 
-where `head` has the m terms before the two series overlap. This u is the usual solution less the
-multiple of v that has a pole at offset = 0, so it is smooth through the logarithmic case, and so
-are its derivatives. Matching at y0 gives the weights of u and v, with no gamma function.
+where `head` has the m terms before the two series overlap. The usual second solution has a pole at
+offset = 0. Subtracting a multiple of v removes it and gives u, which is smooth in the parameters
+through the logarithmic case. Matching at y0 gives the weights of u and v, with no gamma function.
 """
 
 import math
@@ -37,13 +37,13 @@ _EXPREL = [1 / math.factorial(n + 1) for n in range(17)]
 
 
 class _Sums(NamedTuple):
-    """The sums of ``t[k] r**k`` and of k times that, at r = 1 (`here`) and at the end (`there`)."""
+    """Sums of ``t[k] r**k`` and ``k t[k] r**k``, at y0 (`here`) and at the final y (`there`)."""
 
     here: Any = ZERO
     here_moment: Any = ZERO
     there: Any = ZERO
     there_moment: Any = ZERO
-    #: The sum of ``(k + 1) |t[k]|``, less the leading 1 of v, which is exact.
+    #: The sum of ``(k + 1) |t[k]|`` measures rounding, so it omits the exact leading 1 of v.
     size: Any = ZERO
 
     def plus(self, k: Variable, term: Variable, power: Variable) -> "_Sums":
@@ -65,7 +65,7 @@ def matching_point(equation: Equation) -> Variable:
 def _head(
     a: Variable, b: Variable, gap: Variable, m: Variable, y0: Variable, r: Variable
 ) -> tuple[_Sums, Variable, Variable]:
-    """The first m terms of F(a, b; 1 - gap; y), the next without its small divisor, and r**m."""
+    """Sum m terms of F(a, b; 1 - gap; y). Also return term m times ``m - gap``, and r**m."""
 
     def add_term(state: tuple[Any, ...]) -> tuple[Any, ...]:
         k, sums, term, power = state
@@ -91,7 +91,7 @@ def _tails(
         v = v * (p * q * inverse)
         w = (forcing - (m + 2 * k) * v) * pt.reciprocal((m + k) * (k - offset))
         power = power * r
-        # A factor of 0 ends v but neither w nor the derivatives, so the bound has none.
+        # A zero p or q ends v, but not w or the derivatives, so the bound is kept away from 0.
         bound = bound * fixed((abs(p) + 0.5) * (abs(q) + 0.5) * inverse)
         return v_sums.plus(k, v, power), w_sums.plus(k, w, power), v, w, k, power, bound
 
@@ -106,19 +106,20 @@ def _wronskian(f: Jet, g: Jet) -> Variable:
 def toward_one(
     equation: Equation, solution: Solution, y0: Variable, y: Variable, log_y: Variable
 ) -> tuple[Solution, Variable]:
-    """From y0 to y. The result lacks a power of y, whose exponent is returned with it."""
+    """Carry `solution` from y0 to y. A factor y**e is left out, and e is returned too."""
     a, b, _, s = equation
     low, high = pt.switch(s < 0, s, 0), pt.switch(s < 0, 0, s)
     gap = high - low
     m = fixed(pt.round(gap))
     offset = gap - m
     log_y0 = pt.log(y0)
-    r, log_r = y / y0, pt.maximum(log_y, -1e100) - log_y0  # Finite, so that 0 times it is 0.
+    # log_r is kept finite at y = 0, so that an exponent of 0 times log_r is 0 and not NaN.
+    r, log_r = y / y0, pt.maximum(log_y, -1e100) - log_y0
 
     head, link, r_m = _head(a + low, b + low, gap, m, y0, r)
     v, w = _tails(a + high, b + high, gap, m, y0, r)
 
-    # r**m * L, with the larger of the two powers taken out so that nothing overflows.
+    # `logarithm` is r**m * L, with the larger of its two powers factored out against overflow.
     r_gap = pt.exp(gap * log_r)
     width = pt.switch(offset < 0, -offset, offset)
     t = width * log_r
@@ -146,7 +147,7 @@ def toward_one(
         of_u, of_v = _wronskian(f, v0) * inverse, _wronskian(u0, f) * inverse
         return Jet(of_u * u1.value + of_v * v1.value, of_u * u1.slope + of_v * v1.slope)
 
-    # The sizes of what went into the two weights, their common divisor included.
+    # The rounding of the two weights grows with the terms in their numerators and their divisor.
     f = solution.jet
     of_u = abs(_wronskian(f, v0) * inverse)
     u_size = head.size + abs(link) * (w.size + v.size + 1)
@@ -156,6 +157,6 @@ def toward_one(
     size = Jet(*(in_u * abs(p) + in_v * abs(q) for p, q in zip(u1, v1, strict=True)))
 
     result = solution.moved(carried(f), carried(solution.error), size)
-    # At y = 0, a logarithm diverges like the least of powers.
+    # For s = 0, u diverges like log(y) at y = 0. A tiny negative exponent tells the caller so.
     exponent = low - pt.switch(pt.eq(s, 0) & (of_u > 0), TINY, 0)
     return result._replace(log_scale=result.log_scale - low * log_y0), exponent

@@ -6,13 +6,13 @@ It has three forms, each a multiple of such a polynomial in another variable (DL
     F(-n, c - b; c; z / (z - 1)) * (1 - z)**n
     F(-n, b; b - c - n + 1; 1 - z) * (c - b)_n / (c)_n
 
-A form can be summed, which suits terms of one sign, or built up from degree 0, which suits the
-range in which it oscillates. Gauss's relation in a (15.5.11) says how::
+A form is either summed, which suits terms of one sign, or built up from degree 0, which suits the
+range in which it oscillates. With F[i] of degree i, Gauss's relation in a (15.5.11) reads::
 
     (c + i) D[i] = i (1 - z) D[i - 1] - b z F[i],  where D[i] = F[i + 1] - F[i]
 
-All six ways are steps on a total and its last change. Each step takes one factor of the multiple
-with it, which cancels the poles of the second and third forms.
+All six methods share one loop, whose state is a total and its last change. Each step also applies
+one factor of the form's multiplier, which cancels the poles of the second and third forms.
 """
 
 import numpy as np
@@ -31,7 +31,7 @@ from scalarscan.special.hypergeometric.solution import (
     difference,
 )
 
-#: The highest degree. The rounding of many more steps would add up to `MAX_ERROR`.
+#: Far above this degree, the rounding errors of the steps would add up to `MAX_ERROR`.
 MAX_DEGREE = 10_000
 
 FORMS = (PLAIN, PFAFF, REFLECTED) = range(3)
@@ -65,7 +65,7 @@ def _estimate(
 
     start = Solution(Jet(ONE, ONE), Jet(ZERO, ZERO), ZERO, ZERO)
     (total, change), error, drift, log_scale = fori_loop(0, n.astype("int64"), step, start)
-    # At a zero only an absolute error has meaning. The last change is z F' / n (DLMF 15.5.20).
+    # Near a zero of F, the error is measured against the last change, z F' / n (DLMF 15.5.20).
     nearby = 1e-3 * abs(change) * pt.minimum(abs((1 - z) / z), 1)
     size = abs(total) + pt.switch(pt.eq(form, PLAIN) & ~is_sum, nearby, 0)
     root = pt.exp(0.5 * log_scale)
@@ -79,7 +79,7 @@ def degree(a: Variable, b: Variable) -> Variable:
 
 
 def polynomial(a: Variable, b: Variable, c: Variable, z: Variable) -> Estimate:
-    """F, if its `degree` is at most `MAX_DEGREE`. It has no derivative in that degree."""
+    """F, for a `degree` up to `MAX_DEGREE`. The derivative in the degree's parameter is NaN."""
     n = degree(a, b)
     ending, other = pt.switch(pt.eq(a, -n), a, b), pt.switch(pt.eq(a, -n), b, a)
 

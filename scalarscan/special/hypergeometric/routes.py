@@ -1,7 +1,7 @@
 """Try routes to F(a, b; c; z) in turn, until the error estimate of one is small.
 
-The first route serves unless the other solution of the equation outgrows F on the way. That takes
-c < 0, or an F that is nearly a polynomial times a power of 1 - z. All routes run through one loop
+The first route suffices unless the equation's other solution outgrows F on the way, which needs
+c < 0 or an F that is nearly a polynomial times a power of 1 - z. All routes run through one loop
 and differ only in its arguments, so the kernel holds the code once.
 """
 
@@ -33,12 +33,12 @@ from scalarscan.special.hypergeometric.steps import advance, descend, from_zero
 
 # Each route is tried in the form with the better series, and then in the other.
 ROUTES = (
-    CONTINUED,  # The power series while it is well conditioned, then along the equation.
-    FROM_DEGREE_ZERO,  # The same with a raised to about 0, then down to a.
-    WITHOUT_PFAFF,  # The power series in z itself, for z < 0.
-    LONG_SERIES,  # The power series as far as it converges at a fair rate.
-    FROM_POSITIVE_C,  # With a and c raised until c > 0, then down again.
-    FROM_POSITIVE_C_BY_B,  # The same with b for a.
+    CONTINUED,  # Sum the power series while it is well conditioned, then follow the equation.
+    FROM_DEGREE_ZERO,  # Do the same with a negative `a` raised to about 0, then descend to `a`.
+    WITHOUT_PFAFF,  # For z < 0, sum the power series in z itself.
+    LONG_SERIES,  # Sum the power series as far as it converges at a fair rate.
+    FROM_POSITIVE_C,  # Raise `a` and `c` together until c > 0, then descend.
+    FROM_POSITIVE_C_BY_B,  # Raise `b` and `c` together until c > 0, then descend.
 ) = range(6)
 
 #: The largest ``|x|`` to which a series that shrinks like ``x**n`` is summed.
@@ -48,7 +48,7 @@ NEAR_INTEGER = 1e-3
 
 
 class Arguments(NamedTuple):
-    """Those of F(a + k, b + k; c + k; z). With k apart, the differences are not rounded again."""
+    """Arguments of F(a + k, b + k; c + k; z). k is kept apart so that c - a stays exact."""
 
     a: Variable
     b: Variable
@@ -73,7 +73,7 @@ class _Form(NamedTuple):
         return Equation(self.a.value, self.b.value, self.c, self.s)
 
     def shifted(self, by: Variable) -> "_Form":
-        """With a, and nothing else, larger `by` that much."""
+        """The form with `by` added to a, and s = c - a - b adjusted to match."""
         return self._replace(a=self.a._replace(value=self.a.value + by), s=self.s - by)
 
     def swapped(self, where: Variable) -> "_Form":
@@ -86,7 +86,7 @@ def distance_to_pole(x: Variable) -> Variable:
 
 
 def _benign_reach(equation: Equation) -> Variable:
-    """How far the power series goes before it cancels or, with terms of one sign, grows huge."""
+    """The x beyond which the power series cancels or, if its terms have one sign, grows huge."""
     a, b, c, _ = equation
     of_one_sign = pt.switch((a >= 0) & (b >= 0), np.inf, -pt.maximum(a, b))
     return reach(a, b, c, pt.clip(pt.switch(c > 0, of_one_sign, 0), 2.5, 100))
@@ -99,7 +99,7 @@ def _is_quick(equation: Equation) -> Variable:
 
 
 def _form(arguments: Arguments, by_pfaff: Variable, is_other: Variable) -> _Form:
-    """One of the two forms of DLMF 15.8.1 in z, or `by_pfaff` in z / (z - 1)."""
+    """The better of two forms (DLMF 15.8.1), or else the other. `by_pfaff` uses z / (z - 1)."""
     a, b, c, z, k = arguments
     c_less_a, c_less_b, b_less_a = difference(c, a), difference(c, b), b - a
     s = (c_less_a.value - b - k) + c_less_a.low
@@ -119,12 +119,12 @@ def _form(arguments: Arguments, by_pfaff: Variable, is_other: Variable) -> _Form
     )
     is_smaller = abs(second.a.value * second.b.value) < abs(first.a.value * first.b.value)
     is_better = ~_is_quick(first.equation) & (is_smaller | _is_quick(second.equation))
-    # At a pole in c the polynomial is that of a, which only the first form keeps.
+    # At a pole in c, F exists only because `a` ends the series. The second form lacks `a`.
     return pick((is_better ^ is_other) & (distance_to_pole(c) > 0), second, first)
 
 
 def _waypoints(equation: Equation, at: Point, is_long: Variable) -> tuple[Point, Point, Variable]:
-    """Where the power series ends, where the Taylor steps end, and if that is short of `at`."""
+    """Where the series ends, where Taylor steps end, and whether `toward_one` must go on."""
     a, b, c, _ = equation
     x, y = at
     y0 = pt.minimum(matching_point(equation), 0.4)
@@ -139,7 +139,7 @@ def _waypoints(equation: Equation, at: Point, is_long: Variable) -> tuple[Point,
 
 
 def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> Estimate:
-    """By way of F(a + n, b; c + n; x), which may be known to be the constant 1."""
+    """Evaluate `form` by descent from F(a + n, b; c + n; x), which is exactly 1 if `is_one`."""
     (a, a_low), (b, b_low), c, s, power, at, log_y = form
     raised = Equation(a + n + pt.switch(n > 0, a_low, 0), b, c + n, s)
     start, end, is_close = _waypoints(raised, pick(is_one, Point(0.0, 1.0), at), is_long)
@@ -156,21 +156,21 @@ def _evaluate(form: _Form, n: Variable, is_long: Variable, is_one: Variable) -> 
     root = pt.exp(0.5 * (log_scale + pt.switch(y > 0, power * log_y, 0)))
     limit = pt.switch((y > 0) | pt.eq(power, 0), 1.0, pt.switch(power > 0, 0.0, np.inf))
     value = jet.value * root * root * limit
-    # The error may be at a zero of its own, and F at one where only an absolute error has meaning.
+    # Slopes enter the estimate because the error, or F itself, may happen to be near a zero.
     rate = 1 + abs(s) + pt.sqrt(abs(a * b * y) / (abs(x) + TINY))
     size = abs(jet.value) + 1e-3 * abs(jet.slope) * pt.minimum(abs(x) / (y + TINY), 1)
     return Estimate(value, fixed(drift + (abs(error.value) + abs(error.slope) / rate) / size))
 
 
 def _follow(form: _Form, route: Variable, nothing: Estimate) -> Estimate:
-    """What `route` makes of `form`, or `nothing` if it does not apply.
+    """Evaluate `form` by `route`, or return `nothing` if the route does not apply.
 
-    Near a polynomial, F and its derivative in the degree, -a, are unlike solutions, and the error
-    of one says little about the other. That takes up to three more evaluations:
+    Near a polynomial, F and its derivative in the degree, -a, behave as different solutions, so
+    the error of F says little about the derivative. Up to three more evaluations deal with that:
 
-    - F at an a between the integers is like the derivative, and so tests the route for it.
-    - Descent from degree 0 suits only F, and continuation only the derivative. So the descent has
-      a held still, and two continuations, one with a held still, differ by the motion in a.
+    - F at a + 0.4 behaves like the derivative, so its error tests the route for the derivative.
+    - Descent from degree 0 suits only F, and continuation only the derivative. So the descent holds
+      `a` constant, and the derivative comes from a free continuation minus one with `a` held.
     """
     a, b, c, _ = form.equation
     from_a, from_b = distance_to_pole(a), distance_to_pole(b)
@@ -184,7 +184,7 @@ def _follow(form: _Form, route: Variable, nothing: Estimate) -> Estimate:
     is_polynomial = distance_to_pole(a) < NEAR_INTEGER
     is_split = is_polynomial & by_degree
     is_tested = is_polynomial & (by_degree | is_long | (c < 0))
-    # A polynomial in the other form would take its derivative through the descent untested.
+    # If only the other form is a polynomial, descent is refused, as no test covers its derivative.
     hides_polynomial = pt.minimum(distance_to_pole(c - a), distance_to_pole(c - b)) < NEAR_INTEGER
     # For a large c the series in z serves far below -1, since its terms fade long before they grow.
     lowest_z = -pt.maximum(LONG_REACH, 0.5 * reach(a, b, c, 100))
@@ -212,7 +212,7 @@ def _follow(form: _Form, route: Variable, nothing: Estimate) -> Estimate:
     )
     change = pt.switch(is_split, free.value - still.value, 0)
     is_sound = (~is_tested | (test.error < MAX_ERROR)) & pt.eq(change, 0)
-    # A route that has the value but not that derivative is kept only for want of a better.
+    # A route that fails for the derivative in the degree is penalised, so that a sound one wins.
     return Estimate(
         pt.switch(is_sound, found.value + change, without_derivatives_in(found.value, motion)),
         found.error + pt.switch(is_sound, 0, MAX_ERROR / 10),
@@ -233,7 +233,7 @@ def search(arguments: Arguments) -> Variable:
 
     def as_polynomial() -> Variable:
         found = polynomial(a + k, b + k, c + k, z)
-        # Only a route has the derivative in the degree.
+        # `polynomial` has no derivative in the degree, so a route supplies it if one succeeded.
         value = pt.switch(
             best.error < MAX_ERROR, with_derivatives_of(found.value, best.value), found.value
         )

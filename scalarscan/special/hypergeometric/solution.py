@@ -1,7 +1,7 @@
 """A solution of the hypergeometric equation (DLMF 15.10.1), with its running error.
 
 The equation is linear, so an error, once made, evolves as a second solution. Every method carries
-that one along, and so sees by how much it has outgrown the solution that is wanted.
+the error along with the wanted solution, and so measures how much faster the error has grown.
 """
 
 from collections.abc import Callable
@@ -17,11 +17,11 @@ from scalarscan.special.common import fixed, without_derivatives
 
 #: The rounding error of a sum, as a share of the sum of its terms' sizes.
 ROUNDING = 2 * float(np.finfo("float64").eps)
-#: A series ends with a term that is this small beside the sum of their sizes.
+#: A series ends at a term that is this small relative to the sum of the terms' sizes.
 NEGLIGIBLE = 2e-17
-#: A search ends at this estimate of the relative error.
+#: `best_of` tries no further method once the estimated relative error is this small.
 GOOD_ERROR = 1e-11
-#: With a larger estimate on every route, the result is NaN.
+#: The result is NaN if every method estimates a larger relative error than this.
 MAX_ERROR = 1e-9
 MAX_TERMS = 5_000
 TINY = 1e-300
@@ -32,7 +32,7 @@ ZERO, ONE = np.float64(0), np.float64(1)
 
 class Parameter(NamedTuple):
     value: Variable
-    #: What rounding took from it. That matters when it is within rounding of an integer.
+    #: The rounding error of `value`, which matters when `value` is within rounding of an integer.
     low: Any = 0.0
 
 
@@ -62,7 +62,7 @@ class Jet(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """``exp(log_scale) * jet``, where `jet` is off by about `error`, and by `drift` of itself."""
+    """``exp(log_scale) * jet``. `jet` has the absolute `error` and the relative error `drift`."""
 
     jet: Jet
     error: Jet
@@ -70,21 +70,21 @@ class Solution(NamedTuple):
     log_scale: Any
 
     def moved(self, jet: Jet, error: Jet, size: Jet) -> "Solution":
-        """After a linear step that gave `jet` and `error` as sums of terms of total `size`."""
+        """The solution after a linear step gave `jet` and `error`, from terms of total `size`."""
         norm = abs(jet.value) + abs(jet.slope) + TINY
         shrink = fixed(pt.switch((norm > 1e-20) & (norm < 1e20), 1, pt.reciprocal(norm)))
         lost = Jet(ROUNDING * size.value + TINY, ROUNDING * size.slope).times(shrink)
         jet, error = jet.times(shrink), error.times(shrink)
 
-        # The part of the old error that has turned along the solution becomes drift. If it kept
-        # its sign, later errors could cancel it.
+        # The part of the old error that is parallel to the solution moves into `drift`. Its sign
+        # is dropped, so that later errors cannot cancel it.
         spread = abs(jet.value) * lost.slope + abs(jet.slope) * lost.value + TINY
         signs = Jet(*(pt.switch(each < 0, -1.0, 1.0) for each in jet))
         weights = Jet(lost.slope / spread, lost.value / spread)
         along = (
             signs.value * error.value * weights.value + signs.slope * error.slope * weights.slope
         )
-        # The new error goes across the solution, on the side of the old, so they cannot cancel.
+        # New rounding is added across the solution, with the old error's sign so as not to cancel.
         side = pt.switch(jet.value * error.slope < jet.slope * error.value, -1.0, 1.0)
         across = Jet(
             fixed(error.value - along * jet.value - side * signs.slope * lost.value),
@@ -96,17 +96,17 @@ class Solution(NamedTuple):
 
 class Estimate(NamedTuple):
     value: Variable
-    #: Relative to the value.
+    #: The estimated relative error of `value`.
     error: Any
 
     @classmethod
     def nothing(cls, *arguments: Variable) -> "Estimate":
-        """NaN, which any acceptable estimate is better than."""
+        """A NaN with the error `MAX_ERROR`, so that any acceptable estimate replaces it."""
         return cls(without_derivatives(np.nan * pt.add(*arguments)), ZERO + MAX_ERROR)
 
 
 def best_of(attempt: Callable[[Variable], Estimate], count: int, nothing: Estimate) -> Estimate:
-    """The first good one of ``attempt(0)``, ``attempt(1)``, ..., or else the best of `count`."""
+    """Try ``attempt(i)`` for i < `count` until one is within `GOOD_ERROR`. Return the best."""
 
     def step(state: tuple[Estimate, Variable]) -> tuple[Estimate, Variable]:
         best, i = state
@@ -130,5 +130,5 @@ def difference(x: Variable, y: Variable) -> Parameter:
 
 
 def reach(a: Variable, b: Variable, c: Variable, n: Any) -> Variable:
-    """The x up to which the terms of the series of F(a, b; c; x) shrink from about the n-th on."""
+    """The largest x at which the terms of F(a, b; c; x) shrink after about the first n."""
     return fixed(n * (abs(c) + n) / ((abs(a) + n) * (abs(b) + n)))

@@ -24,8 +24,8 @@ from scalarscan.special.hypergeometric.solution import (
 
 MAX_STEPS = 1_000
 
-#: The logarithms of the factors by which the terms of a Taylor step may exceed their sum, for the
-#: solution that varies more slowly and for the other, which cancels only if it is rounding noise.
+#: A Taylor step's terms may exceed their sum by exp(SLOW_GROWTH) for the slowly varying solution.
+#: The fast solution cancels only where it is rounding noise, so it is allowed exp(FAST_GROWTH).
 SLOW_GROWTH, FAST_GROWTH = 2.5, 16
 
 
@@ -34,20 +34,20 @@ class _PowerSeries(NamedTuple):
     term: Any
     total: Jet
     size: Jet
-    #: A bound on the term and its derivatives, and the sum of those bounds.
+    #: `bound` bounds the term and its derivatives, and `bounds` is the sum of the bounds so far.
     bound: Any
     bounds: Any
-    #: What underflow may have taken from the term, and from the sum.
+    #: `faded` bounds what underflow has taken from the term, and `missed` from the sum.
     faded: Any
     missed: Any
     goes_on: Any
 
 
 def from_zero(equation: Equation, at: Point, a_low: Variable, b_low: Variable) -> Solution:
-    """The power series (DLMF 15.2.1). `a_low` and `b_low` are what rounding took from a and b."""
+    """Sum the power series (DLMF 15.2.1). `a_low` and `b_low` are rounding errors of a and b."""
     a, b, c, _ = equation
-    # For c < 0 the terms can fade and come back after the -c-th, with about the size of the
-    # solution x**(1 - c) y**s F(1 - a, 1 - b; 2 - c; x) times a power of c.
+    # For c < 0 the terms can fade and grow again after n = -c, to about the size of the solution
+    # x**(1 - c) y**s F(1 - a, 1 - b; 2 - c; x) times a power of c. The sum must not stop before.
     weight = abs(a) + abs(b) + 2
     may_return = c * pt.log(abs(at.x) / at.y) < 80 + weight * pt.log(weight + abs(c))
     min_terms = fixed(pt.switch(may_return, 1 - c, 0))
@@ -55,12 +55,12 @@ def from_zero(equation: Equation, at: Point, a_low: Variable, b_low: Variable) -
     def add_term(state: _PowerSeries) -> _PowerSeries:
         n, term, total, size, bound, bounds, faded, missed, _ = state
         p, q = a + n + a_low, b + n + b_low
-        # At a pole in c, only a polynomial gets here, and it has ended (DLMF 15.2.5).
+        # At a pole in c the series is a polynomial that has ended (DLMF 15.2.5), so the term is 0.
         inverse = pt.reciprocal(pt.switch(pt.eq(c + n, 0), np.inf, c + n))
         stride = at.x * (1 / (n + 1))
         slope = term * (p * q * inverse)
         term = slope * stride
-        # A factor of 0 ends the series but not its derivatives, so the bound has none.
+        # A zero p or q ends the series but not its derivatives, so the bound is kept away from 0.
         ratio = fixed((abs(p) + 0.0625) * (abs(q) + 0.0625) * abs(inverse * stride))
         bound = bound * ratio
         return _PowerSeries(
@@ -78,7 +78,7 @@ def from_zero(equation: Equation, at: Point, a_low: Variable, b_low: Variable) -
     one = Jet(ONE, ZERO)
     start = _PowerSeries(ZERO, ONE, one, one, ONE, ZERO, ZERO, ZERO, True)
     end = while_loop(lambda state: state.goes_on, add_term, start, max_steps=MAX_TERMS)
-    spread = 0.25 * pt.sqrt(end.n)  # A term carries the rounding of all before it.
+    spread = 0.25 * pt.sqrt(end.n)  # Each term inherits the rounding errors of the earlier terms.
     size = Jet(end.size.value * spread, end.size.slope * at.y * spread)
     jet, exact = Jet(end.total.value, end.total.slope * at.y), Jet(ZERO, ZERO)
     return Solution(one, exact, ZERO, ZERO).moved(jet, Jet(end.missed, ZERO), size)
@@ -88,7 +88,7 @@ def _step_length(equation: Equation, at: Point) -> Variable:
     """Half the radius of convergence, or less if the Taylor series would cancel."""
     a, b, c, s = equation
     x, y = at
-    # Bounds on the roots of the characteristic equation, times x y.
+    # `slow` and `fast` bound the two roots of the characteristic equation, times x y.
     frequency = pt.sqrt(abs(a * b) * x * y)
     slow = frequency * pt.minimum(1, 2 * frequency / (abs(c * y + (s - 1) * x) + TINY))
     fast = abs(c) * y + abs(s) * x
@@ -101,7 +101,7 @@ class _TaylorSeries(NamedTuple):
 
     value: Variable
     derivative: Variable
-    #: One order behind `derivative_term`: the recurrence needs two orders.
+    #: This term is one order behind `derivative_term`, because the recurrence needs two orders.
     value_term: Variable
     derivative_term: Variable
 
@@ -132,7 +132,7 @@ def _taylor_step(equation: Equation, solution: Solution, at: Point, h: Variable)
         return series, error, size, k + 1
 
     def watch(state: tuple[Any, ...]) -> Variable:
-        # This changes by an irrational mix of two terms, since one alone can be 0 by symmetry.
+        # One term alone can be 0 by symmetry, so the watched value changes by a mix of two terms.
         return state[0].derivative + state[0].derivative_term * math.sqrt(0.1)
 
     first = fixed(abs(solution.jet.slope / y))

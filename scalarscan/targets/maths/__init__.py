@@ -1,8 +1,8 @@
 """Scalar Ops defined in machine instructions, once for all compiled targets.
 
-`PORTABLE` is what neither a processor nor its C library offers. `VECTOR` adds the functions that
-the C library has but cannot run on many lanes at once. `SCALING` is for processors that also have
-the instructions `Scale`, `Exponent`, `Mantissa` and `Lookup`.
+`PORTABLE` calls the C library where it can, and defines the other Ops. `VECTOR` also replaces the
+common library functions, which cannot run on many lanes at once. `SCALING` is for processors that
+also have the instructions `Scale`, `Exponent`, `Mantissa` and `Lookup`.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from scalarscan.targets.maths import (
 )
 from scalarscan.targets.maths.instructions import library
 
-#: An Op written in simpler ones. It returns None for dtypes for which the Op is an instruction.
+#: A function that writes an Op in simpler Ops, or returns None if the Op is an instruction.
 type Definition = Callable[..., Variable | None]
 type Definitions = dict[type, Definition]
 

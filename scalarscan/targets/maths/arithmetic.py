@@ -1,4 +1,4 @@
-"""NumPy's arithmetic in terms of a processor's."""
+"""NumPy's arithmetic, with its rules for NaN, signs and division, in machine instructions."""
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def modulo(a: Variable, b: Variable) -> Variable:
 
 
 def _opposes(remainder: Variable, divisor: Variable) -> Variable:
-    """Whether C's remainder has the wrong sign for Python's, which follows the divisor."""
+    """Whether C's remainder must be corrected, as Python's has the sign of the divisor."""
     return ps.neq(remainder, 0) & ((remainder < 0) ^ (divisor < 0))
 
 
@@ -111,7 +111,7 @@ def by_power_of_two(op: ps.ScalarOp, a: Variable, b: Variable) -> Variable | Non
 
 
 def integer_power(base: Variable, exponent: Variable) -> Variable:
-    """By squaring. A negative exponent gives the truncated quotient, as it does in C."""
+    """Raise by repeated squaring. A negative exponent gives the reciprocal, truncated as in C."""
     total, square, remaining = (placeholder(base.dtype) for _ in range(3))
     power, *_ = ScalarLoop.build(
         constant(np.iinfo(base.dtype).bits, "int64"),

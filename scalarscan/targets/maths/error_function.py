@@ -14,7 +14,7 @@ from scalarscan.targets.maths.instructions import (
 )
 
 
-def _scaled(x: Variable) -> Variable:
+def _positive_erfcx(x: Variable) -> Variable:
     """``erfcx(x)`` for ``x >= 0``, by the mapping of Shepherd and Laframboise (1981).
 
     ``(1 + 2x) erfcx(x)`` is close to 1 everywhere, and a polynomial in ``(x - K) / (x + K)``.
@@ -26,7 +26,7 @@ def _scaled(x: Variable) -> Variable:
 
 
 def _exp_square(x: Variable, sign: int) -> Variable:
-    """``exp(sign * x**2)``, allowing for the rounding of the square."""
+    """``exp(sign * x**2)``, corrected for the rounding error of the square."""
     x = at_most(abs(x), 28)
     square = x * x
     return ps.exp(sign * square) * madd(fma(x, x, -square), sign, 1)
@@ -34,20 +34,20 @@ def _exp_square(x: Variable, sign: int) -> Variable:
 
 @widened
 def erfcx(x: Variable) -> Variable:
-    scaled = _scaled(abs(x))
+    scaled = _positive_erfcx(abs(x))
     return unless(x < 0, 2 * _exp_square(x, 1) - scaled, scaled)
 
 
-def _tail(x: Variable) -> Variable:
-    return _exp_square(x, -1) * _scaled(abs(x))
+def _erfc_of_abs(x: Variable) -> Variable:
+    return _exp_square(x, -1) * _positive_erfcx(abs(x))
 
 
 @widened
 def erfc(x: Variable) -> Variable:
-    return where(x < 0, 2 - _tail(x), _tail(x))
+    return where(x < 0, 2 - _erfc_of_abs(x), _erfc_of_abs(x))
 
 
 @widened
 def erf(x: Variable) -> Variable:
     near_zero = madd(x, evaluate_polynomial(coefficients.ERF, x * x), x)
-    return where(abs(x) < 1, near_zero, copysign(1 - _tail(x), x))
+    return where(abs(x) < 1, near_zero, copysign(1 - _erfc_of_abs(x), x))

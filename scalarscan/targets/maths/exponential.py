@@ -1,4 +1,4 @@
-"""The exponential, the logarithm and what follows from them."""
+"""The exponential, the logarithm, and the functions that are built from them."""
 
 import math
 
@@ -32,7 +32,7 @@ def _power_of_two(rounded: Variable) -> Variable:
 
 
 def _exponential(x: Variable, low: Variable | None, *, minus_one: bool) -> Variable:
-    """``exp(x + low)``, or one less, for `low` far smaller than `x`."""
+    """``exp(x + low)``, minus 1 if `minus_one`. `low` must be far smaller than `x`."""
     info = np.finfo(x.dtype)
     magic = rounder(x.dtype) + (info.maxexp - 1)
     rounded = madd(x, 1 / math.log(2), magic)
@@ -44,7 +44,7 @@ def _exponential(x: Variable, low: Variable | None, *, minus_one: bool) -> Varia
     scale = _power_of_two(rounded)
     usual = madd(e, scale, scale - 1 if minus_one else scale)
 
-    # For subnormal and the largest results 2**n is no float, but its two halves are.
+    # For subnormal and the largest results, 2**n is out of range, so it is applied as two factors.
     half = madd(n, 0.5, magic)
     extreme = (e + 1) * _power_of_two(half) * _power_of_two(n - (half - magic) + magic)
     limit = 1.5 * info.maxexp * math.log(2)
@@ -126,8 +126,8 @@ def log1mexp(x: Variable) -> Variable:
     return where(x < -math.log(2), ps.log1p(-ps.exp(x)), ps.log(-ps.expm1(x)))
 
 
-def _two_sum(big: Variable, small: Variable) -> tuple[Variable, Variable]:
-    """The rounded sum and its error (Dekker 1971), if `big` is zero or the larger."""
+def _fast_two_sum(big: Variable, small: Variable) -> tuple[Variable, Variable]:
+    """The rounded sum and its error (Dekker 1971). `big` must be zero or the larger in size."""
     total = big + small
     return total, small - (total - big)
 
@@ -135,7 +135,7 @@ def _two_sum(big: Variable, small: Variable) -> tuple[Variable, Variable]:
 def _precise_log(x: Variable) -> tuple[Variable, Variable]:
     """``log(x)`` as a sum of two float64, good to about 2**-64."""
     f, n = _split_log(x)
-    divisor, divisor_low = _two_sum(ps.constant(2.0), f)
+    divisor, divisor_low = _fast_two_sum(ps.constant(2.0), f)
     inverse = 1 / divisor
     s = f * inverse
     s_low = fma(-s, divisor_low, fma(-s, divisor, f)) * inverse
@@ -149,9 +149,9 @@ def _precise_log(x: Variable) -> tuple[Variable, Variable]:
     tail = madd(cube * square, evaluate_polynomial(coefficients.PRECISE_LOG, square), term_low)
     tail = madd(2 * s_low, madd(square, square, square) + 1, tail)
     ln2_high, ln2_low = coefficients.LN2["float64"]
-    high, first_error = _two_sum(2 * s, term)
-    high, second_error = _two_sum(n * ln2_high, high)
-    return _two_sum(high, madd(n, ln2_low, tail + first_error + second_error))
+    high, first_error = _fast_two_sum(2 * s, term)
+    high, second_error = _fast_two_sum(n * ln2_high, high)
+    return _fast_two_sum(high, madd(n, ln2_low, tail + first_error + second_error))
 
 
 @widened

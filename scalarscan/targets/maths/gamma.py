@@ -24,7 +24,7 @@ def _offset_from_integer(x: Variable) -> Variable:
 
 
 def _positive_gammaln(x: Variable) -> Variable:
-    # Below the asymptotic range, 5.5.1 moves x to 2 + t with |t| <= 1/2.
+    # Below the asymptotic range, the recurrence DLMF 5.5.1 moves x to 2 + t with |t| <= 1/2.
     t = _offset_from_integer(x)
     product = constant(1, x.dtype)
     for n in range(2, ASYMPTOTIC):
@@ -36,7 +36,7 @@ def _positive_gammaln(x: Variable) -> Variable:
         t, evaluate_polynomial(coefficients.GAMMALN, t), where(is_low, -logarithm, logarithm)
     )
 
-    inverse = 1 / x  # 5.11.1
+    inverse = 1 / x  # A large x takes Stirling's series (DLMF 5.11.1).
     correction = evaluate_polynomial(coefficients.STIRLING, inverse * inverse)
     rest = madd(inverse, correction, 0.5 * math.log(2 * math.pi) - 0.5)
     return where(x < ASYMPTOTIC, reduced, madd(x - 0.5, logarithm - 1, rest))
@@ -46,12 +46,12 @@ def _positive_gammaln(x: Variable) -> Variable:
 def gammaln(x: Variable) -> Variable:
     positive = _positive_gammaln(abs(x))
     sine = ps.sin(math.pi * abs(_offset_from_integer(x)))
-    reflected = -ps.log(sine / math.pi) - ps.log(-x) - positive  # 5.5.3
+    reflected = -ps.log(sine / math.pi) - ps.log(-x) - positive  # DLMF 5.5.3
     return unless(x < 0, where(ps.eq(x, -math.inf), math.inf, reflected), positive)
 
 
 def _positive_psi(x: Variable) -> Variable:
-    # Below the asymptotic range, 5.5.2 moves x into [1, 2). Its terms are summed as one fraction.
+    # Below the asymptotic range, DLMF 5.5.2 moves x into [1, 2). Its terms share one division.
     whole = ps.floor(x)
     fraction = x - whole
     top, bottom = constant(0, x.dtype), constant(1, x.dtype)
@@ -64,7 +64,8 @@ def _positive_psi(x: Variable) -> Variable:
     slope = evaluate_polynomial(coefficients.PSI, fraction - 0.5)
     reduced = madd(fraction - root_high - root_low, slope, where(x < 1, -quotient, quotient))
 
-    correction = evaluate_polynomial(coefficients.PSI_ASYMPTOTIC, quotient * quotient)  # 5.11.2
+    # For a large x, `quotient` is 1 / x, the variable of the asymptotic series (DLMF 5.11.2).
+    correction = evaluate_polynomial(coefficients.PSI_ASYMPTOTIC, quotient * quotient)
     large = madd(-quotient, madd(quotient, correction, 0.5), ps.log(x))
     return where(x < ASYMPTOTIC, reduced, large)
 
@@ -74,13 +75,13 @@ def psi(x: Variable) -> Variable:
     positive = _positive_psi(where(x < 0, 1 - x, x))
     offset = _offset_from_integer(x)
     cotangent = ps.sin(math.pi * (0.5 - abs(offset))) / ps.sin(math.pi * offset)
-    reflected = where(ps.eq(offset, 0), math.nan, positive - math.pi * cotangent)  # 5.5.4
+    reflected = where(ps.eq(offset, 0), math.nan, positive - math.pi * cotangent)  # DLMF 5.5.4
     return unless(x < 0, reflected, positive)
 
 
 def _positive_zeta(s: Variable, x: Variable) -> Variable:
     """Hurwitz's zeta function by the Euler-Maclaurin formula (DLMF 25.11.43)."""
-    start = 10 + s  # From here the Bernoulli terms fall below rounding, whatever s is.
+    start = 10 + s  # For x >= start, the Bernoulli terms fall below rounding, whatever s is.
     total, y = placeholder("float64"), placeholder("float64")
     head, shifted = ScalarLoop.build(
         where(x < start, ps.ceil(at_most(start - x, 1e4)), 0).astype("int64"),
@@ -105,7 +106,7 @@ def polygamma(n: Variable, x: Variable) -> Variable:
     s = n.astype("float64") + 1
     sign = where(ps.eq(n % 2, 1), constant(1, "float64"), -1)
     positive = _positive_zeta(s, where(x < 0, 1 - x, x))
-    # For x < 0, the sum over all integers less the terms below x.
+    # For x < 0, zeta is the sum of (x + j)**-s over all integers j, minus the terms with j < 0.
     fraction = x - ps.floor(x)
     reflected = _positive_zeta(s, fraction) + sign * (_positive_zeta(s, 1 - fraction) - positive)
     zeta = unless(x < 0, reflected, positive)

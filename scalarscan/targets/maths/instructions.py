@@ -17,7 +17,7 @@ class Fma(Primitive):
 
 
 class FastFma(Primitive):
-    """``a * b + c`` in whichever way is faster."""
+    """``a * b + c``, rounded once or twice, whichever the target does faster."""
 
     nin = 3
 
@@ -45,7 +45,7 @@ class Mantissa(Primitive):
 
 
 class Lookup(Primitive):
-    """The one of 16 `entries` that the lowest four bits of a float choose."""
+    """Choose one of the 16 `entries` by the lowest four bits of a float."""
 
     __props__ = ("entries",)
     nin = 1
@@ -60,7 +60,7 @@ class ShiftLeft(Primitive):
 
 
 class ShiftRight(Primitive):
-    """Arithmetic for signed integers, logical for unsigned."""
+    """A shift that is arithmetic for signed integers and logical for unsigned ones."""
 
     nin = 2
 
@@ -84,7 +84,7 @@ class Bitcast(Primitive):
 
 
 class LibraryCall(Primitive):
-    """A function of C's maths library, named as for float64."""
+    """A call to C's maths library. `function` is the name of the float64 version."""
 
     __props__ = ("function",)
 
@@ -152,7 +152,7 @@ def at_least(x: Variable, limit: float) -> Variable:
 
 
 def widened(function: Callable[..., Variable]) -> Callable[..., Variable]:
-    """A function of float64 as one of either float dtype."""
+    """Run `function` in float64, and round its result to the dtype of the last operand."""
 
     def either(*operands: Variable) -> Variable:
         wide = [x.astype("float64") if x.dtype == "float32" else x for x in operands]
@@ -162,12 +162,12 @@ def widened(function: Callable[..., Variable]) -> Callable[..., Variable]:
 
 
 def rounder(dtype: str) -> float:
-    """Adding this rounds a moderate float to an integer, and leaves that in the low bits."""
+    """A constant that, added to a moderate float, rounds it to an integer held in the low bits."""
     return 1.5 * 2.0 ** np.finfo(dtype).nmant
 
 
 def evaluate_polynomial(coefficients: Sequence[float], x: Variable) -> Variable:
-    """Horner's rule; a long polynomial runs as its even and odd halves, which overlap in time."""
+    """Use Horner's rule, on the even and odd halves of a long polynomial so they run at once."""
     if len(coefficients) > 8:
         square, rest = call(ps.mul, x, x), coefficients[2:]
         tail = madd(_horner(rest[1::2], square), x, _horner(rest[::2], square))

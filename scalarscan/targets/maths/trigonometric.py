@@ -18,7 +18,7 @@ from scalarscan.targets.maths.instructions import (
     widened,
 )
 
-#: Beyond this, three floats do not hold enough of pi / 2, and the C library takes over.
+#: For larger arguments, three floats hold too few digits of pi / 2, so the C library is called.
 MAX_REDUCED = 2.0**30
 
 
