@@ -35,6 +35,11 @@ class BodyOp(ScalarOp, HasMultipleInnerGraph):
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         """The Op's meaning, in plain Python on one element."""
 
+    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
+        """For `verify`, each part of a node with the dtypes that it has and those it must have."""
+        yield "the operands", inputs, self.input_dtypes
+        yield "the results", outputs, self.output_dtypes
+
     def impl(self, *inputs: Any) -> Any:
         outputs = self.evaluate(*inputs)
         return tuple(outputs) if self.nout > 1 else outputs[0]

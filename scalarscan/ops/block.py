@@ -1,11 +1,12 @@
 """Scalar Ops that wrap a function, so that it is differentiated as a whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from scalarscan._compat import Graph
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.graph import dtypes_of, interpret
+from scalarscan.ops.primitives import Dtypes
 
 
 class Block(BodyOp):
@@ -42,3 +43,9 @@ class CustomDerivative(Block):
     def inner_graphs(self) -> dict[str, Graph]:
         given = {f"partial {i}": p for i, p in enumerate(self.partials) if p is not None}
         return {"": self.fgraph, **given}
+
+    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
+        yield from super().signatures(inputs, outputs)
+        for partial in filter(None, self.partials):
+            yield "a body's inputs", dtypes_of(partial.inputs), outputs + inputs
+            yield "a body's outputs", dtypes_of(partial.outputs), outputs

@@ -1,12 +1,13 @@
 """The lazy scalar branch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from scalarscan._compat import Apply, Constant, Graph, Variable
 from scalarscan.ops.algebra import apply, constant, rebuild
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.graph import captured, dtypes_of, freeze, interpret, known_with
+from scalarscan.ops.primitives import Dtypes
 
 
 class Branch(BodyOp):
@@ -45,6 +46,12 @@ class Branch(BodyOp):
     @property
     def inner_graphs(self) -> dict[str, Graph]:
         return {"if_true": self.if_true, "if_false": self.if_false}
+
+    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
+        yield from super().signatures(inputs, outputs)
+        for arm in self.arms:
+            yield "a body's inputs", dtypes_of(arm.inputs), inputs[1:]
+            yield "a body's outputs", dtypes_of(arm.outputs), outputs
 
     def evaluate(self, *inputs: Any) -> list[Any]:
         pred, *args = inputs

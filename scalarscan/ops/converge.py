@@ -1,12 +1,12 @@
 """The scalar loop that stands for its own limit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from scalarscan._compat import Graph
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.graph import dtypes_of, interpret
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.primitives import Dtypes, is_float
 
 
 class ConvergeInputs[T](NamedTuple):
@@ -41,6 +41,11 @@ class Converge(BodyOp):
     def split_inputs[T](self, inputs: Sequence[T]) -> ConvergeInputs[T]:
         max_steps, rtol, atol, *rest = inputs
         return ConvergeInputs(max_steps, rtol, atol, rest[: self.n_state], rest[self.n_state :])
+
+    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
+        yield from super().signatures(inputs, outputs)
+        yield "the updates", outputs[:-1], tuple(self.split_inputs(inputs).init)
+        yield "a body's inputs", dtypes_of(self.watch.inputs), dtypes_of(self.step.inputs)
 
     def evaluate(self, *inputs: Any) -> list[Any]:
         max_steps, rtol, atol, state, constant = self.split_inputs(inputs)

@@ -1,6 +1,6 @@
 """The scalar loop."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from scalarscan._compat import Constant, Graph, UpstreamLoop, Variable, ancestors, ps
@@ -9,6 +9,7 @@ from scalarscan.ops.base import BodyOp
 from scalarscan.ops.capacity import check_state_size
 from scalarscan.ops.contract import contract
 from scalarscan.ops.graph import captured, dtypes_of, freeze, interpret
+from scalarscan.ops.primitives import Dtypes
 
 
 class LoopInputs[T](NamedTuple):
@@ -108,6 +109,10 @@ class ScalarLoop(BodyOp):
     def split_outputs[T](self, outputs: Sequence[T]) -> tuple[list[T], T | None]:
         """The state, and the flag of a while loop: `until` of the body, `done` of the Op."""
         return list(outputs[: self.n_state]), outputs[-1] if self.is_while else None
+
+    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
+        yield from super().signatures(inputs, outputs)
+        yield "the updates", outputs, inputs[1 : 1 + self.n_state] + ("bool",) * self.is_while
 
     def evaluate(self, *inputs: Any) -> list[Any]:
         n_steps, state, constant = self.split_inputs(inputs)
