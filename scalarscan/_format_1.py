@@ -8,6 +8,12 @@ from typing import Any
 
 #: For each module that is gone, where its classes are now. Both are relative to the package.
 MOVED = {
+    "ops.block": {
+        "Block": "ops.subgraph:Subgraph",
+        "CustomDerivative": "ops.subgraph:CustomDerivative",
+    },
+    "ops.converge": {"Converge": "ops.loop:Converge"},
+    "ops.unlikely": {"Unlikely": "ops.branch:Unlikely"},
     "rewrites.lazy_switch": {"Guard": "passes.lazy:Guard"},
 }
 

@@ -19,12 +19,12 @@ from scalarscan.autodiff.pullback import missing_derivative
 from scalarscan.ops.affine import affine_summary
 from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.axis import AxisKernel
-from scalarscan.ops.block import Block
 from scalarscan.ops.capacity import check_derivative_order
 from scalarscan.ops.elemwise import integer_gradient, is_step_function
 from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
 from scalarscan.ops.recurrence import Recurrence, Role, Summary
+from scalarscan.ops.subgraph import Subgraph
 
 #: The summary of a gradient holds a matrix of this order. With more it runs in order.
 MAX_PARALLEL_STATE = 8
@@ -203,7 +203,7 @@ def _summary(
 def _missing_derivative(loop: Recurrence, operand: int) -> str | None:
     """Why there is no derivative in an operand or the state that it moves, or None if there is."""
     leaves, outputs = [*loop.operands, *loop.state], [*loop.init, *loop.update, *loop.results]
-    block = Block(freeze(leaves, outputs), "step")
+    op = Subgraph(freeze(leaves, outputs), "step")
     floats = frozenset(j for j, var in enumerate(outputs) if is_float(var.dtype))
     moved = {loop.operands[operand]}
     while joining := [
@@ -213,7 +213,5 @@ def _missing_derivative(loop: Recurrence, operand: int) -> str | None:
     ]:
         moved.update(joining)
     directions = [i for i, var in enumerate(leaves) if var in moved]
-    reasons = (
-        missing_derivative(block, i, floats) for i in directions if is_float(leaves[i].dtype)
-    )
+    reasons = (missing_derivative(op, i, floats) for i in directions if is_float(leaves[i].dtype))
     return next(filter(None, reasons), None) if floats else None

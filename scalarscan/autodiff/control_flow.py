@@ -8,10 +8,10 @@ from scalarscan.autodiff.derivative import Slot
 from scalarscan.autodiff.orders import Orders
 from scalarscan.autodiff.tangents import Tangents, differentiate
 from scalarscan.ops.algebra import cast, placeholder
-from scalarscan.ops.block import Block, CustomDerivative
 from scalarscan.ops.branch import Branch
-from scalarscan.ops.flow import feeders
+from scalarscan.ops.dataflow import feeders
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.subgraph import CustomDerivative, Subgraph
 
 
 @dataclass
@@ -106,9 +106,9 @@ def _branch(
 
 
 @differentiate.register(ps.Composite)
-@differentiate.register(Block)
+@differentiate.register(Subgraph)
 def _block(
-    op: Block, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
+    op: Subgraph, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
 ) -> list[Variable]:
     return d.propagate(op.fgraph, inputs, orders)
 

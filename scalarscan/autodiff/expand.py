@@ -9,16 +9,15 @@ from scalarscan.autodiff.limits import converge_as_loop
 from scalarscan.autodiff.orders import Order, Orders, closure, minus
 from scalarscan.autodiff.tangents import Tangents
 from scalarscan.ops.algebra import apply, call, constant, placeholder, rebuild
-from scalarscan.ops.block import Block, CustomDerivative
-from scalarscan.ops.converge import Converge
 from scalarscan.ops.graph import freeze, inline, placeholders, substitute, transform
-from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.loop import Converge, ScalarLoop
 from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain, NanIf, StopGradient
+from scalarscan.ops.subgraph import CustomDerivative, Subgraph
 
 
 def expand(graph: Graph) -> Graph:
-    """`graph` without `Derivative`, `Block` or `Converge`, ready for a target."""
+    """`graph` without `Derivative`, `Subgraph` or `Converge`, ready for a target."""
     return transform(graph, _expand_node)
 
 
@@ -27,7 +26,7 @@ def _expand_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
     match op:
         case Derivative():
             return inline(expansion(op), inputs)
-        case Block() | ps.Composite():
+        case Subgraph() | ps.Composite():
             return inline(merge_scalar_derivatives(op.fgraph), inputs, _expand_node)
         case Converge():
             return _expand_since(inputs, converge_as_loop(op, node, inputs, Tangents(), ()))

@@ -9,9 +9,8 @@ from scalarscan.autodiff.control_flow import extend_body, record
 from scalarscan.autodiff.orders import Order, Orders, closure, highest
 from scalarscan.autodiff.tangents import Tangents, differentiate
 from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholder
-from scalarscan.ops.converge import Converge
-from scalarscan.ops.liveness import Positions, live_variables, positions
-from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.dataflow import Positions, live_variables, positions
+from scalarscan.ops.loop import Converge, ScalarLoop
 from scalarscan.ops.primitives import MulAdd, is_float, nan_if
 
 #: A derivative's rounding noise is larger than its value's, and it must be able to settle anyway.

@@ -14,10 +14,10 @@ from pytensor import config
 from scalarscan._compat import Apply, Constant, Variable, ps, resolve_dtypes
 from scalarscan.ops.algebra import call, cast, op_of
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.block import Block
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import inline, known_with
 from scalarscan.ops.primitives import ARITHMETIC, TRANSCENDENTAL, Dtypes, is_float
+from scalarscan.ops.subgraph import Subgraph
 
 _FLOAT_FUNCTIONS = (ARITHMETIC | TRANSCENDENTAL) - {ps.PolyGamma} | {ps.Cast}
 _SAME_IN_FLOATS = (
@@ -87,7 +87,7 @@ def convert(var: Variable, kind: Kind, dtype: str, op: ps.ScalarOp, result: str)
 def _as_float(var: Variable) -> Variable:
     """A weak integer computed in floats, in which ``2**-i`` is not 0 and ``2**i`` does not wrap."""
     op = op_of(var)
-    if type(op) is Block:
+    if type(op) is Subgraph:
         return _as_float(inline(op.fgraph, var.owner.inputs)[var.index])
     if isinstance(op, Branch):
         pred, *args = var.owner.inputs

@@ -12,10 +12,10 @@ from scalarscan._compat import Variable, float64_numbers
 from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.trace import Trace
-from scalarscan.ops.block import Block
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import freeze
 from scalarscan.ops.primitives import is_float
+from scalarscan.ops.subgraph import Subgraph
 
 
 def float_dtype(*values: Any) -> str:
@@ -36,7 +36,7 @@ class TracedFunction:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._op: Block | None = None
+        self._op: Subgraph | None = None
         self._template: Any = None
 
     def __call__(self, *args: Any) -> Any:
@@ -55,7 +55,7 @@ class TracedFunction:
             args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
             self._template = self._function(*args)
             outputs = trace.read(trace.tensors(flatten(self._template), name), name)
-            self._op = Block(freeze(trace.read(args), outputs), name)
+            self._op = Subgraph(freeze(trace.read(args), outputs), name)
 
 
 def _as_float64(value: Any) -> Variable:

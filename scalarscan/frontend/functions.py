@@ -11,9 +11,9 @@ from scalarscan.frontend.dtypes import join
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply
-from scalarscan.ops.block import CustomDerivative
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import freeze
+from scalarscan.ops.subgraph import CustomDerivative
 
 
 def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -20,9 +20,8 @@ from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.steps import trace_step
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
-from scalarscan.ops.converge import Converge
 from scalarscan.ops.graph import freeze, known_with, substitute
-from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.loop import Converge, ScalarLoop
 
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:

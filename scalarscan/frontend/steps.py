@@ -10,7 +10,7 @@ from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.capacity import check_state_size
-from scalarscan.ops.flow import feeders
+from scalarscan.ops.dataflow import feeders
 from scalarscan.ops.primitives import is_float
 
 

@@ -17,12 +17,12 @@ from scalarscan.frontend.reader import Reader, dummy_makers, is_literal, now, po
 from scalarscan.frontend.stabilize import stabilize
 from scalarscan.ops.algebra import build, cast, placeholder
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.block import Block
 from scalarscan.ops.capacity import check_nesting_depth
 from scalarscan.ops.contract import contract
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import captured, freeze
 from scalarscan.ops.primitives import is_float
+from scalarscan.ops.subgraph import Subgraph
 from scalarscan.ops.tensors import scalar_constant, scalarize, tensor_constant
 
 _current: ContextVar["Trace | None"] = ContextVar("scalarscan_trace", default=None)
@@ -184,8 +184,8 @@ class Trace:
         ):
             # `Elemwise` needs an input even if the result is a constant.
             inputs = list(self._inputs) or self.read([pt.constant([0])[0]])
-            block = Block(freeze(inputs, outputs), self.name)
-            outputs = build(block, inputs, block.output_dtypes)
+            op = Subgraph(freeze(inputs, outputs), self.name)
+            outputs = build(op, inputs, op.output_dtypes)
             node = outputs[0].owner
 
         operands = [pt.atleast_Nd(self.outside(var), n=self.ndim) for var in node.inputs]

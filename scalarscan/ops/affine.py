@@ -8,11 +8,11 @@ import numpy as np
 
 from scalarscan._compat import Constant, Variable, ps
 from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholder
+from scalarscan.ops.branch import where_unlikely
 from scalarscan.ops.contract import fused_sum
 from scalarscan.ops.graph import placeholders
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.recurrence import Summary
-from scalarscan.ops.unlikely import unless
 
 type Matrix = dict[tuple[int, int], Variable]
 
@@ -86,7 +86,9 @@ def _without_underflow(term: Variable) -> Variable:
     a, b = term.owner.inputs
     zero, tiny = constant(0, term.dtype), constant(np.finfo(term.dtype).tiny, term.dtype)
     least = ps.switch((a < zero) ^ (b < zero), -tiny, tiny)
-    return unless(abs(term) < tiny, ps.switch(ps.neq(a, zero) & ps.neq(b, zero), least, term), term)
+    return where_unlikely(
+        abs(term) < tiny, ps.switch(ps.neq(a, zero) & ps.neq(b, zero), least, term), term
+    )
 
 
 def _gain_for(value: Variable, gain: Variable) -> Variable:
@@ -94,4 +96,4 @@ def _gain_for(value: Variable, gain: Variable) -> Variable:
     if isinstance(gain, Constant) or not is_float(gain.dtype):
         return gain
     zero, tiny = constant(0, gain.dtype), constant(np.finfo(gain.dtype).tiny, gain.dtype)
-    return unless(ps.eq(abs(gain), tiny), ps.switch(ps.isinf(value), gain, zero), gain)
+    return where_unlikely(ps.eq(abs(gain), tiny), ps.switch(ps.isinf(value), gain, zero), gain)

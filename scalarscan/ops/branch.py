@@ -56,3 +56,12 @@ class Branch(BodyOp):
     def evaluate(self, *inputs: Any) -> list[Any]:
         pred, *args = inputs
         return interpret(self.if_true if pred else self.if_false, args)
+
+
+class Unlikely(Branch):
+    """A `Branch` whose true arm is so rare that elements are not worth sorting by it."""
+
+
+def where_unlikely(rare: Variable, exceptional: Variable, usual: Variable) -> Variable:
+    """`usual`, except where `rare`; `exceptional` is computed only if some lane needs it."""
+    return Unlikely.build(rare, [exceptional], [usual], known_with([rare, usual]))[0]

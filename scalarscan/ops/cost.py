@@ -2,9 +2,9 @@
 
 from scalarscan._compat import Graph, ps
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.block import Block
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.primitives import ELEMENTARY, TRANSCENDENTAL, Polynomial, Primitive, RaiseIf
+from scalarscan.ops.subgraph import Subgraph
 
 #: In multiplications, as are all costs here. Stands for a loop or an Op that we do not know.
 UNBOUNDED = 10_000
@@ -13,7 +13,7 @@ UNBOUNDED = 10_000
 def op_cost(op: ps.ScalarOp) -> int:
     if isinstance(op, Branch):
         return sum(map(cost, op.arms))
-    if isinstance(op, Block):
+    if isinstance(op, Subgraph):
         return cost(op.fgraph)
     if isinstance(op, Polynomial):
         return len(op.coefficients)

@@ -8,8 +8,8 @@ from typing import Self
 
 from scalarscan._compat import Graph, Variable
 from scalarscan.ops.algebra import constant
+from scalarscan.ops.dataflow import live_variables, positions
 from scalarscan.ops.graph import captured, freeze, substitute
-from scalarscan.ops.liveness import live_variables, positions
 
 
 class Role(Enum):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from scalarscan._compat import Apply, Constant, Graph, Variable
 from scalarscan.ops.algebra import constant, is_constant, placeholder, rebuild
 from scalarscan.ops.branch import Branch
+from scalarscan.ops.dataflow import Positions, live_body_outputs, live_variables, positions
 from scalarscan.ops.graph import freeze, inline, known_with, placeholders
-from scalarscan.ops.liveness import Positions, live_body_outputs, live_variables, positions
 from scalarscan.ops.loop import ScalarLoop
 
 

@@ -14,13 +14,13 @@ from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps, top
 from scalarscan.autodiff.axis import AdjointLoop, AxisLoop
 from scalarscan.ops.algebra import call, constant, placeholder, rebuild
 from scalarscan.ops.axis import AxisKernel
+from scalarscan.ops.branch import where_unlikely
 from scalarscan.ops.graph import captured, freeze, inline, substitute
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import Chain
 from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.tensors import scalar_constant
-from scalarscan.ops.unlikely import unless
 from scalarscan.passes.lazy import lazy_switch
 from scalarscan.rewrites.kernels import is_for_jax, replace_all
 
@@ -163,7 +163,7 @@ def plain_products(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
             return results
         seed, partial = operands
         is_finite = call(ps.lt, call(ps.abs, partial), constant(np.inf, partial.dtype))
-        return [unless(call(ps.invert, is_finite), results[0], call(ps.mul, seed, partial))]
+        return [where_unlikely(call(ps.invert, is_finite), results[0], call(ps.mul, seed, partial))]
 
     graph = freeze(loop.leaves, substitute(loop.expressions, {}, visit))
     return node.op.like(node.op, graph).make_node(*node.inputs).outputs

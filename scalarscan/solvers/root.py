@@ -18,10 +18,10 @@ from scalarscan.frontend.options import (
     tolerances,
 )
 from scalarscan.frontend.trace import Trace
-from scalarscan.ops.block import Block
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import freeze
 from scalarscan.ops.primitives import is_float
+from scalarscan.ops.subgraph import Subgraph
 from scalarscan.solvers.root_search import RootFinder
 
 
@@ -115,7 +115,7 @@ def _ends(trace: Trace, bracket: Any) -> list[Variable]:
 
 def _trace_function(
     outer: Trace, f: Callable[[Any], Any], points: list[Variable]
-) -> tuple[Kind, Block, list[Variable]]:
+) -> tuple[Kind, Subgraph, list[Variable]]:
     """Return the root's dtype kind, `f` as an Op of ``(x, *parameters)``, and the parameters."""
     kind = join(Kind.weak_like("float64"), *map(outer.kind, points))
     with Trace(outer.name) as trace:
@@ -133,5 +133,5 @@ def _trace_function(
         outputs = trace.read_as([value], [kind], "f")
         closed_over = trace.operands(outputs)
         outer.ndim = trace.ndim
-        function = Block(freeze([*trace.read([x]), *closed_over], outputs), "f")
+        function = Subgraph(freeze([*trace.read([x]), *closed_over], outputs), "f")
         return kind, function, [trace.outside(var) for var in closed_over]

@@ -18,11 +18,11 @@ from scalarscan.autodiff.derivative import Undefined
 from scalarscan.autodiff.expand import expansion
 from scalarscan.autodiff.orders import plus
 from scalarscan.ops.base import nested_nodes
-from scalarscan.ops.block import Block
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.shapes import CheckRows
+from scalarscan.ops.subgraph import Subgraph
 from scalarscan.passes.hoist import hoist
 from scalarscan.passes.prune import prune
 from scalarscan.targets.masked import MaskedArrays, Step
@@ -43,7 +43,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 @jax_funcify.register(JaxKernel)
 def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable[..., Any]:
-    function = differentiable(Derivative.of(Block(op.fgraph, "kernel")))
+    function = differentiable(Derivative.of(Subgraph(op.fgraph, "kernel")))
 
     def kernel(*inputs: Array) -> Any:
         inputs = tuple(

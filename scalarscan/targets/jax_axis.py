@@ -10,8 +10,8 @@ from pytensor.link.jax.dispatch import jax_funcify
 from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.autodiff import Derivative
 from scalarscan.ops.axis import AxisKernel
-from scalarscan.ops.block import Block
 from scalarscan.ops.recurrence import Recurrence, Role, reading
+from scalarscan.ops.subgraph import Subgraph
 from scalarscan.targets.jax import Array, differentiable
 
 type Arrays = list[Array]
@@ -85,7 +85,7 @@ class _Rows:
         for variables, arrays in bindings:
             known.update(zip(variables, arrays, strict=True))
         graph, reads = reading(expressions, ())
-        function = differentiable(Derivative.of(Block(graph, "step")))
+        function = differentiable(Derivative.of(Subgraph(graph, "step")))
         results = function(*(known[var] for var in reads))
         return [jnp.broadcast_to(y, leading + self.shape) for y in results]
 

@@ -5,12 +5,11 @@ import pytest
 from scalarscan._compat import FrozenApply, Graph, NominalVariable, Output, ps, toposort
 from scalarscan.autodiff import Derivative, expand
 from scalarscan.ops.algebra import apply, call, constant
-from scalarscan.ops.block import Block, CustomDerivative
 from scalarscan.ops.branch import Branch
-from scalarscan.ops.converge import Converge
 from scalarscan.ops.graph import freeze
-from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.loop import Converge, ScalarLoop
 from scalarscan.ops.primitives import chain, nan_if, stop_gradient
+from scalarscan.ops.subgraph import CustomDerivative, Subgraph
 from scalarscan.ops.verify import MalformedGraphError, verify
 
 INPUTS = x, y, flag, narrow, n = tuple(
@@ -42,8 +41,8 @@ FAULTS = {
         r"i1 is neither.*\n  in node 0, add\(float64, float64\)\n  in node 0, Branch",
     ),
     "arity": (lambda: raw(ps.sin, x, y), "takes 1 operands"),
-    "operand of a body": (lambda: raw(Block(SINE, "f"), narrow), "the operands are"),
-    "result of a body": (lambda: raw(Block(SINE, "f"), x, dtypes=["int64"]), "the results are"),
+    "operand of a body": (lambda: raw(Subgraph(SINE, "f"), narrow), "the operands are"),
+    "result of a body": (lambda: raw(Subgraph(SINE, "f"), x, dtypes=["int64"]), "the results are"),
     "result": (lambda: raw(ps.lt, x, y), "the results are"),
     "arms' outputs": (lambda: apply(Branch(SINE, POSITIVE), flag, x)[0], "body's outputs"),
     "arms' inputs": (lambda: apply(Branch(SINE, freeze([x, y], [y])), flag, x)[0], "body's inputs"),
@@ -72,8 +71,8 @@ def test_inputs_must_be_numbered_in_order():
 @pytest.mark.parametrize(
     ("op", "operands"),
     [
-        (Block(SINE, "f"), [x]),
-        (Derivative(Block(SINE, "f"), [(0,)]), [x]),
+        (Subgraph(SINE, "f"), [x]),
+        (Derivative(Subgraph(SINE, "f"), [(0,)]), [x]),
         (Converge(SINE, SINE, "c"), [n, x, x, x]),
         (ps.Composite([z := ps.float64()], [z * z + 1]), [x]),
         (chain, [x, y]),

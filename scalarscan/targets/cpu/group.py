@@ -10,14 +10,12 @@ from llvmlite import ir
 
 from scalarscan._compat import Apply, Graph, Variable, ps
 from scalarscan.ops.algebra import is_constant
-from scalarscan.ops.branch import Branch
+from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import cost, is_speculable
+from scalarscan.ops.dataflow import branch_varies, loop_varies, used_variables
 from scalarscan.ops.graph import dtypes_of, walk
-from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import RaiseIf
-from scalarscan.ops.unlikely import Unlikely
-from scalarscan.ops.varying import branch_varies, loop_varies
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.frame import Foreign, Frame, numba_function_type, slot
 from scalarscan.targets.cpu.lanes import NATIVE, Lanes

@@ -12,7 +12,7 @@ from functools import partial
 from llvmlite import ir
 
 from scalarscan._compat import Apply, Constant, Variable
-from scalarscan.ops.varying import loop_varies
+from scalarscan.ops.dataflow import loop_varies
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.group import Group

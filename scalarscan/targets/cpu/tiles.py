@@ -10,13 +10,11 @@ from llvmlite import ir
 
 from scalarscan._compat import Apply, Constant, Graph, Variable, toposort
 from scalarscan.ops.base import nested_nodes
-from scalarscan.ops.branch import Branch
+from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import op_cost
+from scalarscan.ops.dataflow import loop_varies, per_element, used_variables
 from scalarscan.ops.graph import captured
-from scalarscan.ops.liveness import used_variables
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.unlikely import Unlikely
-from scalarscan.ops.varying import loop_varies, per_element
 from scalarscan.targets.cpu import llvm_ir
 from scalarscan.targets.cpu.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.frame import Frame

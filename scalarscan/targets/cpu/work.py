@@ -1,10 +1,9 @@
 """A guess at the time that one element takes, by which a kernel decides if it is worth threads."""
 
 from scalarscan._compat import Apply, Constant, Graph
-from scalarscan.ops.branch import Branch
+from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import UNBOUNDED, op_cost
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.unlikely import Unlikely
 from scalarscan.targets.maths.instructions import LibraryCall
 
 #: For a loop whose length is known only at run time.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from scalarscan._compat import Apply, Graph, Variable, ps
+from scalarscan.ops.dataflow import per_element
 from scalarscan.ops.graph import captured
 from scalarscan.ops.kernel import is_uniform
-from scalarscan.ops.varying import per_element
 from scalarscan.targets.cuda.regroup import MAX_ROUNDS, sorter_source, sorting_key
 from scalarscan.targets.cuda.source import C_TYPES, PRELUDE, Writer, literal
 from scalarscan.targets.maths import PORTABLE

@@ -11,10 +11,9 @@ from operator import or_
 
 from scalarscan._compat import Apply, Constant, Graph, Variable, ps, toposort
 from scalarscan.ops.algebra import constant, rebuild
-from scalarscan.ops.branch import Branch
+from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import dependents, freeze, inline, placeholders
-from scalarscan.ops.unlikely import Unlikely
 
 KEY_BITS = 7
 #: The most elements that a thread takes from one tile.

@@ -1,7 +1,7 @@
 """The error function and its complements."""
 
 from scalarscan._compat import Variable, ps
-from scalarscan.ops.unlikely import unless
+from scalarscan.ops.branch import where_unlikely
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     at_most,
@@ -35,7 +35,7 @@ def _exp_square(x: Variable, sign: int) -> Variable:
 @widened
 def erfcx(x: Variable) -> Variable:
     scaled = _positive_erfcx(abs(x))
-    return unless(x < 0, 2 * _exp_square(x, 1) - scaled, scaled)
+    return where_unlikely(x < 0, 2 * _exp_square(x, 1) - scaled, scaled)
 
 
 def _erfc_of_abs(x: Variable) -> Variable:

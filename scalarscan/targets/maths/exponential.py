@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.branch import where_unlikely
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.arithmetic import integer_power
 from scalarscan.targets.maths.instructions import (
@@ -50,7 +50,7 @@ def _exponential(x: Variable, low: Variable | None, *, minus_one: bool) -> Varia
     limit = 1.5 * info.maxexp * math.log(2)
     extreme = where(x > limit, math.inf, where(x < -limit, 0, extreme))
     is_extreme = abs(x) > (-info.minexp - 1) * math.log(2)
-    return unless(is_extreme, extreme - 1 if minus_one else extreme, usual)
+    return where_unlikely(is_extreme, extreme - 1 if minus_one else extreme, usual)
 
 
 def exp(x: Variable, low: Variable | None = None) -> Variable:
@@ -90,7 +90,7 @@ def log_of_parts(f: Variable, n: Variable, correction: Variable | None = None) -
 
 def _with_log_limits(x: Variable, result: Variable) -> Variable:
     at_edge = where(ps.eq(x, 0), -math.inf, where(x < 0, math.nan, x))
-    return unless(~((x > 0) & (x < math.inf)), at_edge, result)
+    return where_unlikely(~((x > 0) & (x < math.inf)), at_edge, result)
 
 
 def log(x: Variable) -> Variable:
@@ -168,7 +168,7 @@ def _float_power(x: Variable, y: Variable) -> Variable:
     signed = where(is_odd, copysign(result, x), result)
     signed = where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
     is_one = ps.eq(y, 0) | ps.eq(x, 1) | (ps.eq(x, -1) & ps.isinf(y))
-    return unless(~(x > 0) | ps.isnan(exponent), where(is_one, 1, signed), result)
+    return where_unlikely(~(x > 0) | ps.isnan(exponent), where(is_one, 1, signed), result)
 
 
 def power(x: Variable, y: Variable) -> Variable:

@@ -4,9 +4,9 @@ import math
 
 from scalarscan._compat import Variable, ps
 from scalarscan.ops.algebra import constant, placeholder
+from scalarscan.ops.branch import where_unlikely
 from scalarscan.ops.graph import known_with
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.unlikely import unless
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     at_most,
@@ -47,7 +47,7 @@ def gammaln(x: Variable) -> Variable:
     positive = _positive_gammaln(abs(x))
     sine = ps.sin(math.pi * abs(_offset_from_integer(x)))
     reflected = -ps.log(sine / math.pi) - ps.log(-x) - positive  # DLMF 5.5.3
-    return unless(x < 0, where(ps.eq(x, -math.inf), math.inf, reflected), positive)
+    return where_unlikely(x < 0, where(ps.eq(x, -math.inf), math.inf, reflected), positive)
 
 
 def _positive_psi(x: Variable) -> Variable:
@@ -76,7 +76,7 @@ def psi(x: Variable) -> Variable:
     offset = _offset_from_integer(x)
     cotangent = ps.sin(math.pi * (0.5 - abs(offset))) / ps.sin(math.pi * offset)
     reflected = where(ps.eq(offset, 0), math.nan, positive - math.pi * cotangent)  # DLMF 5.5.4
-    return unless(x < 0, reflected, positive)
+    return where_unlikely(x < 0, reflected, positive)
 
 
 def _positive_zeta(s: Variable, x: Variable) -> Variable:
@@ -109,8 +109,8 @@ def polygamma(n: Variable, x: Variable) -> Variable:
     # For x < 0, zeta is the sum of (x + j)**-s over all integers j, minus the terms with j < 0.
     fraction = x - ps.floor(x)
     reflected = _positive_zeta(s, fraction) + sign * (_positive_zeta(s, 1 - fraction) - positive)
-    zeta = unless(x < 0, reflected, positive)
-    return unless(n < 1, where(n < 0, math.nan, ps.psi(x)), sign * ps.gamma(s) * zeta)
+    zeta = where_unlikely(x < 0, reflected, positive)
+    return where_unlikely(n < 1, where(n < 0, math.nan, ps.psi(x)), sign * ps.gamma(s) * zeta)
 
 
 def trigamma(x: Variable) -> Variable:

@@ -3,7 +3,7 @@
 import math
 
 from scalarscan._compat import Variable, ps
-from scalarscan.ops.unlikely import unless
+from scalarscan.ops.branch import where_unlikely
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     bits_of,
@@ -39,9 +39,11 @@ def _sine(x: Variable, quarter_turns: int) -> Variable:
 
 @widened
 def sin(x: Variable) -> Variable:
-    return unless(abs(x) > MAX_REDUCED, library("sin")(x), where(ps.eq(x, 0), x, _sine(x, 0)))
+    return where_unlikely(
+        abs(x) > MAX_REDUCED, library("sin")(x), where(ps.eq(x, 0), x, _sine(x, 0))
+    )
 
 
 @widened
 def cos(x: Variable) -> Variable:
-    return unless(abs(x) > MAX_REDUCED, library("cos")(x), _sine(x, 1))
+    return where_unlikely(abs(x) > MAX_REDUCED, library("cos")(x), _sine(x, 1))

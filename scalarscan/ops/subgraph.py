@@ -9,7 +9,7 @@ from scalarscan.ops.graph import dtypes_of, interpret
 from scalarscan.ops.primitives import Dtypes
 
 
-class Block(BodyOp):
+class Subgraph(BodyOp):
     """A scalar graph as one Op."""
 
     __props__: tuple[str, ...] = ("fgraph", "name")
@@ -26,8 +26,8 @@ class Block(BodyOp):
         return interpret(self.fgraph, inputs)
 
 
-class CustomDerivative(Block):
-    """A `Block` with some of its partial derivatives given.
+class CustomDerivative(Subgraph):
+    """A `Subgraph` with some of its partial derivatives given.
 
     ``partials[i]`` maps ``(*outputs, *inputs)`` to the derivative of each output in input `i`.
     None leaves that input to automatic differentiation.
