@@ -208,7 +208,7 @@ def _trace_combine(rows: Rows, combine: Binary, kinds: Sequence[Kind]) -> _Combi
 
     paths = flatten(rows.element)
     check_state_size(f"The pair of arguments of {trace.role('combine')}", 2 * len(paths))
-    model = unflatten(rows.element, map(trace.dummy, kinds, paths))
+    model = unflatten(rows.element, map(trace.stand_in, kinds, paths))
     step, n = trace_step(trace, "combine", both, (model, model)), len(kinds)
     element = [cast(x, kind.dtype) for x, kind in zip(rows.scalars, step.kinds, strict=False)]
     return _Combine(step.kinds[:n], step.state[:n], step.state[n:], step.update[:n], element)

@@ -48,25 +48,36 @@ def join(*kinds: Kind) -> Kind:
     return _resolve(ps.add, kinds, [False] * len(kinds))[1][0]
 
 
+def kind_of(var: Variable) -> Kind:
+    """The kind of a tensor, as its dtype and its tag state it."""
+    return Kind(var.dtype, getattr(var.tag, "weak", False))
+
+
+def kind_of_literal(var: Constant) -> Kind:
+    is_weak = not hasattr(var.tag, "weak") and var.dtype in ("int64", config.floatX)
+    return Kind.weak_like(var.dtype) if is_weak else kind_of(var)
+
+
 def signature(
-    node: Apply, operands: Sequence[Variable], kinds: Sequence[Kind], literal: Sequence[bool]
+    node: Apply, kinds: Sequence[Kind], literals: Sequence[Constant | None]
 ) -> tuple[Dtypes, list[Kind]]:
     """The dtypes that an `Elemwise` node reads its operands as, and the kinds of its outputs.
 
-    `literal` marks the operands that are constants made during the trace.
+    `literals` has the constant for each operand that is a number written in a callable.
     """
+    literal = [var is not None for var in literals]
     op = node.op.scalar_op
     own = tuple(kind.dtype for kind in kinds)
     if isinstance(op, BodyOp | ps.Cast):
-        return own, [Kind(var.dtype, getattr(var.tag, "weak", False)) for var in node.outputs]
+        return own, list(map(kind_of, node.outputs))
     if isinstance(op, ps.Second):
         model, value = node.inputs
         kind = kinds[0] if literal[1] and value.dtype == model.dtype else kinds[1]  # zeros_like
         return (own[0], kind.dtype), [kind]
 
     kinds, python = list(kinds), [False] * len(kinds)
-    for i, var in enumerate(operands):
-        if literal[i] and not hasattr(var.tag, "weak") and not all(literal):
+    for i, var in enumerate(literals):
+        if var is not None and not hasattr(var.tag, "weak") and not all(literal):
             python[i] = _typed_as_python_number(node, i, literal)
             kinds[i] = Kind.weak_like(var.dtype) if python[i] else Kind(var.dtype)
     if isinstance(op, ps.Switch):
@@ -101,11 +112,6 @@ def _as_float(var: Variable) -> Variable:
         if isinstance(op, ps.Mul | ps.Pow) or floats != [cast(x, "float64") for x in operands]:
             return call(op, *flags, *floats)
     return cast(var, "float64")
-
-
-def kind_of_literal(var: Constant) -> Kind:
-    is_default = var.dtype in ("int64", config.floatX)
-    return Kind.weak_like(var.dtype) if is_default else Kind(var.dtype)
 
 
 def _python_type(dtype: str) -> type:

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.tensor.elemwise import Elemwise
 
-from scalarscan._compat import Apply, OpFromGraph, Variable, toposort
+from scalarscan._compat import Apply, OpFromGraph, Variable
 from scalarscan.frontend.actions import action_of
-from scalarscan.frontend.reader import depends_on_dummy
 from scalarscan.ops.primitives import is_supported
 from scalarscan.ops.shapes import BROADCAST, clashing, mismatch_message
 
@@ -121,14 +119,14 @@ def _check_arity(role: str, function: Callable[..., Any], args: tuple[Any, ...])
         ) from None
 
 
-def not_elementwise(role: str, node: Apply) -> TypeError:
-    if isinstance(node.op, OpFromGraph) and node.op.pullback_overrides is not None:
+def not_elementwise(role: str, obstacles: Sequence[Apply]) -> TypeError:
+    op = obstacles[-1].op
+    if isinstance(op, OpFromGraph) and op.pullback_overrides is not None:
         return TypeError(
-            f"{role} applies {node.op}, whose own gradient cannot be kept inside a loop. "
+            f"{role} applies {op}, whose own gradient cannot be kept inside a loop. "
             "Use ss.custom_derivative."
         )
-    nodes = (each for each in toposort(node.outputs) if not isinstance(each.op, Elemwise))
-    action = action_of(each.op for each in nodes if depends_on_dummy(each.outputs[0]))
+    action = action_of(node.op for node in obstacles)
     return TypeError(
         f"{role} {action}, with a value that differs from element to element or from step to "
         f"step. That is not an elementwise operation. {ONE_ELEMENT}"

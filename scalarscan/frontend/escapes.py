@@ -10,25 +10,24 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytensor.compile.ops import ViewOp
 from pytensor.graph.replace import graph_replace
-from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from scalarscan._compat import OpFromGraph, Variable
-from scalarscan.frontend.reader import Reader, depends_on_dummy, is_literal, now, postorder
+from scalarscan._compat import Variable
+from scalarscan.frontend.body_reader import BodyReader
+from scalarscan.frontend.provenance import depends_on_stand_in, made_since, now, postorder
 from scalarscan.frontend.state import flatten, unflatten
 
-#: The Ops that a `Reader` may look through.
-_TRANSPARENT = (Elemwise, DimShuffle, OpFromGraph, ViewOp, CheckAndRaise)
 
-
-def noting_escapes(reader: Reader, call: Callable[[], Any]) -> Any:
+def noting_escapes(reader: BodyReader, call: Callable[[], Any]) -> Any:
     """The result of `call`. The tensors in it that are held elsewhere go in `reader.escaped`."""
-    start = now()
-    with reader.forgetting():
-        result = call()
-    result, originals = _copied(reader, result, start)
+    start, memories = now(), [(x.readings, len(x.readings)) for x in (*reader.around, reader)]
+    result, originals = _copied(reader, call(), start)
+    if not originals:
+        return result
+    # What nested constructs had the readers read meanwhile would keep the originals alive.
+    for readings, size in memories:
+        while len(readings) > size:
+            readings.popitem()
     # A node and its outputs form a cycle. Most are young, and those are quick to collect.
     for generation in range(3):
         if any(original() is not None for original in originals.values()):
@@ -45,23 +44,22 @@ def noting_escapes(reader: Reader, call: Callable[[], Any]) -> Any:
 
 
 def _copied(
-    reader: Reader, result: Any, start: int
+    reader: BodyReader, result: Any, start: int
 ) -> tuple[Any, dict[Variable, weakref.ref[Variable]]]:
     """A copy of `result`, and for each tensor in it that could stand alone, its original."""
 
     def operands(var: Variable) -> Sequence[Variable]:
-        is_inside = reader.is_own(var, start) and isinstance(var.owner.op, _TRANSPARENT)
-        return var.owner.inputs if is_inside else ()
+        return var.owner.inputs if reader.enters(var) and made_since(var, start) else ()
 
     members = flatten(result).values()
     inside: dict[Variable, bool] = {}
-    on_dummies: set[Variable] = set()
+    on_stand_ins: set[Variable] = set()
     on_tensors: set[Variable] = set()
     for var in postorder([x for x in members if isinstance(x, Variable)], operands, inside):
         inside[var] = bool(inputs := operands(var))
-        if not on_dummies.isdisjoint(inputs) if inputs else depends_on_dummy(var):
-            on_dummies.add(var)
-        elif not on_tensors.isdisjoint(inputs) if inputs else not is_literal(var, reader.start):
+        if not on_stand_ins.isdisjoint(inputs) if inputs else depends_on_stand_in(var):
+            on_stand_ins.add(var)
+        elif not on_tensors.isdisjoint(inputs) if inputs else not reader.is_literal(var):
             on_tensors.add(var)
     independent = [var for var in on_tensors if inside[var]]
     if not independent:

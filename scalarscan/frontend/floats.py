@@ -52,7 +52,7 @@ class TracedFunction:
     def _trace(self, n_args: int) -> None:
         name = self._function.__name__.removeprefix("traced").strip("_")
         with float64_numbers(), Trace(name) as trace:
-            args = [trace.dummy(Kind("float64"), f"argument {i}") for i in range(n_args)]
+            args = [trace.stand_in(Kind("float64"), f"argument {i}") for i in range(n_args)]
             self._template = self._function(*args)
             outputs = trace.read(trace.tensors(flatten(self._template), name), name)
             self._op = Subgraph(freeze(trace.read(args), outputs), name)

@@ -94,24 +94,24 @@ def _trace_with_partials(
     args: tuple[Any, ...],
 ) -> Any:
     tensors = [trace.tensor(arg, f"Argument {i} of {trace.name}") for i, arg in enumerate(args)]
-    dummies = [trace.dummy(trace.kind(var), f"argument {i}") for i, var in enumerate(tensors)]
-    template = trace.call("f", f, *dummies)
+    stand_ins = [trace.stand_in(trace.kind(var), f"argument {i}") for i, var in enumerate(tensors)]
+    template = trace.call("f", f, *stand_ins)
     results = trace.tensors(flatten(template, "result"), "f")
     _check_not_empty(results, trace.role("f"))
     kinds = [trace.kind(var) for var in results]
     values = trace.read_as(results, kinds, "f")
 
-    outputs = [trace.dummy(kind, "result") for kind in kinds]
+    outputs = [trace.stand_in(kind, "result") for kind in kinds]
     slopes: dict[int, list[Variable]] = {}
     for i, partial in enumerate(partials):
         if partial is not None:
             argument = f"partials[{i}]"
-            slope = trace.call(argument, partial, unflatten(template, outputs), *dummies)
+            slope = trace.call(argument, partial, unflatten(template, outputs), *stand_ins)
             members = flatten_like(template, slope, trace.role(argument), "result")
             slopes[i] = trace.read_as(trace.tensors(members, argument), kinds, argument)
 
     closed_over = trace.closed_over([*values, *(var for each in slopes.values() for var in each)])
-    inputs = [*trace.read(dummies), *closed_over]
+    inputs = [*trace.read(stand_ins), *closed_over]
     graphs = [
         freeze([*trace.read(outputs), *inputs], slopes[i]) if i in slopes else None
         for i in range(len(inputs))

@@ -43,7 +43,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
     """
     with Trace("fori_loop") as trace:
         first, last = _count(trace, lower, "lower"), _count(trace, upper, "upper")
-        counter = trace.dummy(Kind.weak_like("int64"), "i")
+        counter = trace.stand_in(Kind.weak_like("int64"), "i")
         step = trace_step(trace, "body", body, init, before=[counter])
         [i] = trace.read([counter])
         _, *final = ScalarLoop.build(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from scalarscan._compat import Constant, Variable, ancestors, ps
-from scalarscan.frontend.steps import Step
+from scalarscan.frontend.steps import TracedStep
 from scalarscan.ops.algebra import call, cast, constant, op_of
 from scalarscan.ops.graph import captured, substitute
 from scalarscan.ops.primitives import MulAdd, is_float
@@ -13,7 +13,7 @@ from scalarscan.ops.primitives import MulAdd, is_float
 _GROWING = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Cast, MulAdd)
 
 
-def overflowed(step: Step, watched: Variable, final: Sequence[Variable]) -> Variable:
+def overflowed(step: TracedStep, watched: Variable, final: Sequence[Variable]) -> Variable:
     """Whether the watched value, or a member that it depends on, has become infinite.
 
     A sum settles at once when a denominator in its state overflows. But -inf may be the logarithm

@@ -1,169 +1,194 @@
-"""Read the tensor graph that a callable built as an elementwise computation."""
+"""Read a tensor graph as scalar expressions for one element, with a rule for each Op.
 
-import itertools
-import secrets
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+Traced bodies, the steps of scans and rewritten bodies are all read here. To allow another Op in
+them, register a rule with `read_node`. A tensor that no rule reads becomes a *source*: it is
+computed outside, and a placeholder stands for its element.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce, singledispatch
+from operator import or_
+from typing import NamedTuple
 
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
+from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable
-from scalarscan.frontend.dtypes import Kind, kind_of_literal, signature
+from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, toposort
+from scalarscan.frontend.dtypes import Kind, convert
+from scalarscan.frontend.provenance import depends_on_stand_in, now, postorder, readers_behind
+from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.primitives import Dtypes, stop_gradient
-
-#: Without this memory, each construct in a chain would search the whole chain before it.
-_makers: WeakKeyDictionary[Variable, frozenset[int]] = WeakKeyDictionary()
-
-
-def now() -> int:
-    """The number that the next variable would get in its `auto_name`."""
-    return next(Variable.__count__)
+from scalarscan.ops.graph import substitute
+from scalarscan.ops.primitives import Dtypes, is_supported, stop_gradient
+from scalarscan.ops.tensors import scalar_constant, scalarize
 
 
-def made_since(var: Variable, start: int) -> bool:
-    return start < int(var.auto_name.removeprefix("auto_")) < now()
+class Broadcast(NamedTuple):
+    """A shape: that of some tensors broadcast together, with new leading axes up to `ndim`.
+
+    A tensor stays here when its value cancels, or when only `ones_like` reads it.
+    """
+
+    #: The tensors, each under the placeholder for its element.
+    sources: Mapping[Variable, Variable] = {}
+    ndim: int = 0
+
+    def __or__(self, other: "Broadcast") -> "Broadcast":
+        if other.ndim <= self.ndim and other.sources.keys() <= self.sources.keys():
+            return self
+        return Broadcast({**self.sources, **other.sources}, max(self.ndim, other.ndim))
 
 
-def _skip_ahead() -> None:
-    """Move to numbers that no unpickled variable has: those keep another process's names."""
-    Variable.__count__ = itertools.count(now() + secrets.randbits(48))
+class Reading(NamedTuple):
+    """What a tensor is read as."""
+
+    scalar: Variable
+    kind: Kind
+    shape: Broadcast = Broadcast()
+    #: The tensor constant, if this is a number that was written in the graph.
+    literal: Constant | None = None
+
+    @classmethod
+    def of_source(cls, var: Variable, kind: Kind) -> "Reading":
+        scalar = placeholder(kind.dtype)
+        return cls(scalar, kind, Broadcast({scalar: var}, var.ndim))
 
 
-def dummy_makers(root: Variable) -> frozenset[int]:
-    """The traces whose dummies `root` depends on, each by the time at which it began."""
-    for var in postorder([root], lambda var: var.owner.inputs if var.owner else (), _makers):
-        own = [var.tag.dummy_of] if hasattr(var.tag, "dummy_of") else []
-        inputs = var.owner.inputs if var.owner else ()
-        _makers[var] = frozenset(own).union(*(_makers[x] for x in inputs))
-    return _makers[root]
-
-
-def depends_on_dummy(var: Variable) -> bool:
-    return bool(dummy_makers(var))
-
-
-def _only_broadcasts(node: Apply) -> bool:
-    return isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
-
-
-def _checks_only_parameters(node: Apply) -> bool:
-    value, *conditions = node.inputs
-    return depends_on_dummy(value) and not any(map(depends_on_dummy, conditions))
-
-
-def is_elementwise_function(op: OpFromGraph) -> bool:
-    """Whether `op` can be inlined, as `logaddexp` can. A user's own gradient would be lost."""
-    return (isinstance(op, SymbolicOp) or op.pullback_overrides is None) and all(
-        isinstance(node.op, Elemwise) or _only_broadcasts(node) for node in op.fgraph.toposort()
-    )
-
-
-def postorder(
-    roots: Sequence[Variable],
-    operands: Callable[[Variable], Sequence[Variable]],
-    done: Container[Variable],
-) -> Iterator[Variable]:
-    """Yield variables after their `operands`. The caller adds each to `done`."""
-    stack = list(reversed(roots))
-    while stack:
-        if stack[-1] in done:
-            stack.pop()
-        elif pending := [var for var in operands(stack[-1]) if var not in done]:
-            stack += reversed(pending)
-        else:
-            yield stack.pop()
+def shape_of(readings: Sequence[Reading]) -> Broadcast:
+    return reduce(or_, (each.shape for each in readings), Broadcast())
 
 
 class Reader:
-    """The structure and the kinds of the variables made since the outermost construct began.
+    """Reads all that the rules can, in PyTensor's own dtypes.
 
-    Nested constructs share one, because an inner one must know the true kinds of what it closes
-    over before the outer one has finished tracing.
+    Subclasses choose which tensors stay outside, which are numbers, and how operands are typed.
     """
 
     def __init__(self) -> None:
-        _skip_ahead()
         self.start = now()
-        self._equivalent: dict[Variable, Variable] = {}
-        self._kinds: dict[Variable, Kind] = {}
-        self.operand_dtypes: dict[Apply, Dtypes] = {}
-        #: Tensors that a callable made, but that are used outside it too.
-        self.escaped: set[Variable] = set()
+        self.readings: dict[Variable, Reading] = {}
 
-    @contextmanager
-    def forgetting(self) -> Iterator[None]:
-        """Keep no reference to what is read meanwhile."""
-        caches = [
-            (each, len(each)) for each in (self._equivalent, self._kinds, self.operand_dtypes)
-        ]
-        yield
-        for cache, size in caches:
-            while len(cache) > size:
-                cache.popitem()
+    def bind(self, stand_in: Variable, reading: Reading) -> None:
+        stand_in.tag.stand_in_of = self.start
+        self.readings[stand_in] = reading
 
-    def is_own(self, var: Variable, since: int) -> bool:
-        """Whether the node that computes `var` may move inside a construct that began `since`."""
-        return var.owner is not None and made_since(var, since) and var not in self.escaped
-
-    def unwrap(self, var: Variable, since: int) -> Variable:
-        """`var` without the wrappers made `since` that do nothing to an element."""
-        while self.is_own(var, since):
-            node = var.owner
-            if var in self._equivalent:
-                var = self._equivalent[var]
-            elif _only_broadcasts(node):
-                var = node.inputs[0]
-            elif isinstance(node.op, ZeroGrad | DisconnectedGrad):
-                [self._equivalent[var]] = elemwise(stop_gradient, *node.inputs)
-            elif isinstance(node.op, DimShuffle) and self._can_shuffle_operands(node, since):
-                source = node.inputs[0]
-                shuffled = [x.dimshuffle(node.op.new_order) for x in source.owner.inputs]
-                self._equivalent[var] = source.owner.op.make_node(*shuffled).outputs[source.index]
-            elif isinstance(node.op, CheckAndRaise) and _checks_only_parameters(node):
-                # The check stays outside, on a zero. PyMC may turn that into -inf, not an error.
-                value, *conditions = node.inputs
-                verdict = node.op(pt.zeros((), value.dtype), *conditions)
-                self._equivalent[var] = pt.switch(pt.eq(verdict, 0), value, verdict)
-            elif isinstance(node.op, OpFromGraph) and is_elementwise_function(node.op):
-                inlined = node.op.fgraph.bind(node.inputs)
-                self._equivalent.update(zip(node.outputs, inlined, strict=True))
+    def read(self, tensors: Sequence[Variable]) -> list[Reading]:
+        readings = self.readings
+        for var in postorder(tensors, self._operands, readings):
+            if self.enters(var) and (results := read_node(var.owner.op, var.owner, self)):
+                for output, result in zip(var.owner.outputs, results, strict=True):
+                    if output is var or self.enters(output):
+                        readings[output] = result
             else:
-                break
-        return var
+                readings[var] = self.leaf(var)
+        return [readings[var] for var in tensors]
 
-    def _can_shuffle_operands(self, node: Apply, since: int) -> bool:
-        """Whether ``f(x)[:, None]`` is ``f(x[:, None])``, which keeps `f` under the mask."""
-        [source] = node.inputs
-        return bool(self.operands(source, since)) and not depends_on_dummy(source)
+    def _operands(self, var: Variable) -> list[Variable]:
+        """What is read before the rule for `var` runs, so that a deep graph needs no recursion."""
+        inputs = var.owner.inputs if self.enters(var) else ()
+        return [x for x in inputs if isinstance(x.type, pt.TensorType)]
 
-    def operands(self, var: Variable, since: int) -> list[Variable]:
-        """The operands of `var` if an `Elemwise` made `since` computes it; otherwise none."""
-        if self.is_own(var, since) and isinstance(var.owner.op, Elemwise):
-            return [self.unwrap(operand, since) for operand in var.owner.inputs]
-        return []
+    def enters(self, var: Variable) -> bool:
+        """Whether to try a rule on the node that computes `var`."""
+        return var.owner is not None and has_rule(var.owner.op) and fits(var)
 
-    def kind(self, root: Variable) -> Kind:
-        root = self.unwrap(root, self.start)
-        for var in postorder([root], lambda var: self.operands(var, self.start), self._kinds):
-            if operands := self.operands(var, self.start):
-                kinds = [self._kinds[operand] for operand in operands]
-                literal = [is_literal(operand, self.start) for operand in operands]
-                self.operand_dtypes[var.owner], results = signature(
-                    var.owner, operands, kinds, literal
-                )
-                self._kinds.update(zip(var.owner.outputs, results, strict=True))
-            elif is_literal(var, self.start) and not hasattr(var.tag, "weak"):
-                self._kinds[var] = kind_of_literal(var)
-            else:
-                self._kinds[var] = Kind(var.dtype, getattr(var.tag, "weak", False))
-        return self._kinds[root]
+    def leaf(self, var: Variable) -> Reading:
+        """The reading of a tensor that no rule reads."""
+        if (scalar := scalar_constant(var)) is None:
+            return Reading.of_source(var, Kind(var.dtype))
+        return Reading(scalar, Kind(var.dtype), Broadcast(ndim=var.ndim), var)
+
+    def signature(self, node: Apply, operands: Sequence[Reading]) -> tuple[Dtypes, list[Kind]]:
+        """The dtypes that an `Elemwise` node reads its operands as, and its outputs' kinds."""
+        return tuple(x.scalar.dtype for x in operands), [Kind(var.dtype) for var in node.outputs]
+
+    def obstacles(self, sources: Sequence[Variable]) -> list[Apply]:
+        """The nodes that no rule reads, and that cannot stay outside as they use a stand-in."""
+
+        def varies(var: Variable) -> bool:
+            return var.owner is not None and self.start in readers_behind(var)
+
+        def is_read(node: Apply) -> bool:
+            return all(map(self.enters, node.outputs)) and bool(read_node(node.op, node, self))
+
+        nodes = toposort(list(filter(varies, sources)))
+        return [node for node in nodes if varies(node.outputs[0]) and not is_read(node)]
 
 
-def is_literal(var: Variable, since: int) -> bool:
-    """Whether `var` is a number written in a callable, which nobody can differentiate in."""
-    return isinstance(var, Constant) and var.ndim == 0 and made_since(var, since)
+def fits(var: Variable) -> bool:
+    """Whether a kernel can hold the elements of `var`."""
+    return isinstance(var.type, pt.TensorType) and is_supported(var.dtype)
+
+
+@singledispatch
+def read_node(op: Op, node: Apply, reader: Reader) -> list[Reading] | None:
+    """The readings of the outputs of `node`, or None if it must be computed outside."""
+    return None
+
+
+def has_rule(op: Op) -> bool:
+    return read_node.dispatch(type(op)) is not read_node.registry[object]
+
+
+@read_node.register
+def _read_elemwise(op: Elemwise, node: Apply, reader: Reader) -> list[Reading]:
+    operands = reader.read(node.inputs)
+    dtypes, kinds = reader.signature(node, operands)
+    inputs = [
+        convert(x.scalar, x.kind, dtype, op.scalar_op, kinds[0].dtype)
+        for x, dtype in zip(operands, dtypes, strict=True)
+    ]
+    scalars, shape = scalarize(node, inputs, tuple(k.dtype for k in kinds)), shape_of(operands)
+    return [Reading(scalar, kind, shape) for scalar, kind in zip(scalars, kinds, strict=True)]
+
+
+@read_node.register
+def _read_dimshuffle(op: DimShuffle, node: Apply, reader: Reader) -> list[Reading] | None:
+    [tensor], [x] = node.inputs, reader.read(node.inputs)
+    ndim = Broadcast(ndim=node.outputs[0].ndim)
+    if op.is_left_expand_dims:
+        return [x._replace(shape=x.shape | ndim)]
+    if x.scalar.owner is None or depends_on_stand_in(tensor):
+        return None
+    # Read ``f(x)[:, None]`` as ``f(x[:, None])``, so that `f` stays under the loop's mask.
+    sources = x.shape.sources
+    moved = reader.read(
+        [pt.atleast_Nd(var, n=tensor.ndim).dimshuffle(op.new_order) for var in sources.values()]
+    )
+    [scalar] = substitute(
+        [x.scalar], {old: new.scalar for old, new in zip(sources, moved, strict=True)}
+    )
+    return [Reading(scalar, x.kind, shape_of(moved) | ndim)]
+
+
+@read_node.register
+def _read_stop_gradient(
+    op: ZeroGrad | DisconnectedGrad, node: Apply, reader: Reader
+) -> list[Reading]:
+    return reader.read(elemwise(stop_gradient, *node.inputs))
+
+
+@read_node.register
+def _read_check(op: CheckAndRaise, node: Apply, reader: Reader) -> list[Reading] | None:
+    """A check of parameters alone stays outside, on a zero, which PyMC may turn into -inf."""
+    value, *conditions = node.inputs
+    if not depends_on_stand_in(value) or any(map(depends_on_stand_in, conditions)):
+        return None
+    verdict = op(pt.zeros((), value.dtype), *conditions)
+    return reader.read([pt.switch(pt.eq(verdict, 0), value, verdict)])
+
+
+@read_node.register
+def _read_function(op: OpFromGraph, node: Apply, reader: Reader) -> list[Reading] | None:
+    """A function such as `logaddexp` is inlined, if all of it can be read."""
+    if op.pullback_overrides is not None and not isinstance(op, SymbolicOp):
+        return None  # The user's own gradient would be lost.
+    if not all(map(fits, node.outputs)):
+        return None
+    inlined = op.fgraph.bind(node.inputs)
+    readings, inner = reader.read(inlined), set(toposort(inlined, blockers=node.inputs))
+    sources = shape_of(readings).sources.values()
+    return None if any(var.owner in inner for var in sources) else readings

@@ -19,7 +19,7 @@ from scalarscan.ops.shapes import BROADCAST_ALONG_AXIS
 
 
 class Rows:
-    """The `xs` of one construct, with a dummy for one element of each member."""
+    """The `xs` of one construct, with a stand-in for one element of each member."""
 
     def __init__(self, trace: Trace, xs: Any, axis: Any, argument: str = "xs") -> None:
         self.trace = trace
@@ -32,10 +32,12 @@ class Rows:
         self.axis = _checked_axis(trace, axis, self.ndim)
         self._stays_first = axis == 0
 
-        dummies = [trace.dummy(kind, path) for kind, path in zip(self.kinds, members, strict=True)]
+        stand_ins = [
+            trace.stand_in(kind, path) for kind, path in zip(self.kinds, members, strict=True)
+        ]
         #: A structure like `xs`, to pass to a callable.
-        self.element = unflatten(xs, dummies)
-        self.scalars = trace.read(dummies)
+        self.element = unflatten(xs, stand_ins)
+        self.scalars = trace.read(stand_ins)
 
     def run(
         self,
@@ -56,18 +58,18 @@ class Rows:
         loop = Recurrence(
             (), state, init, update, values, [role] * len(values), summary or Summary()
         )
-        closed_over = self.trace.operands(loop.expressions)
-        slices = [self.trace.outside(var) for var in closed_over]
-        inputs, given = self._aligned(slices), [*self.tensors, *slices]
+        sources = self.trace.shape.sources
+        inputs = self._aligned([self.trace.outside(var) for var in sources])
+        given = [*self.tensors, *sources.values()]
         errors.check_shapes(
             inputs, lambda i: (self.trace.label(given[i]), given[i]), BROADCAST_ALONG_AXIS
         )
-        loop = loop.substitute({}, [*self.scalars, *closed_over])
+        loop = loop.substitute({}, [*self.scalars, *sources])
         return op.of(loop, self.axis, self.ndim, bool(reverse), self.trace.name).results(*inputs)
 
     def _aligned(self, slices: list[Variable]) -> list[Variable]:
         """The members and `slices`, which lack the axis, all with the same dimensions."""
-        extra = max(0, self.trace.ndim - (self.ndim - 1))
+        extra = max(0, self.trace.shape.ndim - (self.ndim - 1))
         members = [
             pt.expand_dims(
                 pt.atleast_Nd(var.astype(kind.dtype), n=self.ndim),

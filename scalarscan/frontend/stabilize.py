@@ -7,12 +7,13 @@ import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.tensor.elemwise import Elemwise
 
-from scalarscan._compat import FunctionGraph, OpFromGraph, Variable, ps, toposort
+from scalarscan._compat import FunctionGraph, Variable, ps, toposort
+from scalarscan.frontend.dtypes import Kind
+from scalarscan.frontend.reader import Reader, Reading, shape_of
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import captured, freeze, walk
-from scalarscan.ops.tensors import scalar_constant, scalarize, tensor_constant
+from scalarscan.ops.tensors import tensor_constant
 
 #: The rewrites that replace a cancelling form by an exact one. Others in the database rearrange
 #: arithmetic, which a body may depend on.
@@ -50,19 +51,11 @@ def rewritten(outputs: Sequence[Variable], rewriter: GraphRewriter) -> list[Vari
     )
     fgraph = FunctionGraph(inputs, tensors, clone=False)
     rewriter.rewrite(fgraph)
-    return _as_scalars(fgraph.outputs, dict(zip(inputs, leaves, strict=True)))
 
-
-def _as_scalars(outputs: Sequence[Variable], scalars: dict[Variable, Variable]) -> list[Variable]:
-    def read(variables: Sequence[Variable]) -> list[Variable]:
-        return [scalars[var] if var in scalars else scalar_constant(var) for var in variables]
-
-    for node in toposort(outputs, blockers=list(scalars)):
-        if isinstance(node.op, OpFromGraph):
-            results = _as_scalars(node.op.fgraph.bind(node.inputs), scalars)
-        elif isinstance(node.op, Elemwise):
-            results = scalarize(node, read(node.inputs))
-        else:
-            raise NotImplementedError(f"A rewrite made {node.op}, which is not elementwise.")
-        scalars.update(zip(node.outputs, results, strict=True))
-    return read(outputs)
+    reader = Reader()
+    for tensor, leaf in zip(inputs, leaves, strict=True):
+        reader.bind(tensor, Reading(leaf, Kind(leaf.dtype)))
+    readings = reader.read(fgraph.outputs)
+    for var in shape_of(readings).sources.values():
+        raise NotImplementedError(f"A rewrite made {var}, which is not elementwise.")
+    return [each.scalar for each in readings]

@@ -15,10 +15,10 @@ from scalarscan.ops.primitives import is_float
 
 
 @dataclass
-class Step:
+class TracedStep:
     """A traced step of a loop, as scalar variables."""
 
-    #: The state of dummies that the callable received.
+    #: The state of stand-ins that the callable received.
     argument: Any
     kinds: list[Kind]
     init: list[Variable]
@@ -33,7 +33,7 @@ def trace_step(
     init: Any,
     before: Sequence[Any] = (),
     after: Sequence[Any] = (),
-) -> Step:
+) -> TracedStep:
     """Trace ``function(*before, state, *after)`` until its result fits the dtypes of `state`."""
     members = flatten(init)
     if not members:
@@ -44,23 +44,23 @@ def trace_step(
     key = argument, getattr(function, "__code__", None), *members
     kinds = list(map(join, kinds, trace.history.kinds.get(key, kinds)))
     while True:
-        dummies = [trace.dummy(kind, path) for kind, path in zip(kinds, members, strict=True)]
-        state = unflatten(init, dummies)
-        result = trace.call(argument, function, *before, unflatten(init, dummies), *after)
+        stand_ins = [trace.stand_in(kind, path) for kind, path in zip(kinds, members, strict=True)]
+        state = unflatten(init, stand_ins)
+        result = trace.call(argument, function, *before, unflatten(init, stand_ins), *after)
         returned = flatten_like(init, result, trace.role(argument))
         errors.check_no_python_bool(trace.role(argument), returned)
         update = trace.tensors(returned, argument)
         widened = [join(kind, trace.kind(var)) for kind, var in zip(kinds, update, strict=True)]
         if widened == kinds:
             trace.history.kinds[key] = kinds
-            return Step(
+            return TracedStep(
                 state,
                 kinds,
                 trace.read_as(initial, kinds, "init"),
-                trace.read(dummies),
+                trace.read(stand_ins),
                 trace.read_as(update, kinds, argument),
             )
         kinds = [
             join(kind, *(widened[k] for k in sources if is_float(widened[k].dtype)))
-            for kind, sources in zip(widened, feeders(dummies, update), strict=True)
+            for kind, sources in zip(widened, feeders(stand_ins, update), strict=True)
         ]

@@ -5,23 +5,23 @@ from functools import cache
 from itertools import filterfalse
 
 from pytensor.compile import optdb
+from pytensor.compile.ops import ViewOp
 from pytensor.conditional.op import IfElse
-from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorType
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import Elemwise
 
-from scalarscan._compat import Apply, OpFromGraph, Variable, toposort
+from scalarscan._compat import Apply, Variable
 from scalarscan.frontend.actions import action_of
-from scalarscan.frontend.reader import is_elementwise_function
+from scalarscan.frontend.dtypes import Kind
+from scalarscan.frontend.reader import Broadcast, Reader, Reading, fits, shape_of
 from scalarscan.frontend.stabilize import rewritten
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.capacity import MAX_STATE_SIZE
 from scalarscan.ops.contract import contract
 from scalarscan.ops.elemwise import LoopElemwise
-from scalarscan.ops.primitives import is_supported
-from scalarscan.ops.tensors import scalar_constant, scalarize
 
 
 class LeftAlone(Exception):
@@ -54,87 +54,41 @@ class ScalarStep:
         stepping = [var.type() for var in op.inner_inputs[: -op.info.n_non_seqs or None]]
         outputs = op.fgraph.bind([*stepping, *op.outer_non_seqs(node.inputs)])
         self.ndim = outputs[0].ndim
-        self.invariants: dict[Variable, Variable] = {}
-        self._scalars = {var: placeholder(var.dtype) for var in stepping}
-
+        reader = _StepReader(op.outer_non_seqs(node.inputs))
         elements, taps = stepping[: op.info.n_seqs], iter(stepping[op.info.n_seqs :])
+        scalars = {var: placeholder(var.dtype) for var in elements}
         self.histories = []
         for offsets, result in zip(op.info.tap_array, node.outputs, strict=False):
             history = [placeholder(result.dtype) for _ in range(-min(offsets))]
-            self._scalars.update((next(taps), history[offset]) for offset in offsets)
+            scalars.update((next(taps), history[offset]) for offset in offsets)
             self.histories.append(history)
         if sum(map(len, self.histories)) > MAX_STATE_SIZE:
             raise LeftAlone(
                 f"its taps reach back over more than {MAX_STATE_SIZE} values in all; shorten them"
             )
-        self._patterns = {self._scalars[var]: var.type.broadcastable for var in stepping}
+        for var, x in scalars.items():
+            reader.bind(var, Reading(x, Kind(x.dtype), Broadcast({x: var}, var.ndim)))
 
-        self._moving, self._outer = set(stepping), set(op.outer_non_seqs(node.inputs))
-        #: For each tensor that was read, the scalars of the tensors that give it its shape.
-        self._sources: dict[Variable, frozenset[Variable]] = {}
-        self._obstacles: list[Op] = []
-        self._read(outputs)
-        if any(isinstance(op, IfElse) for op in self._obstacles):
-            raise LeftAlone("its step uses `ifelse`; use pt.switch, or ss.cond for lazy arms")
-        if self._obstacles:
-            raise LeftAlone(
-                f"its step {action_of(self._obstacles)}, and a kernel takes only elementwise "
-                "steps; do that before or after the scan, or make each entry of a small array an "
-                "output of its own"
-            )
-        self.results = list(map(self._scalar, outputs))
-        # An operand that cancels, or that only `ones_like` reads, still gives its shape.
-        shapers = [self._sources_of([var]) for var in outputs]
-        used = frozenset().union(*shapers)
-        self.invariants = {x: var for x, var in self.invariants.items() if x in used}
+        readings = reader.read(outputs)
+        sources = shape_of(readings).sources
+        _refuse(reader.obstacles(list(sources.values())))
+        self.invariants = {x: var for x, var in sources.items() if var not in scalars}
         self.elements = {
-            self._scalars[x]: i for i, x in enumerate(elements) if self._scalars[x] in used
+            scalars[var]: i for i, var in enumerate(elements) if scalars[var] in sources
         }
-        self._check_shapes(node, shapers)
-        results = contract(_simplified(self.results))
+        self._check_shapes(node, [each.shape for each in readings])
+        results = contract(_simplified([each.scalar for each in readings]))
         self.results = [cast(x, var.dtype) for x, var in zip(results, node.outputs, strict=True)]
 
-    def _read(self, outputs: Sequence[Variable]) -> None:
-        """Elementwise work on non-sequences is read too, since it may cancel with the rest."""
-        for node in list(toposort(outputs, blockers=[*self._scalars, *self._outer])):
-            moves = not self._moving.isdisjoint(node.inputs)
-            if moves:
-                self._moving.update(node.outputs)
-                _check_types([*node.inputs, *node.outputs] if _is_elementwise(node.op) else [])
-            if not (_is_elementwise(node.op) and all(map(_fits, [*node.inputs, *node.outputs]))):
-                self._obstacles += [node.op] * moves
-                continue
-            if isinstance(node.op, OpFromGraph):
-                self._outer.update(node.inputs)
-                self._read(inlined := node.op.fgraph.bind(node.inputs))
-                results = list(map(self._scalar, inlined))
-                sources = [self._sources_of([var]) for var in inlined]
-            else:
-                inputs = list(map(self._scalar, node.inputs))
-                results = inputs if isinstance(node.op, DimShuffle) else scalarize(node, inputs)
-                sources = [self._sources_of(node.inputs)] * len(results)
-            self._scalars.update(zip(node.outputs, results, strict=True))
-            self._sources.update(zip(node.outputs, sources, strict=True))
-
-    def _sources_of(self, variables: Sequence[Variable]) -> frozenset[Variable]:
-        return frozenset().union(*(self._sources.get(x, {self._scalar(x)}) for x in variables))
-
-    def _scalar(self, var: Variable) -> Variable:
-        if var not in self._scalars:
-            if (scalar := scalar_constant(var)) is None:
-                scalar = placeholder(var.dtype)
-                self.invariants[scalar], self._patterns[scalar] = var, var.type.broadcastable
-            self._scalars[var] = scalar
-        return self._scalars[var]
-
-    def _check_shapes(self, node: Apply, shapers: list[frozenset[Variable]]) -> None:
+    def _check_shapes(self, node: Apply, shapes: list[Broadcast]) -> None:
         """One loop gives all its results one shape, so the step must imply that they have it."""
         patterns = {var.type.broadcastable[1:] for var in node.outputs}
         if len(patterns) > 1:
             raise LeftAlone(f"its outputs have different shapes; {_SPLIT}")
         [pattern] = patterns
-        full = {scalar for scalar, each in self._patterns.items() if each == pattern}
-        padded = [(True,) * (self.ndim - len(each)) + each for each in self._patterns.values()]
+        inputs = {x: var.type.broadcastable for each in shapes for x, var in each.sources.items()}
+        full = {x for x, each in inputs.items() if each == pattern}
+        padded = [(True,) * (self.ndim - len(each)) + each for each in inputs.values()]
         if any(a and not b for each in padded for a, b in zip(pattern, each, strict=False)):
             raise LeftAlone(f"its outputs have different shapes from its inputs; {_SPLIT}")
         if None not in {length for var in node.outputs for length in var.type.shape[1:]}:
@@ -142,7 +96,7 @@ class ScalarStep:
                 raise LeftAlone(f"its outputs have different shapes; {_SPLIT}")
             return
 
-        groups = [full & sources for sources in shapers]
+        groups = [full.intersection(each.sources) for each in shapes]
         for group, history in zip(groups, self.histories, strict=False):
             group.update(history)
         linked, *others = groups
@@ -154,6 +108,39 @@ class ScalarStep:
                 "its outputs are unrelated, and so may differ in length; give each a scan of its "
                 "own, or give the initial values a static shape"
             )
+
+
+class _StepReader(Reader):
+    """Reads elementwise work on non-sequences too, since it may cancel with the rest."""
+
+    def __init__(self, non_sequences: Sequence[Variable]) -> None:
+        super().__init__()
+        self._non_sequences = set(non_sequences)
+
+    def enters(self, var: Variable) -> bool:
+        if var in self._non_sequences or not super().enters(var):
+            return False
+        # A scan must keep its meaning, which three rules would change. A check would run even with
+        # no steps, a disconnected gradient would be zero, and PyMC's subclasses of `Elemwise` mean
+        # more than their value.
+        op = var.owner.op
+        if isinstance(op, Elemwise):
+            return type(op) in (Elemwise, LoopElemwise) and all(map(fits, var.owner.inputs))
+        return not isinstance(op, CheckAndRaise | ViewOp)
+
+
+def _refuse(obstacles: Sequence[Apply]) -> None:
+    """Raise if there are nodes in the step that cannot be read."""
+    variables = (var for node in obstacles for var in (*node.inputs, *node.outputs))
+    _check_types([var for var in variables if isinstance(var.type, TensorType)])
+    if any(isinstance(node.op, IfElse) for node in obstacles):
+        raise LeftAlone("its step uses `ifelse`; use pt.switch, or ss.cond for lazy arms")
+    if obstacles:
+        raise LeftAlone(
+            f"its step {action_of(node.op for node in obstacles)}, and a kernel takes only "
+            "elementwise steps; do that before or after the scan, or make each entry of a small "
+            "array an output of its own"
+        )
 
 
 def _simplified(results: list[Variable]) -> list[Variable]:
@@ -190,22 +177,8 @@ def _check_options(node: Apply) -> None:
     _check_types([*node.inputs, *node.outputs])
 
 
-def _is_elementwise(op: Op) -> bool:
-    if isinstance(op, OpFromGraph):
-        return is_elementwise_function(op)
-    return (
-        op.is_left_expand_dims
-        if isinstance(op, DimShuffle)
-        else type(op) in (Elemwise, LoopElemwise)
-    )
-
-
-def _fits(var: Variable) -> bool:
-    return isinstance(var.type, TensorType) and is_supported(var.dtype)
-
-
 def _check_types(variables: Sequence[Variable]) -> None:
-    for var in filterfalse(_fits, variables):
+    for var in filterfalse(fits, variables):
         raise LeftAlone(
             f"it holds {getattr(var.type, 'dtype', var.type)} values; kernels take only dense "
             "tensors of booleans, integers, float32 and float64"

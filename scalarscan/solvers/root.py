@@ -17,6 +17,7 @@ from scalarscan.frontend.options import (
     name_of,
     tolerances,
 )
+from scalarscan.frontend.reader import Broadcast
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import freeze
@@ -120,7 +121,7 @@ def _trace_function(
     kind = join(Kind.weak_like("float64"), *map(outer.kind, points))
     with Trace(outer.name) as trace:
         while True:
-            x = trace.dummy(kind, "x")
+            x = trace.stand_in(kind, "x")
             value = trace.tensor(trace.call("f", f, x), f"The result of {trace.role('f')}")
             if not is_float(value.dtype):
                 raise TypeError(
@@ -131,7 +132,7 @@ def _trace_function(
                 break
             kind = widened
         outputs = trace.read_as([value], [kind], "f")
-        closed_over = trace.operands(outputs)
-        outer.ndim = trace.ndim
+        closed_over = trace.shape.sources
+        outer.shape |= Broadcast(ndim=trace.shape.ndim)
         function = Subgraph(freeze([*trace.read([x]), *closed_over], outputs), "f")
         return kind, function, [trace.outside(var) for var in closed_over]
