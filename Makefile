@@ -70,7 +70,7 @@ test-oldest: .venv-oldest/.installed
 	$(OLDEST_BIN)/python -m pytest -n auto --target=cpu $(or $(TESTS),$(UPSTREAM))
 
 test-aarch64: .venv-aarch64/.installed
-	$(ARM_PYTHON) -c 'from scalarscan.targets.cpu.machine import host; print(host())'
+	$(ARM_PYTHON) -c 'from scalarscan.targets.cpu.simd.machine import host; print(host())'
 	$(ARM_PYTHON) -m pytest --target=cpu $(or $(TESTS),$(MACHINE_CODE))
 
 test-workers: .venv/.dev

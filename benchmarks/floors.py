@@ -10,11 +10,10 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from benchmarks.harness import Applied, Workload, timed, to_numpy
 from scalarscan._compat import Apply, Graph, ps
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.algebra import is_constant
-from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import perform, walk
-from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import TRANSCENDENTAL, Chain, MulAdd, Polynomial
 
@@ -86,8 +85,8 @@ def only_kernel(call: Applied) -> Apply | None:
     if not isinstance(call.function, Function):
         return None
     fgraph = call.function.maker.fgraph
-    kernels = [node for node in fgraph.apply_nodes if isinstance(node.op, Kernel)]
-    if len(kernels) != 1 or isinstance(kernels[0].op, AxisKernel):
+    kernels = [node for node in fgraph.apply_nodes if isinstance(node.op, KernelOp)]
+    if len(kernels) != 1 or kernels[0].op.kernel.access.axis is not None:
         return None
     return kernels[0] if {*map(_source, kernels[0].inputs)} <= {*fgraph.inputs} else None
 
@@ -106,10 +105,11 @@ def operations_per_element(call: Applied) -> float | None:
         return None
     arguments = dict(zip(call.function.maker.fgraph.inputs, call.values, strict=True))
     columns = [to_numpy(arguments[_source(var)]).ravel() for var in kernel.inputs]
+    [part] = kernel.op.optimized(kernel)
     counter = _Counter()
     with np.errstate(all="ignore"):
         for i in range(SAMPLE):
-            counter.run(kernel.op.fgraph, [_Number(x[i % x.size], x.size > 1) for x in columns])
+            counter.run(part.code.graph, [_Number(x[i % x.size], x.size > 1) for x in columns])
     return counter.operations / SAMPLE
 
 

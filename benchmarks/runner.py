@@ -23,7 +23,7 @@ from benchmarks.floors import floor
 from benchmarks.harness import Applied, Contender, Maker, Workload, median_seconds, timed
 from benchmarks.memory import peak_device_bytes, peak_host_bytes
 from benchmarks.sweep import Sweep
-from scalarscan.targets.cpu.machine import host
+from scalarscan.targets.cpu.simd.machine import host
 
 PACKAGES = ("pytensor", "pymc", "numpy", "numba", "llvmlite", "jax", "torch", "cupy-cuda13x")
 

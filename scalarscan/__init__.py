@@ -1,7 +1,7 @@
 """Per-element loops for PyTensor: differentiable, and compiled to SIMD and CUDA kernels."""
 
 from scalarscan import _format_1, special
-from scalarscan import targets as _targets  # noqa: F401  Registers the rewrites.
+from scalarscan import pipeline as _pipeline  # noqa: F401  Registers the rewrites.
 from scalarscan.frontend import (
     accumulate,
     associative_reduce,

@@ -14,7 +14,24 @@ MOVED = {
     },
     "ops.converge": {"Converge": "ops.loop:Converge"},
     "ops.unlikely": {"Unlikely": "ops.branch:Unlikely"},
+    "autodiff.axis": {
+        "AxisLoop": "kernel.axis_loop:AxisLoop",
+        "AdjointLoop": "kernel.axis_loop:AdjointLoop",
+    },
+    "ops.axis": {"AxisKernel": "kernel.op:KernelOp"},
+    "ops.kernel": {"Kernel": "kernel.op:KernelOp"},
+    "ops.recurrence": {
+        "Recurrence": "kernel.format_1:Recurrence",
+        "Role": "kernel.format_1:Role",
+        "Summary": "kernel.body:Summary",
+    },
     "rewrites.lazy_switch": {"Guard": "passes.lazy:Guard"},
+    "targets.cpu.axis": {"CpuAxisKernel": "targets.cpu.kernel:CpuKernel"},
+    "targets.cpu.elementwise": {"CpuKernel": "targets.cpu.kernel:CpuKernel"},
+    "targets.cuda.axis": {"CudaAxisKernel": "targets.cuda.kernel:CudaKernel"},
+    "targets.cuda.linker": {"CudaLinker": "link.cuda.linker:CudaLinker"},
+    "targets.jax": {"JaxKernel": "targets.arrays.jax:JaxKernel"},
+    "targets.jax_axis": {"JaxAxisKernel": "targets.arrays.jax:JaxKernel"},
 }
 
 

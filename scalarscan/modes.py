@@ -38,7 +38,7 @@ def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
         case "scan":
             return Mode(VMLinker(use_cloop=False, c_thunks=False), _unfused())
         case "cuda":
-            from scalarscan.targets.cuda.linker import CudaLinker
+            from scalarscan.link.cuda.linker import CudaLinker
 
             requirements.require_gpu()
             return Mode(CudaLinker(), _unfused())

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from pytensor.compile import Function
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Scan
-from scalarscan.ops.axis import AxisKernel
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.op import KernelOp
+from scalarscan.link.cuda.linker import CudaLinker
+from scalarscan.link.cuda.placement import describe_transfers
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.elemwise import is_dummy
-from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.recurrence import Role
 from scalarscan.passes.lazy import Guard
-from scalarscan.targets.cuda.linker import CudaLinker
-from scalarscan.targets.cuda.placement import describe_transfers
-from scalarscan.targets.scan import is_lowered_loop, why_left_to_pytensor
+from scalarscan.targets.arrays.scan_loops import is_lowered_loop, why_left_to_pytensor
 
 
 def explain(function: Function) -> str:
@@ -34,7 +33,7 @@ def explain(function: Function) -> str:
     lines: list[str] = []
     kernels = 0
     for node in _tensor_nodes(fgraph):
-        if isinstance(node.op, Kernel):
+        if isinstance(node.op, KernelOp):
             kernels += 1
             lines += _describe_kernel(kernels, node)
         elif is_lowered_loop(node.op):
@@ -54,7 +53,7 @@ def explain(function: Function) -> str:
 def _tensor_nodes(fgraph: FunctionGraph | Graph) -> Iterator[Apply]:
     for node in fgraph.toposort():
         yield node
-        if isinstance(node.op, HasMultipleInnerGraph) and not isinstance(node.op, Kernel):
+        if isinstance(node.op, HasMultipleInnerGraph) and not isinstance(node.op, KernelOp):
             for inner in node.op.inner_graphs.values():
                 yield from _tensor_nodes(inner)
 
@@ -68,22 +67,27 @@ def _values(count: int) -> str:
 
 
 def _describe_kernel(number: int, node: Apply) -> list[str]:
-    op = node.op
+    op, access = node.op, node.op.kernel.access
     target, slow = op.describe(node)
-    inner = [each.op for each in nested_nodes(op.fgraph)]
-    sums, rows = sum(op.summed), getattr(op, "roles", ()).count(Role.ROW)
-    full_size = len(op.summed) - sums - rows
+    *smaller, last = op.optimized(node)
+    inner = [each.op for part in (*smaller, last) for each in nested_nodes(part.code.graph)]
+    sums, rows = len(access.totals), access.writes.count(Write.ROW)
+    full_size = len(access.writes) - sums - rows
     lines = [
         f"Kernel {number}: {target}",
         f"  fused: {_tally(op.sources)}",
         f"  inputs: {len(node.inputs)}; full-size outputs: {full_size}; sums: {sums}",
     ]
-    if isinstance(op, AxisKernel):
-        order = "reassociated" if op.recurrence.summary else "in order"
+    if access.axis is not None:
+        order = "reassociated" if op.kernel.body.summary else "in order"
         lines.append(
-            f"  along axis {op.axis}{' in reverse' * op.reverse}: {order}, carrying "
-            f"{_values(op.n_state)}; outputs for each row: {rows}"
+            f"  along axis {access.axis}{' in reverse' * access.reverse}: {order}, carrying "
+            f"{_values(len(op.kernel.body.state))}; outputs for each row: {rows}"
         )
+    lines += [
+        f"  once for each element of its broadcast inputs: {_values(len(part.access.writes))}"
+        for part in smaller
+    ]
     lines += [
         f"  loop: {each.name}, carrying {_values(each.n_state)}"
         for each in inner

@@ -7,7 +7,7 @@ import pytensor
 import pytest
 
 from tests import cupy_on_host
-from tests.helpers import TARGETS, mode_for
+from tests.helpers import TARGETS, forget_kernels, mode_for
 
 pytensor.config.on_opt_error = "raise"
 
@@ -50,6 +50,15 @@ def _float64_where_assumed(request):
 
     with pytensor.config.change_flags(floatX="float64"), jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def uncached():
+    """Compile every kernel afresh, and keep none, as a test must that alters the compiler."""
+    forget_kernels()
+    with pytensor.config.change_flags(numba__cache=False):
+        yield
+    forget_kernels()
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A stand-in for CuPy, so that `ss.mode("cuda")` and its linker can be tested without a GPU.
 
 Its arrays hold NumPy's and, like CuPy's, refuse to mix with them. Kernels run through
-`cuda_on_host`, a block of one thread at a time. `copies` lists what crosses between the two sides.
+`host_compiler`. `copies` lists what crosses between the two sides.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
-from scalarscan.targets.cuda import base, requirements, runtime
+from scalarscan.targets.cuda import kernel, requirements, runtime
 
 #: ("to device" or "to host", number of elements)
 copies = []
@@ -31,9 +31,9 @@ def _unwrap(value):
     return value._array if isinstance(value, ndarray) else value
 
 
-def _wrap(value):
+def wrap(value):
     if isinstance(value, list):
-        return list(map(_wrap, value))
+        return list(map(wrap, value))
     if not isinstance(value, np.ndarray | np.generic):
         return value
     result = object.__new__(ndarray)
@@ -44,7 +44,7 @@ def _wrap(value):
 def _on_device(function):
     def call(*args, **kwargs):
         with np.errstate(all="ignore"):
-            return _wrap(function(*_unwrap(args), **kwargs))
+            return wrap(function(*_unwrap(args), **kwargs))
 
     return call
 
@@ -68,7 +68,7 @@ class ndarray:
 
     def __getitem__(self, index):
         index = _unwrap(index if isinstance(index, tuple) else (index,))
-        return _wrap(self._array[index if any(x is ... for x in index) else (*index, ...)])
+        return wrap(self._array[index if any(x is ... for x in index) else (*index, ...)])
 
     def get(self, out=None):
         copies.append(("to host", self.size))
@@ -94,31 +94,23 @@ def asarray(value, dtype=None):
     if isinstance(value, ndarray):
         return value
     copies.append(("to device", np.size(value)))
-    return _wrap(np.array(value, dtype))
+    return wrap(np.array(value, dtype))
 
 
-def _launch(function, blocks, _y, _z, _threads, _ty, _tz, _shared, _stream, parameters, _extra):
-    from tests.cuda_on_host import BLOCKS
-
-    library, entry, n_parameters = function
-    addresses = (ctypes.c_void_p * n_parameters).from_address(parameters)
+def _launch(function, blocks, _y, _z, threads, _ty, _tz, _shared, _stream, parameters, _extra):
     with _STREAM:
-        library.set_grid(blocks)
-        for block in range(blocks):
-            library.set_block(block)
-            library[entry](*map(ctypes.c_int64.from_address, addresses))
-        library.set_grid(BLOCKS)
+        function(blocks, threads, ctypes.c_void_p.from_address(parameters))
 
 
 def _module(source, device_id):
-    from tests import cuda_on_host
+    from tests.host_compiler import host_kernel
 
-    def get_function(entry):
-        signature = source.split(f" {entry}(")[1].split(")")[0]
-        return SimpleNamespace(ptr=(library, entry, signature.count(",") + 1))
+    return SimpleNamespace(get_function=lambda name: SimpleNamespace(ptr=host_kernel(source, name)))
 
-    library = cuda_on_host.load(source)
-    return SimpleNamespace(get_function=get_function)
+
+def _alloc(size):
+    array = np.full(size, 77, "uint8")
+    return SimpleNamespace(ptr=array.ctypes.data, memset_async=lambda value, _: array.fill(value))
 
 
 cupy = ModuleType("cupy")
@@ -129,7 +121,8 @@ for _name in (
 ):
     setattr(cupy, _name, _on_device(getattr(np, _name)))
 cupy.cuda = SimpleNamespace(
-    Device=lambda: SimpleNamespace(use=lambda: None),
+    Device=lambda: SimpleNamespace(use=lambda: None, attributes={"MultiProcessorCount": 2}),
+    alloc=_alloc,
     cublas=SimpleNamespace(),
     driver=SimpleNamespace(launchKernel=_launch),
     get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
@@ -143,8 +136,8 @@ def installed():
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setattr(requirements, "require_gpu", lambda: None)
         patch.setattr(runtime, "_module", _module)
-        base._launcher.cache_clear()
+        kernel._launcher.cache_clear()
         try:
             yield cupy
         finally:
-            base._launcher.cache_clear()
+            kernel._launcher.cache_clear()

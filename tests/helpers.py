@@ -14,8 +14,9 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 import scalarscan as ss
 from scalarscan._compat import FrozenApply
+from scalarscan.kernel import compile
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
-from scalarscan.ops.kernel import Kernel
 
 TARGETS = ["cpu", "scan", "jax", "cuda-on-host", "cuda"]
 
@@ -65,8 +66,13 @@ def close(got, expected, rtol=1e-13, atol=0):
     np.testing.assert_allclose(got, expected, rtol=rtol, atol=atol)
 
 
+def forget_kernels():
+    compile.optimize.cache_clear()
+    compile._compile.cache_clear()
+
+
 def kernels(function):
-    return [node for node in function.maker.fgraph.toposort() if isinstance(node.op, Kernel)]
+    return [node for node in function.maker.fgraph.toposort() if isinstance(node.op, KernelOp)]
 
 
 def inner_ops(graph, kind):
@@ -74,8 +80,13 @@ def inner_ops(graph, kind):
     return [node.op for node in nested_nodes(graph) if isinstance(node.op, kind)]
 
 
+def parts(function):
+    """The kernels that `function` runs, as they are after the passes."""
+    return [part.code for node in kernels(function) for part in node.op.optimized(node)]
+
+
 def loops(function):
-    return [op for node in kernels(function) for op in inner_ops(node.op.fgraph, ss.ScalarLoop)]
+    return [op for kernel in parts(function) for op in inner_ops(kernel.graph, ss.ScalarLoop)]
 
 
 def derivatives(y, x, order=1):

@@ -6,6 +6,7 @@
 #include <ucontext.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -62,7 +63,7 @@ static unsigned atomicAdd(unsigned* at, unsigned n) { return __atomic_fetch_add(
 static void atomicMin(int* at, int value) { if (value < *at) *at = value; }
 static void atomicMax(int* at, int value) { if (value > *at) *at = value; }
 
-static void call_kernel();
+static std::function<void()> call_kernel;
 
 static void fiber() {
   call_kernel();
@@ -92,10 +93,8 @@ static void run_blocks(std::atomic<unsigned>* next) {
   }
 }
 
-static const void* packed_arguments;
-
-extern "C" void launch(unsigned blocks, unsigned threads, const void* arguments) {
-  gridDim.x = blocks, blockDim.x = threads, packed_arguments = arguments;
+static void launch(unsigned blocks, unsigned threads, std::function<void()> kernel) {
+  gridDim.x = blocks, blockDim.x = threads, call_kernel = kernel;
   std::atomic<unsigned> next(0);
   std::vector<std::thread> workers;
   for (unsigned i = 0; i < blocks && i < 3; ++i) workers.emplace_back(run_blocks, &next);

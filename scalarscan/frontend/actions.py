@@ -17,11 +17,11 @@ from pytensor.tensor.subtensor import (
 )
 
 from scalarscan._compat import Scan, ps
-from scalarscan.ops.axis import AxisKernel
+from scalarscan.kernel.axis_loop import AxisLoop
 
 #: The most telling come first. Those near the end are often added by PyTensor for another Op.
 _ACTIONS: dict[tuple[type, ...], str] = {
-    (Scan, AxisKernel): "runs a loop along an axis",
+    (Scan, AxisLoop): "runs a loop along an axis",
     (RandomVariable,): "draws random numbers",
     (Dot,): "multiplies vectors or matrices",
     (IncSubtensor, AdvancedIncSubtensor): "sets part of an array",

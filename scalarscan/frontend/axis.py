@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from scalarscan._compat import Variable, ps, toposort
-from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.rows import Rows
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
 from scalarscan.frontend.steps import trace_step
 from scalarscan.frontend.trace import Trace
-from scalarscan.ops.affine import affine_summary
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.affine import affine_summary
+from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.kernel.body import Summary
 from scalarscan.ops.algebra import call, cast, constant, placeholder
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.capacity import check_state_size
 from scalarscan.ops.cost import is_speculable
 from scalarscan.ops.graph import placeholders, substitute
-from scalarscan.ops.recurrence import Role, Summary
 
 type Binary = Callable[[Any, Any], Any]
 
@@ -52,7 +53,7 @@ def fold(step: Binary, init: Any, xs: Any, *, axis: int = -1, reverse: bool = Fa
         rows = Rows(trace, xs, axis)
         body = trace_step(trace, "step", step, init, after=[rows.element])
         results = list(zip(body.state, body.kinds, strict=True))
-        final = rows.run(body.state, body.init, body.update, results, Role.ROW, reverse=reverse)
+        final = rows.run(body.state, body.init, body.update, results, Write.ROW, reverse=reverse)
         return unflatten(init, rows.without_axis(final))
 
 
@@ -62,7 +63,7 @@ def accumulate(step: Binary, init: Any, xs: Any, *, axis: int = -1, reverse: boo
         rows = Rows(trace, xs, axis)
         body = trace_step(trace, "step", step, init, after=[rows.element])
         results = list(zip(body.update, body.kinds, strict=True))
-        states = rows.run(body.state, body.init, body.update, results, Role.STEP, reverse=reverse)
+        states = rows.run(body.state, body.init, body.update, results, Write.DENSE, reverse=reverse)
         return unflatten(init, states)
 
 
@@ -93,7 +94,7 @@ def associative_scan(combine: Binary, xs: Any, *, axis: int = -1, reverse: bool 
         summary = traced.summary(after(traced.later))
         state = [started, *values]
         return unflatten(
-            xs, rows.run(state, init, update, results, Role.STEP, summary, reverse=reverse)
+            xs, rows.run(state, init, update, results, Write.DENSE, summary, reverse=reverse)
         )
 
 
@@ -111,7 +112,7 @@ def associative_reduce(combine: Binary, identity: Any, xs: Any, *, axis: int = -
     """
     with Trace("associative_reduce") as trace:
         rows = Rows(trace, xs, axis)
-        return unflatten(xs, rows.without_axis(combine_from(identity, combine, rows, Role.ROW)))
+        return unflatten(xs, rows.without_axis(combine_from(identity, combine, rows, Write.ROW)))
 
 
 def linear_recurrence(
@@ -132,7 +133,7 @@ def linear_recurrence(
         summary = affine_summary(body.state, {(0, 0): gain}, [offset])
         results = [(body.update[0], kind)]
         return rows.run(
-            body.state, body.init, body.update, results, Role.STEP, summary, reverse=reverse
+            body.state, body.init, body.update, results, Write.DENSE, summary, reverse=reverse
         )[0]
 
 
@@ -140,12 +141,12 @@ def combine_from(
     init: Any,
     combine: Binary,
     rows: Rows,
-    role: Role,
+    write: Write,
     *,
     commutes: bool = False,
     op: type[AxisLoop] = AxisLoop,
 ) -> list[Variable]:
-    """The members of the reduction of `rows` (ROW) or of their scan (STEP), from `init` on."""
+    """The members of the reduction of `rows` (ROW) or of their scan (DENSE), from `init` on."""
     trace = rows.trace
     members = flatten_like(rows.element, init, trace.role("identity"), "identity")
     start = trace.tensors(members, "identity")
@@ -156,10 +157,10 @@ def combine_from(
     traced = _trace_combine(rows, combine, kinds)
     state = placeholders(traced.earlier)
     update = traced(state, traced.element)
-    results = list(zip(update if role is Role.STEP else state, traced.kinds, strict=True))
+    results = list(zip(update if write is Write.DENSE else state, traced.kinds, strict=True))
     summary = traced.summary(traced(state, traced.later), commutes=commutes)
     first = trace.read_as(start, traced.kinds, "identity")
-    return rows.run(state, first, update, results, role, summary, op=op)
+    return rows.run(state, first, update, results, write, summary, op=op)
 
 
 def _is_number_of(dtype: str, value: Any) -> bool:

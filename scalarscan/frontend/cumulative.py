@@ -12,8 +12,8 @@ from scalarscan.frontend.axis import Binary, associative_scan, combine_from
 from scalarscan.frontend.floats import float_dtype
 from scalarscan.frontend.rows import Rows
 from scalarscan.frontend.trace import Trace
+from scalarscan.kernel.access import Write
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.recurrence import Role
 
 
 def cumsum(x: Any, *, axis: int = -1) -> Variable:
@@ -46,7 +46,7 @@ def mean_var(x: Any, *, axis: int = -1, ddof: Any = 0) -> tuple[Variable, Variab
         dtype = float_dtype(x)
         rows = Rows(trace, (np.float64(1), x, np.float64(0), np.float64(0)), axis)
         nothing = (np.float64(0),) * 4
-        moments = combine_from(nothing, _pooled, rows, Role.ROW, commutes=True)
+        moments = combine_from(nothing, _pooled, rows, Write.ROW, commutes=True)
     count, mean, error, squares = moments
     mean += pt.switch(abs(error) < np.inf, disconnected_grad(error), 0)
     mean, variance = pt.switch(count > 0, mean, np.nan), squares / pt.maximum(count - ddof, 0)
@@ -64,7 +64,7 @@ def _running(name: str, combine: Binary, identity: int, x: Any, axis: int) -> Va
         dtype = np.cumsum(np.zeros(1, x.dtype)).dtype.name
         # Some targets scan one element after another, and rounding errors would add up in float32.
         init = np.dtype("float64" if is_float(dtype) else dtype).type(identity)
-        [totals] = combine_from(init, combine, Rows(trace, x, axis), Role.STEP)
+        [totals] = combine_from(init, combine, Rows(trace, x, axis), Write.DENSE)
     return totals.astype(dtype)
 
 

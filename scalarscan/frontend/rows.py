@@ -8,13 +8,14 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.frontend import errors
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.trace import Trace
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.kernel.body import Body, Summary
 from scalarscan.ops.algebra import cast
-from scalarscan.ops.recurrence import Recurrence, Role, Summary
 from scalarscan.ops.shapes import BROADCAST_ALONG_AXIS
 
 
@@ -45,7 +46,7 @@ class Rows:
         init: Sequence[Variable],
         update: Sequence[Variable],
         results: Sequence[tuple[Variable, Kind]],
-        role: Role,
+        write: Write,
         summary: Summary | None = None,
         *,
         reverse: Any = False,
@@ -55,9 +56,7 @@ class Rows:
         if not isinstance(reverse, bool | np.bool_):
             raise TypeError(f"{self.trace.role('reverse')} must be True or False, got {reverse!r}.")
         values = [cast(var, kind.settled) for var, kind in results]
-        loop = Recurrence(
-            (), state, init, update, values, [role] * len(values), summary or Summary()
-        )
+        loop = Body((), values, [write] * len(values), state, init, update, summary or Summary())
         sources = self.trace.shape.sources
         inputs = self._aligned([self.trace.outside(var) for var in sources])
         given = [*self.tensors, *sources.values()]
@@ -65,7 +64,7 @@ class Rows:
             inputs, lambda i: (self.trace.label(given[i]), given[i]), BROADCAST_ALONG_AXIS
         )
         loop = loop.substitute({}, [*self.scalars, *sources])
-        return op.of(loop, self.axis, self.ndim, bool(reverse), self.trace.name).results(*inputs)
+        return op.run(loop, inputs, self.axis, bool(reverse), self.trace.name)
 
     def _aligned(self, slices: list[Variable]) -> list[Variable]:
         """The members and `slices`, which lack the axis, all with the same dimensions."""

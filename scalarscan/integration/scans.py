@@ -9,14 +9,15 @@ from pytensor.gradient import zero_grad
 from pytensor.scan.basic import scan
 
 from scalarscan._compat import Apply, Scan, Variable, ancestors
-from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.integration import state
 from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.kernel.body import Body
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.primitives import is_float
-from scalarscan.ops.recurrence import Recurrence, Role
 from scalarscan.ops.shapes import CheckRows
-from scalarscan.targets.scan import left_to_pytensor
+from scalarscan.targets.arrays.scan_loops import left_to_pytensor
 
 
 def _call(self: Scan, *inputs: Variable, **options: Any) -> Any:
@@ -79,8 +80,8 @@ def _as_axis_loop(node: Apply) -> list[Any]:
         for history, result in zip(step.histories, step.results, strict=False)
         for var in (*history[1:], result)
     ]
-    roles = [Role.STEP] * len(step.results)
-    loop = Recurrence((), carried, list(initial), update, step.results, roles)
+    writes = [Write.DENSE] * len(step.results)
+    loop = Body((), step.results, writes, carried, list(initial), update)
 
     inputs: dict[Variable, Variable] = {}
     converted, present = {}, set(ancestors(loop.expressions))
@@ -95,6 +96,6 @@ def _as_axis_loop(node: Apply) -> list[Any]:
         inputs |= {x: pt.expand_dims(form, tuple(new_axes)) for x, form in forms.items()}
 
     loop, name = loop.substitute(converted, list(inputs)), op.name.removesuffix("_fn")
-    outputs = AxisLoop.of(loop, 0, step.ndim + 1, False, name).results(*inputs.values())
+    outputs = AxisLoop.run(loop, list(inputs.values()), 0, False, name)
     recurrent = zip(step.histories, outputs, strict=False)
     return [*(_Buffer(len(taps), var) for taps, var in recurrent), *outputs[len(buffers) :]]

@@ -56,7 +56,7 @@ def local_take_over(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None
 def local_polygamma_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
     """Numba runs these in object mode, and every Hessian of a gamma function has them."""
     if state.is_active() and isinstance(node.op.scalar_op, ps.TriGamma | ps.PolyGamma):
-        return as_kernel([node], node.outputs) if is_fusable(node) else None
+        return as_kernel(fgraph, node) if is_fusable(node) else None
     return None
 
 
@@ -72,5 +72,5 @@ optdb.register("scalarscan_take_over", in2out(local_take_over), *OPTIONAL, posit
 # Again once copies and new axes between a probability and its logarithm are out of the way.
 optdb.register("scalarscan_take_over_again", in2out(local_take_over), *OPTIONAL, position=1.4)
 rewrites.register(
-    "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=2.1
+    "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=7.5
 )

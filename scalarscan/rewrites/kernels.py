@@ -1,6 +1,7 @@
-"""Put dummy Ops in kernels, and apply scalar transformations to those."""
+"""Put dummy Ops in kernels, and rewrite the kernels of a graph one by one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pytensor.graph.rewriting.basic import (
     GraphRewriter,
@@ -13,15 +14,44 @@ from pytensor.link.jax.linker import JAXLinker
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
+from scalarscan.kernel.access import Read, Write
+from scalarscan.kernel.body import Body
+from scalarscan.kernel.description import Kernel
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.algebra import placeholder
-from scalarscan.ops.axis import AxisKernel
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.elemwise import LoopElemwise, elemwise, is_dummy
 from scalarscan.ops.graph import freeze, inline
-from scalarscan.ops.kernel import Kernel
 from scalarscan.ops.tensors import scalar_constant, scalarize
-from scalarscan.passes.broadcast import split_by_shape
 from scalarscan.passes.lazy import lazy_switch
+
+type Replace = Callable[[FunctionGraph, Apply], Sequence[Variable] | None]
+
+
+class Operands:
+    """The inputs of a new kernel. Each tensor is read once, and a constant moves into the body."""
+
+    def __init__(self) -> None:
+        self.scalars: dict[Variable, Variable] = {}
+
+    def __call__(self, tensor: Variable) -> Variable:
+        """The scalar that stands for one element of `tensor`."""
+        if (number := scalar_constant(tensor)) is not None:
+            return number
+        return self.scalars.setdefault(tensor, placeholder(tensor.dtype))
+
+    def apply(
+        self,
+        body: Body,
+        sources: Sequence[str],
+        ndim: int,
+        axis: int | None = None,
+        reverse: bool = False,
+    ) -> Apply:
+        """The node that runs `body`, which is written in these scalars, on their tensors."""
+        body = replace(body, operands=list(self.scalars.values()))
+        kernel = Kernel.of(body, list(map(Read.of, self.scalars)), ndim, axis, reverse)
+        return KernelOp(kernel, sources).make_node(*self.scalars)
 
 
 @node_rewriter([Elemwise])
@@ -34,54 +64,21 @@ def local_mark_dummy(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
 
 @node_rewriter([Elemwise])
 def local_make_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
-    """``Elemwise(dummy)`` becomes a `Kernel` of the outputs that are used."""
-    if not is_dummy(node):
-        return None
-    return as_kernel([node], [var for var in node.outputs if fgraph.clients[var]])
+    return as_kernel(fgraph, node) if is_dummy(node) else None
 
 
-def as_kernel(
-    nodes: Sequence[Apply], outputs: Sequence[Variable], sums: Sequence[Variable] = ()
-) -> dict[Variable, Variable]:
-    """Replacements that compute `outputs`, and the results `sums` of summing, in one kernel.
-
-    `nodes` are `Elemwise` and `Kernel` nodes of one shape, in topological order.
-    """
-    scalars: dict[Variable, Variable] = {}
-    inputs: dict[Variable, Variable] = {}
-    sources: list[str] = []
-    for node in nodes:
-        for var in node.inputs:
-            if var not in scalars:
-                if (scalar := scalar_constant(var)) is None:
-                    scalar = inputs[var] = placeholder(var.dtype)
-                scalars[var] = scalar
-        results = scalar_results(node, [scalars[var] for var in node.inputs])
-        scalars.update(zip(node.outputs, results, strict=True))
-        sources += source_names(node)
-
-    elements = [*outputs, *(var.owner.inputs[0] for var in sums)]
-    op = Kernel(
-        freeze(list(inputs.values()), [scalars[var] for var in elements]),
-        [False] * len(outputs) + [True] * len(sums),
-        elements[0].ndim,
-        [*sources, *["Sum"] * len(sums)],
-    )
-    replacements = {}
-    for old, new in zip([*outputs, *sums], op.make_node(*inputs).outputs, strict=True):
-        replacements[old] = new if new.ndim == old.ndim else new.dimshuffle(["x"] * old.ndim)
-    return replacements
-
-
-def scalar_results(node: Apply, operands: Sequence[Variable]) -> list[Variable]:
-    """What an `Elemwise` or `Kernel` node does to one element."""
-    if isinstance(node.op, Kernel):
-        return inline(node.op.fgraph, operands)
-    return scalarize(node, operands)
+def as_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable]:
+    """Replacements that compute the used outputs of an `Elemwise` node in a kernel."""
+    operands = Operands()
+    results = zip(node.outputs, scalarize(node, list(map(operands, node.inputs))), strict=True)
+    used = {var: result for var, result in results if fgraph.clients[var]}
+    body = Body((), list(used.values()), [Write.DENSE] * len(used))
+    kernel = operands.apply(body, source_names(node), node.outputs[0].ndim)
+    return dict(zip(used, kernel.outputs, strict=True))
 
 
 def source_names(node: Apply) -> Sequence[str]:
-    if isinstance(node.op, Kernel):
+    if isinstance(node.op, KernelOp):
         return node.op.sources
     return [str(node.op.scalar_op if isinstance(node.op.scalar_op, BodyOp) else node.op)]
 
@@ -92,60 +89,71 @@ def replace_all(fgraph: FunctionGraph, replacements: dict[Variable, Variable]) -
     fgraph.replace_all(replacements.items(), reason="scalarscan")
 
 
-def is_open_kernel(node: Apply) -> bool:
-    """Whether `node` is an elementwise kernel that no target has taken yet."""
-    return type(node.op) is Kernel
-
-
-def is_open_axis_kernel(node: Apply) -> bool:
-    return type(node.op) is AxisKernel
-
-
 def is_open(node: Apply) -> bool:
-    return is_open_kernel(node) or is_open_axis_kernel(node)
+    """Whether `node` is a kernel that no target has taken yet."""
+    return type(node.op) is KernelOp
 
 
-def replace_kernels(
-    replace: Callable[[FunctionGraph, Apply], Sequence[Variable] | None],
-    accepts: Callable[[Apply], bool] = is_open_kernel,
-) -> GraphRewriter:
-    """A rewrite that offers each node that it `accepts` to `replace`, once."""
+def is_over_elements(node: Apply) -> bool:
+    return is_open(node) and node.op.kernel.access.axis is None
+
+
+def is_along_axis(node: Apply) -> bool:
+    return is_open(node) and node.op.kernel.access.axis is not None
+
+
+def for_each_kernel(rewrite: Replace, accepts: Callable[[Apply], bool] = is_open) -> GraphRewriter:
+    """A rewriter that offers each node that it `accepts` to `rewrite`, once."""
 
     @graph_rewriter
-    def rewrite(fgraph: FunctionGraph) -> None:
+    def rewriter(fgraph: FunctionGraph) -> None:
         if not any(map(accepts, fgraph.apply_nodes)):
             return
         for node in filter(accepts, fgraph.toposort()):
-            if node in fgraph.apply_nodes and (outputs := replace(fgraph, node)) is not None:
+            if node in fgraph.apply_nodes and (outputs := rewrite(fgraph, node)) is not None:
                 replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))
+
+    return rewriter
+
+
+def on_graph(transformation: Callable[[Graph], Graph]) -> Replace:
+    """The rewrite that transforms the scalar graph of a kernel."""
+
+    def rewrite(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+        kernel = node.op.kernel
+        return _with_kernel(node, kernel.with_graph(transformation(kernel.graph)))
 
     return rewrite
 
 
-def on_kernels(
-    transformation: Callable[[Graph], Graph], accepts: Callable[[Apply], bool] = is_open
-) -> GraphRewriter:
-    """A rewrite that transforms the scalar graph of each kernel."""
+def request(name: str) -> Replace:
+    """The rewrite that has `compile_kernel` run the pass `name`, so that a mode can exclude it."""
 
-    def replace(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-        return node.op.like(node.op, transformation(node.op.fgraph)).make_node(*node.inputs).outputs
+    def rewrite(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+        options = replace(node.op.options, passes=node.op.options.passes | {name})
+        return node.op.replace(options=options).make_node(*node.inputs).outputs
 
-    return replace_kernels(replace, accepts)
+    return rewrite
 
 
-def lazy_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+def lazy_step(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """The lazy switch, in what a kernel does for one element. The rest cannot test the state."""
+    kernel = node.op.kernel
+    body, emitted = kernel.body, kernel.body.results_of(Write.DENSE, Write.TOTAL)
+    # Along an axis a seed waits for the state, and the work behind a test of it would wait too.
     # JAX may differentiate the kernel in a seed, and then needs the partial where that is zero.
-    graph = lazy_switch(node.op.fgraph, test_seeds=not is_for_jax(fgraph))
-    return Kernel.like(node.op, graph).make_node(*node.inputs).outputs
+    test_seeds = kernel.access.axis is None and not is_for_jax(fgraph)
+    step = freeze(body.leaves, [*emitted.values(), *body.update])
+    outputs = inline(lazy_switch(step, test_seeds), body.leaves)
+    results = dict(enumerate(body.results)) | dict(zip(emitted, outputs, strict=False))
+    body = replace(body, results=list(results.values()), update=outputs[len(emitted) :])
+    return _with_kernel(node, kernel.with_graph(body.graph()))
 
 
-def split_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    op, tensors = node.op, list(node.inputs)
-    parts, graph = split_by_shape(op.fgraph, [var.type.broadcastable for var in tensors])
-    for part in parts:
-        kernel = Kernel(part.graph, [False] * len(part.graph.outputs), op.ndim, op.sources)
-        tensors += kernel.make_node(*(tensors[i] for i in part.inputs)).outputs
-    return Kernel.like(op, graph).make_node(*tensors).outputs
+def _with_kernel(node: Apply, kernel: Kernel) -> list[Variable] | None:
+    if kernel == node.op.kernel:
+        return None
+    return node.op.replace(kernel=kernel).make_node(*node.inputs).outputs
 
 
 def is_for_jax(fgraph: FunctionGraph) -> bool:

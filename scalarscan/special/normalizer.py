@@ -16,15 +16,15 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_grad
 
 from scalarscan._compat import Variable
-from scalarscan.autodiff.axis import AxisLoop
 from scalarscan.frontend.axis import combine_from
 from scalarscan.frontend.cumulative import checked_input
 from scalarscan.frontend.floats import float_dtype
 from scalarscan.frontend.rows import Rows
 from scalarscan.frontend.trace import Trace
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import chain
-from scalarscan.ops.recurrence import Role
 
 
 def softmax(x: Any, *, axis: int = -1) -> Variable:
@@ -49,13 +49,13 @@ def logcumsumexp(x: Any, *, axis: int = -1) -> Variable:
     """``log(cumsum(exp(x)))`` along `axis`, without overflow."""
     x = _as_float("logcumsumexp", x, axis)
     # Some targets scan one element after another, and rounding errors would add up in float32.
-    top, rest = _summaries("logcumsumexp", x, axis, "float64", Role.STEP, AxisLoop)
+    top, rest = _summaries("logcumsumexp", x, axis, "float64", Write.DENSE, AxisLoop)
     return (top + pt.log1p(rest)).astype(x.dtype)
 
 
 def _normalizer(name: str, x: Any, axis: int) -> list[Variable]:
     x = _as_float(name, x, axis)
-    return [x, *_summaries(name, x, axis, x.dtype, Role.ROW, _AnchoredNormalizer)]
+    return [x, *_summaries(name, x, axis, x.dtype, Write.ROW, _AnchoredNormalizer)]
 
 
 def _as_float(name: str, x: Any, axis: int) -> Variable:
@@ -65,14 +65,14 @@ def _as_float(name: str, x: Any, axis: int) -> Variable:
 
 
 def _summaries(
-    name: str, x: Variable, axis: int, dtype: str, role: Role, op: type[AxisLoop]
+    name: str, x: Variable, axis: int, dtype: str, write: Write, op: type[AxisLoop]
 ) -> list[Variable]:
     """The maximum and the denominator minus 1, both in `dtype`."""
     number = np.dtype(dtype).type
     with Trace(name) as trace:
         rows = Rows(trace, (x, number(0)), axis)
         nothing = number(-np.inf), number(-1)
-        return combine_from(nothing, _merged, rows, role, commutes=True, op=op)
+        return combine_from(nothing, _merged, rows, write, commutes=True, op=op)
 
 
 def _merged(

@@ -1,18 +1,19 @@
-"""Split a recurrence into the work that must wait for the state and the work that need not."""
+"""Split a kernel along an axis into the work that must wait for the state, and the rest."""
 
 from collections.abc import Collection, Sequence
 
-from scalarscan._compat import Apply, Variable, ancestors, toposort
+from scalarscan._compat import Variable, ancestors, toposort
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.body import Summary
+from scalarscan.kernel.description import Kernel
 from scalarscan.ops.cost import op_cost
-from scalarscan.ops.graph import captured, dependents, known_with
-from scalarscan.ops.kernel import is_uniform
-from scalarscan.ops.recurrence import Role, Summary
+from scalarscan.ops.graph import captured, dependents
 from scalarscan.targets.maths import Definitions
 from scalarscan.targets.maths.legalize import legalize
 
 
 class Stages:
-    """The legalised recurrence of a node, and the variables that pass between its stages.
+    """The legalised body of a kernel, and the variables that pass between its stages.
 
     Attributes
     ----------
@@ -23,30 +24,31 @@ class Stages:
     prepared
         What the update and the summary read of one element. None depends on the state.
     carried
-        What the STEP and TOTAL results read of the state and of the update's own work.
+        What the DENSE and TOTAL results read of the state and of the update's own work.
     settled
-        What the ELEMENT results read that is the same all along a row, once the state is final.
+        What the SECOND_PASS results read that is the same all along a row, once the state is final.
     """
 
-    def __init__(self, node: Apply, definitions: Definitions) -> None:
-        op = node.op
-        self.loop = loop = op.recurrence.with_graph(legalize(op.fgraph, definitions))
-        summary = loop.summary
-        self.emitted = loop.results_of(Role.STEP, Role.TOTAL)
-        self.second_pass = loop.results_of(Role.ELEMENT)
+    def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
+        self.body = body = kernel.body.with_graph(legalize(kernel.graph, definitions))
+        summary = body.summary
+        self.emitted = body.results_of(Write.DENSE, Write.TOTAL)
+        self.second_pass = body.results_of(Write.SECOND_PASS)
         emitted, second_pass = list(self.emitted.values()), list(self.second_pass.values())
 
-        inputs = list(zip(loop.operands, node.inputs, strict=True))
-        self.running = [x for x, var in inputs if not var.type.broadcastable[op.axis]]
-        nodes = list(toposort(loop.expressions))
-        stateful = dependents(nodes, [*loop.state, *summary.earlier, *summary.later])
+        reads = list(zip(body.operands, kernel.access.reads, strict=True))
+        self.running = [x for x, read in reads if kernel.access.runs_along_axis(read)]
+        nodes = list(toposort(body.expressions))
+        stateful = dependents(nodes, [*body.state, *summary.earlier, *summary.later])
         moving = dependents(nodes, self.running)
-        varying = dependents(nodes, (x for x, var in inputs if not is_uniform(var)))
+        varying = dependents(nodes, (x for x, read in reads if not read.is_uniform))
 
-        self.shared = _frontier(loop.expressions, varying | stateful)
-        self.per_row = [x for x in _frontier(loop.expressions, moving | stateful) if x in varying]
-        core = [*loop.update, *summary.lifted, *summary.combined, *summary.applied]
-        reused = captured(emitted, known_with([*loop.update, *summary.lifted]))
+        self.shared = _frontier(body.expressions, varying | stateful)
+        self.per_row = [x for x in _frontier(body.expressions, moving | stateful) if x in varying]
+        core = [*body.update, *summary.lifted, *summary.combined, *summary.applied]
+        stepping = [*body.update, *summary.lifted]
+        computed = {*ancestors(stepping), *(var for n in toposort(stepping) for var in n.outputs)}
+        reused = captured(emitted, computed)
         self.prepared = [x for x in _frontier([*core, *reused], stateful) if x in moving]
         self.carried = [x for x in reused if x in stateful]
         self.settled = [x for x in _frontier(second_pass, moving) if x in stateful]

@@ -9,7 +9,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
 from scalarscan.ops.base import nested_nodes
-from tests.helpers import close, derivatives, kernels, loops, mode_for, run
+from tests.helpers import close, derivatives, loops, mode_for, parts, run
 
 
 def program(k, s, lib, loop, branch):
@@ -93,9 +93,9 @@ def test_graph_grows_polynomially_with_the_order():
     sizes = []
     for order in (3, 6):
         function = pytensor.function([k], derivatives(y, k, order))
-        [loop], [kernel] = loops(function), kernels(function)
+        [loop], [kernel] = loops(function), parts(function)
         assert loop.n_state == order + 1
-        sizes.append(sum(1 for _ in nested_nodes(kernel.op.fgraph)))
+        sizes.append(sum(1 for _ in nested_nodes(kernel.graph)))
     assert sizes[1] < 2**4 * sizes[0]
 
     def f(k):

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 import scalarscan as ss
-from scalarscan.ops.recurrence import Role
+from scalarscan.kernel.access import Write
 from scalarscan.rewrites import rewrites
 from tests.axis import reference
 from tests.helpers import close, kernels, loops, mode_for
@@ -24,7 +24,7 @@ def test_producers_consumers_and_sums_fuse(kernel_mode):
     function = compile_([pt.tanh(h) * Y, (h**2).sum()], kernel_mode)
     [node] = kernels(function)
     assert set(node.inputs) == set(function.maker.fgraph.inputs)
-    assert set(node.op.roles) == {Role.STEP, Role.TOTAL}
+    assert set(node.op.kernel.access.writes) == {Write.DENSE, Write.TOTAL}
 
     x, y = VALUES
     [h] = reference.accumulate(
@@ -38,7 +38,7 @@ def test_work_on_the_final_state_is_a_second_pass(kernel_mode):
     mean, variance = ss.mean_var(X + Y)
     function = compile_([(X - mean[:, None]) / pt.sqrt(variance)[:, None], 2 * mean], kernel_mode)
     [node] = kernels(function)
-    assert set(node.op.roles) == {Role.ELEMENT, Role.ROW}
+    assert set(node.op.kernel.access.writes) == {Write.SECOND_PASS, Write.ROW}
 
     x, y = VALUES
     mean, deviation = (x + y).mean(1), (x + y).std(1)
@@ -52,15 +52,15 @@ def test_unused_state_is_dropped_and_saved_only_for_a_gradient():
 
     total, product = ss.fold(step, (0, 1), X)
     [node] = kernels(compile_(total, None))
-    assert node.op.n_state == 1 and node.op.roles == (Role.ROW,)
+    assert len(node.op.kernel.body.state) == 1 and node.op.kernel.access.writes == (Write.ROW,)
 
     linear = compile_(pt.grad((total**2).sum(), X), None)
-    assert kernels(linear)[0].op.roles == (Role.ROW,)
+    assert kernels(linear)[0].op.kernel.access.writes == (Write.ROW,)
     close(linear(*VALUES), 2 * VALUES[0].sum(1, keepdims=True) + 0 * VALUES[0], rtol=1e-11)
 
     forward, backward = kernels(compile_([product, pt.grad(product.sum(), X)], None))
-    assert sorted(role.value for role in forward.op.roles) == ["row", "step"]
-    assert backward.op.reverse and backward.op.n_state == 1
+    assert sorted(write.name for write in forward.op.kernel.access.writes) == ["DENSE", "ROW"]
+    assert backward.op.kernel.access.reverse and len(backward.op.kernel.body.state) == 1
 
 
 def test_a_loop_in_a_step_runs_once_for_its_value_and_derivatives():

@@ -6,8 +6,8 @@ import pytest
 
 import scalarscan as ss
 from scalarscan.frontend import axis
-from scalarscan.targets.cpu.group import Group
-from scalarscan.targets.masked import MaskedArrays
+from scalarscan.targets.arrays.masked import MaskedArrays
+from scalarscan.targets.cpu.simd.group import Group
 from tests.differential.compare import check
 from tests.differential.drawing import draw_case
 from tests.differential.expectation import Expectation
@@ -64,7 +64,7 @@ def test_it_catches_a_mask_dropped_from_an_arm(monkeypatch):
         check_all_that_use("'raise'")
 
 
-def test_it_catches_a_mask_dropped_from_the_lanes(monkeypatch):
+def test_it_catches_a_mask_dropped_from_the_lanes(monkeypatch, uncached):
     """On the CPU, a lane that has finished does not keep its result."""
     steps = Group.steps
 

@@ -9,7 +9,7 @@ from pymc.logprob.utils import ParameterValueError
 
 import scalarscan as ss
 from scalarscan.passes.lazy import Guard
-from tests.helpers import close, derivatives, inner_ops, kernels, run
+from tests.helpers import close, derivatives, inner_ops, parts, run
 
 pytestmark = pytest.mark.usefixtures("enabled")
 a, b, value = pt.dscalar("a"), pt.dscalar("b"), pt.dvector("value")
@@ -189,7 +189,7 @@ def test_the_cdf_is_evaluated_only_for_censored_rows(family):
         dist = family.dist(pm.HalfNormal("shape"), pm.math.exp(pm.Normal("slope") * z))
         pm.Censored("y", dist, None, 3, observed=1 + np.arange(50) % 3)
     function = model.logp_dlogp_function(ravel_inputs=True)._pytensor_function
-    [graph] = [n.op.fgraph for n in kernels(function) if inner_ops(n.op.fgraph, ss.ScalarLoop)]
+    [graph] = [each.graph for each in parts(function) if inner_ops(each.graph, ss.ScalarLoop)]
     [guard] = [op for op in inner_ops(graph, Guard) if inner_ops(op.if_true, ss.ScalarLoop)]
     assert len(inner_ops(guard.if_true, ss.ScalarLoop)) == len(inner_ops(graph, ss.ScalarLoop))
 

@@ -118,6 +118,6 @@ def calls_to_compile(build, size):
         pytest.param(nest, 4, 2, id="depth"),
     ],
 )
-def test_the_work_of_compiling_grows_in_step_with_the_body(build, size, power):
+def test_the_work_of_compiling_grows_in_step_with_the_body(build, size, power, uncached):
     calls_to_compile(build, 1)  # Imports, and what is derived once in a process.
     assert calls_to_compile(build, 4 * size) < 1.25 * 4**power * calls_to_compile(build, size)

@@ -32,13 +32,7 @@ def test_a_graph_compiles_and_can_be_differentiated(name):
 
 @pytest.mark.parametrize(
     ("name", "compiled_for"),
-    [
-        (name, target)
-        for name, example in EXAMPLES.items()
-        for target in example["functions"]
-        # A stand-in for CuPy runs the kernels over elements, but not those along an axis.
-        if (name, target) != ("along an axis", "cuda")
-    ],
+    [(name, target) for name, example in EXAMPLES.items() for target in example["functions"]],
 )
 def test_a_compiled_function_runs(name, compiled_for):
     mode_for({"threads": "cpu", "cuda": "cuda-on-host"}.get(compiled_for, compiled_for))

@@ -12,7 +12,7 @@ from pytensor.scan.op import Scan
 import scalarscan as ss
 from scalarscan.ops.branch import Branch
 from scalarscan.passes.lazy import Guard
-from scalarscan.targets.cpu.elementwise import CpuKernel
+from scalarscan.targets.cpu.kernel import CpuKernel
 from tests.helpers import (
     TARGETS,
     close,
@@ -22,6 +22,7 @@ from tests.helpers import (
     kernels,
     loops,
     mode_for,
+    parts,
     run,
 )
 
@@ -85,7 +86,7 @@ class TestPrune:
         y = ss.fori_loop(0, 5, body, (x, x, 0))[0]
         pruned, whole = both("scalarscan_prune", [k, x], derivatives(y, k))
         assert [loop.n_state for loop in loops(pruned) + loops(whole)] == [2, 6]
-        assert not inner_ops(kernels(pruned)[0].op.fgraph, ps.Exp)
+        assert not inner_ops(parts(pruned)[0].graph, ps.Exp)
         for function in (pruned, whole):
             close(function(K, X), each(cosines_in_python, K, X)[:2])
 
@@ -129,9 +130,10 @@ class TestBroadcast:
         column, row = pt.dcol("column"), pt.drow("row")
         y = ss.cond(row > 0, lambda: cosines(pt.gammaln(column), row), lambda: row)
         split, whole = both("scalarscan_broadcast", [column, row], y)
-        has_gammaln = lambda node: bool(inner_ops(node.op.fgraph, ps.GammaLn))  # noqa: E731
-        shapes = [node.outputs[0].type.shape for node in filter(has_gammaln, kernels(split))]
-        assert (shapes, len(kernels(whole))) == ([(None, 1)], 1)
+        patterns = [
+            each.access.pattern for each in parts(split) if inner_ops(each.graph, ps.GammaLn)
+        ]
+        assert (patterns, len(parts(whole))) == ([(False, True)], 1)
         inside = each(cosines_in_python, each(math.lgamma, K)[:, None], X)[0]
         for function in (split, whole):
             close(function(K[:, None], X[None]), np.where(X > 0, inside, X), rtol=1e-11)
@@ -139,8 +141,8 @@ class TestBroadcast:
     def test_work_on_a_scalar_leaves_the_branch_but_not_the_kernel(self):
         a = pt.dscalar("a")
         function = pytensor.function([a, x], ss.cond(x > 0, lambda: x * pt.gammaln(a), lambda: x))
-        [kernel] = kernels(function)
-        [branch] = inner_ops(kernel.op.fgraph, Branch)
+        [kernel] = parts(function)
+        [branch] = inner_ops(kernel.graph, Branch)
         assert not inner_ops(branch.if_true, ps.GammaLn)
         close(function(5.0, X), np.where(X > 0, X * math.log(24), X))
 
@@ -194,7 +196,7 @@ class TestLazySwitch:
         return ss.while_loop(lambda s: s < 8, lambda s: 2 * s, s, max_steps=9, on_max_steps="raise")
 
     def guards(self, function):
-        return [op for node in kernels(function) for op in inner_ops(node.op.fgraph, Guard)]
+        return [op for kernel in parts(function) for op in inner_ops(kernel.graph, Guard)]
 
     def test_loop_runs_only_in_its_arm(self):
         lazy, eager = both("scalarscan_lazy_switch", [x], pt.switch(x > 0, self.doubled() + 1, -1))

@@ -9,8 +9,9 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
-from scalarscan.targets.cpu import machine, native
-from tests.helpers import derivatives
+from scalarscan.targets.cpu.runtime import native
+from scalarscan.targets.cpu.simd import machine
+from tests.helpers import derivatives, kernels
 
 ARM = ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 ELF_MACHINE_AARCH64 = 183
@@ -58,9 +59,9 @@ def switch_to_arm(monkeypatch):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_kernels_compile_for_aarch64(name, switch_to_arm):
     x = pt.dmatrix("x")
-    nodes = pytensor.function([x], derivatives(GRAPHS[name](x), x)).maker.fgraph.toposort()
+    nodes = kernels(pytensor.function([x], derivatives(GRAPHS[name](x), x)))
     switch_to_arm()
-    sources = [node.op.program(node).source for node in nodes if hasattr(node.op, "program")]
+    sources = [part.code.source for node in nodes for part in node.op.compiled(node)]
     assert sources
     compiler = native._target_machine()
     for source in sources:

@@ -15,7 +15,7 @@ def test_a_limit_beyond_32_bits_on_the_c_and_python_linkers(linker):
 
 
 def test_a_scan_that_cannot_count_further_raises(monkeypatch):
-    monkeypatch.setattr("scalarscan.targets.scan.MAX_STEPS", 5)
+    monkeypatch.setattr("scalarscan.targets.arrays.scan_loops.MAX_STEPS", 5)
     n = pt.lvector("n")
     count = ss.fori_loop(0, n, lambda i, s: s + i, 0)
     close(run(count, {n: [4, 2]}, ss.mode("scan")), [6, 1])

@@ -183,7 +183,7 @@ def test_through_pymc():
     pm = pytest.importorskip("pymc")
     y = ss.fori_loop(0, 3, lambda i, s: s + s, x)
     [kernel] = kernels(pm.compile([x], y, mode=ss.mode("cpu", threads=2)))
-    assert kernel.op.threads == 2
+    assert kernel.op.options.threads == 2
 
 
 @pytest.mark.parametrize(

@@ -1,50 +1,57 @@
-"""What the CPU's Ops share, whether they run over elements or along an axis."""
+"""The Op that PyTensor's Numba backend runs as SIMD code."""
 
-from abc import abstractmethod
 from typing import Any
 
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from scalarscan._compat import Apply
+from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
+from scalarscan.kernel.description import Kernel
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
-from scalarscan.ops.kernel import Kernel
-from scalarscan.targets.cpu.dispatch import numba_function
-from scalarscan.targets.cpu.machine import TILE
-from scalarscan.targets.cpu.program import Program
-from scalarscan.targets.cpu.threads import elements_per_thread
+from scalarscan.targets.cpu.along_axis.emitter import emit_along_axis
+from scalarscan.targets.cpu.linker import thread_count
+from scalarscan.targets.cpu.runtime.function import numba_function
+from scalarscan.targets.cpu.schedule.elementwise import emit_elementwise
+from scalarscan.targets.cpu.schedule.program import Program
+from scalarscan.targets.cpu.schedule.threads import elements_per_thread
+from scalarscan.targets.cpu.simd.machine import TILE, host
 from scalarscan.targets.maths import IN_C_LIBRARY, PORTABLE, VECTOR
 
 
-class CpuOp(Kernel):
-    """A kernel that Numba runs as SIMD code, on up to `threads` threads.
+def emit(kernel: Kernel, options: Options) -> Program:
+    if kernel.access.axis is None:
+        return emit_elementwise(kernel)
+    return emit_along_axis(kernel, options.threads)
 
-    Its inputs broadcast together. An output is 0-d or has the broadcast shape, but for length 1
-    where its type says so.
-    """
 
-    def __init__(self, *args: Any, threads: int = 1) -> None:
-        super().__init__(*args)
-        self.threads = threads
-
-    @abstractmethod
-    def program(self, node: Apply) -> Program: ...
+class CpuKernel(KernelOp):
+    def compiled(self, node: Apply) -> list[Part[Program]]:
+        target = Target("cpu", host(), emit)
+        return compile_kernel(self.kernel_for(node.inputs), target, self.options)
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
-        program = self.program(node)
-        target = f"cpu, {' and '.join(map(str, sorted(set(program.widths))))} lanes"
-        if self.threads > 1:
-            share = max(elements_per_thread(program.cost), TILE)
-            target += f", up to {self.threads} threads, one for every {share:,} elements"
-        slow = [f"{each.op} runs lane by lane: it has no vector form" for each in program.foreign]
+        programs = [part.code for part in self.compiled(node)]
+        target = f"cpu, {' and '.join(map(str, sorted(set(programs[-1].widths))))} lanes"
+        if (threads := self.options.threads) > 1:
+            share = max(elements_per_thread(programs[-1].cost), TILE)
+            target += f", up to {threads} threads, one for every {share:,} elements"
+        foreign = (each.op for program in programs for each in program.foreign)
+        slow = [f"{op} runs lane by lane: it has no vector form" for op in foreign]
         in_library = {
             str(inner.op)
-            for inner in nested_nodes(self.fgraph)
+            for part in self.optimized(node)
+            for inner in nested_nodes(part.code.graph)
             if (kind := type(inner.op)) in IN_C_LIBRARY and VECTOR[kind] is PORTABLE[kind]
         }
         slow += [f"{name} runs lane by lane, in the C library" for name in sorted(in_library)]
         return target, slow
 
 
-@register_funcify_and_cache_key(CpuOp)
-def numba_funcify_CpuOp(op: CpuOp, node: Apply, **kwargs: Any) -> tuple[Any, str | None]:
-    return numba_function(node, op.program(node), op.threads)
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    return CpuKernel.lower(node, threads=thread_count(fgraph))
+
+
+@register_funcify_and_cache_key(CpuKernel)
+def numba_funcify_CpuKernel(op: CpuKernel, node: Apply, **kwargs: Any) -> tuple[Any, str | None]:
+    return numba_function(node, op.compiled(node), op.options.threads)

@@ -1,57 +1,58 @@
-"""`CudaKernel`, and its launch."""
+"""The Op that runs a kernel on the GPU, and its launch."""
 
 import math
-from functools import partial
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
-import numpy as np
-from pytensor.compile import optdb
-
-from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.ops.kernel import is_uniform
-from scalarscan.rewrites.kernels import replace_kernels
-from scalarscan.targets import scan
-from scalarscan.targets.cuda.base import CudaOp, raise_failure
-from scalarscan.targets.cuda.dispatch import Place, operand_places
-from scalarscan.targets.cuda.program import (
-    BLOCK,
+from scalarscan._compat import Apply
+from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
+from scalarscan.kernel.description import Kernel
+from scalarscan.kernel.op import KernelOp, is_uniform
+from scalarscan.ops.shapes import ShapeMismatch
+from scalarscan.targets.cuda.codegen.arguments import (
     ENTRY,
     TOTALS,
+    TOTALS_THREADS,
+    Layout,
     Program,
     bits_of,
-    generate,
-    layout,
+    uniform_inputs,
 )
-from scalarscan.targets.cuda.regroup import sorting_key
-from scalarscan.targets.cuda.rewrites import fuse_device_scalars, is_shape_arithmetic
+from scalarscan.targets.cuda.codegen.axis import AxisProgram
+from scalarscan.targets.cuda.codegen.axis_plan import VECTOR_BYTES
+from scalarscan.targets.cuda.codegen.elementwise import ElementwiseProgram
+from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
 
 
-class CudaKernel(CudaOp):
-    def launcher(self, node: Apply) -> DeviceFunction:
-        program = generate(node)
-        load(program.source, ENTRY)  # So that compiling is not left to the first call.
-        return planned(partial(_plan, node, program))
+def emit(kernel: Kernel, options: Options) -> Program:
+    return ElementwiseProgram(kernel) if kernel.access.axis is None else AxisProgram(kernel)
+
+
+CUDA = Target("cuda", None, emit)
+
+
+class CudaKernel(KernelOp):
+    """`CudaLinker` leaves its results on the GPU. Elsewhere, as in a `Scan`, they are fetched."""
+
+    def compiled(self, node: Apply) -> list[Part[Program]]:
+        return compile_kernel(self.kernel_for(node.inputs), CUDA, self.options)
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
-        key = sorting_key(self.fgraph, tuple(not is_uniform(var) for var in node.inputs))
-        return f"cuda, {BLOCK} threads in a block{'' if key is None else ', sorted by branch'}", []
+        how, slow = self.compiled(node)[-1].code.describe()
+        return f"cuda, {how}", slow
 
+    def prepare_node(self, node: Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
+        device_function(self, node)
 
-def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    if is_shape_arithmetic(node):
-        return scan.lower(fgraph, node)
-    return _lower_to_device(fgraph, node)
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
+        import cupy
 
-
-def _lower_to_device(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    return CudaKernel.like(node.op).make_node(*node.inputs).outputs
-
-
-# Late, since it must see where every other node will run.
-optdb.register(
-    "scalarscan_cuda_scalars", fuse_device_scalars(replace_kernels(_lower_to_device)), position=99
-)
+        arrays = [cupy.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
+        for cell, array in zip(storage, device_function(self, node)(*arrays), strict=True):
+            cell[0] = array.get()
 
 
 @operand_places.register(CudaKernel)
@@ -59,45 +60,77 @@ def _scalars_go_by_value(op: CudaKernel, node: Apply) -> list[Place]:
     return [Place.EITHER if is_uniform(var) else Place.DEVICE for var in node.inputs]
 
 
-def _plan(node: Apply, program: Program, *examples: Any) -> DeviceFunction:
+@device_function.register(CudaKernel)
+def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
+    *earlier, (launch, _) = [(_launcher(part.code), part.inputs) for part in op.compiled(node)]
+
+    def run(*inputs: Any) -> list[Any]:
+        try:
+            arrays = inputs
+            for launch_part, positions in earlier:
+                arrays += tuple(launch_part(*[arrays[i] for i in positions]))
+            return launch(*arrays)
+        except ShapeMismatch:
+            op.shape(node.inputs, [x.shape for x in inputs])  # Only the node knows their names.
+            raise
+
+    return run
+
+
+@lru_cache(maxsize=256)
+def _launcher(program: Program) -> DeviceFunction:
+    if isinstance(program, ElementwiseProgram):
+        load(program.source, ENTRY)  # So that compiling is not left to the first call.
+    return planned(partial(_plan, program))
+
+
+def _plan(program: Program, *examples: Any) -> DeviceFunction:
     """All that depends only on shapes and strides is worked out here, once."""
     import cupy
 
-    new = cupy.ndarray
-    shape = node.op.runtime_shape(node, examples)
-    size = math.prod(shape)
-    blocks, fixed = (
-        program.blocks_for(size),
-        [program.tile_for(size), *layout(node, shape, examples)],
-    )
-    scalars = [(i, var.dtype) for i, var in enumerate(node.inputs) if is_uniform(var)]
-    sums = [(j, np.dtype(var.dtype)) for j, var in enumerate(node.outputs) if node.op.summed[j]]
-    buffers = [
-        ((blocks,), np.dtype("float64")) if summed else (shape, np.dtype(var.dtype))
-        for var, summed in zip(node.outputs, node.op.summed, strict=True)
-    ]
-    n_parameters = len(examples) + len(scalars) + len(buffers) + 1 + len(fixed)
-    launch = bind_launch(load(program.source, ENTRY), blocks, BLOCK, n_parameters)
-    if sums:
-        add_up = bind_launch(load(program.source, TOTALS), 1, BLOCK, 1 + 2 * len(sums))
+    new, allocate, access = cupy.ndarray, cupy.cuda.alloc, program.access
+    if not access.fits([x.shape for x in examples]):
+        raise ShapeMismatch(access.shape_rule)
+    layout = Layout(access, examples)
+    schedule = program.schedule(layout, cupy.cuda.Device().attributes["MultiProcessorCount"])
+    scalars = [(i, access.reads[i].dtype) for i in uniform_inputs(access)]
+    offsets = layout.offsets if any(layout.offsets) else None
+    n_blocks = schedule.launches[0] if schedule.launches else 0
+    sums_bytes = 8 * n_blocks * len(access.totals)
+    fixed = [*schedule.numbers, *layout.numbers]
+    n_fields = len(layout.offsets) + len(scalars) + 5 + len(fixed)
+
+    @cache
+    def starters(is_aligned: bool) -> list[Callable[..., None]]:
+        grids = [(ENTRY, blocks, schedule.threads) for blocks in schedule.launches]
+        grids += [(TOTALS, 1, TOTALS_THREADS)] * bool(access.totals)
+        source = schedule.source(is_aligned)
+        return [bind_launch(load(source, name), n, threads, n_fields) for name, n, threads in grids]
 
     def run(*inputs: Any) -> list[Any]:
-        numbers = [x.data.ptr if type(x) is new else 0 for x in inputs]
+        fields = [x.data.ptr if type(x) is new else 0 for x in inputs]
+        is_aligned = math.gcd(VECTOR_BYTES, *fields) == VECTOR_BYTES
+        outputs = [new(*output) for output in layout.outputs]
+        fields += [y.data.ptr for y in outputs]
+        if offsets:
+            fields = list(map(operator.add, fields, offsets))
         for i, dtype in scalars:
-            numbers.append(0 if numbers[i] else bits_of(np.asarray(inputs[i], dtype)))
-        outputs = [new(*buffer) for buffer in buffers]
-        numbers += [y.data.ptr for y in outputs]
-        if blocks and program.messages:
-            failure = cupy.zeros((), "int32")
-            launch(*numbers, failure.data.ptr, *fixed)
-            raise_failure(failure, program.messages)
-        elif blocks:
-            launch(*numbers, 0, *fixed)
-        if sums:
-            parts = [outputs[j] for j, _ in sums]
-            for j, dtype in sums:
-                outputs[j] = new((), dtype)
-            add_up(blocks, *[y.data.ptr for y in parts], *[outputs[j].data.ptr for j, _ in sums])
+            fields.append(0 if fields[i] else bits_of(inputs[i], dtype))
+        failure = cupy.zeros((), "int32") if program.messages else None
+        workspace = allocate(schedule.workspace_bytes) if schedule.workspace_bytes else None
+        if workspace is not None and schedule.needs_zeros:
+            workspace.memset_async(0, schedule.workspace_bytes)
+        sums = allocate(sums_bytes) if sums_bytes else None
+        fields += (
+            0 if failure is None else failure.data.ptr,
+            0 if workspace is None else workspace.ptr,
+            0 if sums is None else sums.ptr,
+            n_blocks,
+        )
+        for number, start in enumerate(starters(is_aligned)):
+            start(*fields, number, *fixed)
+        if failure is not None and (number := int(failure)):
+            raise RuntimeError(program.messages[number - 1])
         return outputs
 
     return run

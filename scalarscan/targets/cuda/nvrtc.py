@@ -3,7 +3,7 @@
 from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
-from scalarscan.targets.cache import cached_binary, digest
+from scalarscan.kernel.cache import cached, digest
 
 
 def compile_cubin(source: str, arch: str) -> bytes:
@@ -14,4 +14,4 @@ def compile_cubin(source: str, arch: str) -> bytes:
     def build() -> bytes:
         return bytes(Program(source, "c++", ProgramOptions(**options)).compile("cubin").code)
 
-    return cached_binary(f"{digest(source, options, nvrtc.nvrtcVersion()[1:])}.cubin", build)
+    return cached(f"{digest(source, options, nvrtc.nvrtcVersion()[1:])}.cubin", build)

@@ -1,0 +1,115 @@
+"""How a kernel reads each input and writes each output, and the shapes that follow from that.
+
+The code that allocates, checks shapes and launches needs to know nothing else about a kernel.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Self
+
+from scalarscan._compat import Variable
+from scalarscan.ops.shapes import BROADCAST, BROADCAST_ALONG_AXIS, Shape
+
+#: For each axis, whether a tensor is broadcast along it.
+type Pattern = tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    """An input that is broadcast against the others, and read one element at a time."""
+
+    dtype: str
+    pattern: Pattern
+
+    @classmethod
+    def of(cls, tensor: Variable) -> Self:
+        return cls(tensor.dtype, tensor.type.broadcastable)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the input has one element, which all elements of the kernel share."""
+        return all(self.pattern)
+
+
+class Write(Enum):
+    """How much of a result is kept, and which state it reads in a kernel along an axis."""
+
+    #: One value for each element, from the state before that element's step.
+    DENSE = auto()
+    #: The same values, summed over all elements.
+    TOTAL = auto()
+    #: One value for each row, from the final state. The output keeps the axis, with length 1.
+    ROW = auto()
+    #: One value for each element, from the final state, which takes a second pass over the row.
+    SECOND_PASS = auto()
+
+
+@dataclass(frozen=True)
+class Access:
+    """The inputs and outputs of a kernel, and the order in which it takes its elements.
+
+    Attributes
+    ----------
+    dtypes
+        The dtype of each output.
+    ndim
+        The number of dimensions of every input.
+    axis
+        The axis along which a state is carried, or None if the elements are independent.
+    reverse
+        Whether the steps run from the end of a row to its start.
+    """
+
+    reads: tuple[Read, ...]
+    writes: tuple[Write, ...]
+    dtypes: tuple[str, ...]
+    ndim: int
+    axis: int | None = None
+    reverse: bool = False
+
+    @property
+    def pattern(self) -> Pattern:
+        """The pattern of the shape that the inputs broadcast to."""
+        return tuple(all(read.pattern[axis] for read in self.reads) for axis in range(self.ndim))
+
+    @property
+    def totals(self) -> list[int]:
+        """The positions of the outputs that are sums."""
+        return [j for j, write in enumerate(self.writes) if write is Write.TOTAL]
+
+    @property
+    def shape_rule(self) -> str:
+        """What an error says that the shapes of the inputs must satisfy."""
+        return BROADCAST if self.axis is None else BROADCAST_ALONG_AXIS
+
+    def runs_along_axis(self, read: Read) -> bool:
+        """Whether an input changes from one step of a row to the next."""
+        return self.axis is not None and not read.pattern[self.axis]
+
+    def lengths[T](self, shapes: Sequence[Sequence[T]]) -> list[list[T]]:
+        """For each axis, the lengths among the inputs' `shapes` that must all be equal."""
+        pairs = list(zip(shapes, self.reads, strict=True))
+        return [
+            [shape[axis] for shape, read in pairs if not read.pattern[axis]]
+            for axis in range(self.ndim)
+        ]
+
+    def fits(self, shapes: Sequence[Shape]) -> bool:
+        """Whether inputs of these `shapes` broadcast together, as far as they are known."""
+        return all(len({*lengths} - {None}) < 2 for lengths in self.lengths(shapes))
+
+    def shape[T](self, shapes: Sequence[Sequence[T]], one: T) -> tuple[T, ...]:
+        """The shape that inputs of these `shapes` broadcast to. A known length goes before None."""
+        return tuple(
+            next((n for n in lengths if n is not None), lengths[0]) if lengths else one
+            for lengths in self.lengths(shapes)
+        )
+
+    def row_shape[T](self, shape: Sequence[T], one: T) -> tuple[T, ...]:
+        return tuple(one if axis == self.axis else length for axis, length in enumerate(shape))
+
+    def output_shapes[T](self, shape: Sequence[T], one: T) -> list[tuple[T, ...]]:
+        """The shape of each output, given the `shape` that the inputs broadcast to."""
+        smaller = {Write.TOTAL: (), Write.ROW: self.row_shape(shape, one)}
+        return [smaller.get(write, tuple(shape)) for write in self.writes]

@@ -1,0 +1,111 @@
+"""From the description of a kernel to a target's code, by named passes and through the caches."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from pytensor import config
+
+from scalarscan._compat import Graph
+from scalarscan.autodiff.expand import expand
+from scalarscan.kernel.access import Access, Read, Write
+from scalarscan.kernel.body import Body
+from scalarscan.kernel.cache import cached, fingerprint
+from scalarscan.kernel.description import Kernel
+from scalarscan.kernel.products import plain_products
+from scalarscan.passes.broadcast import split_by_shape
+from scalarscan.passes.hoist import hoist
+from scalarscan.passes.lazy import lazy_bodies
+from scalarscan.passes.prune import prune
+
+type Pass = Callable[[Kernel], Kernel]
+
+
+def _on_graph(transformation: Callable[[Graph], Graph]) -> Pass:
+    return lambda kernel: kernel.with_graph(transformation(kernel.graph))
+
+
+#: The passes in the order that they run. A mode excludes one as ``"scalarscan_" + name``.
+PASSES: dict[str, Pass] = {
+    "axis_products": plain_products,
+    "expand": _on_graph(expand),
+    "prune": _on_graph(prune),
+    "lazy_bodies": _on_graph(lazy_bodies),
+    "hoist": _on_graph(hoist),
+}
+#: This pass runs last, as it may make several kernels of one.
+BROADCAST = "broadcast"
+
+
+@dataclass(frozen=True)
+class Options:
+    #: The names of the passes to run.
+    passes: frozenset[str] = frozenset()
+    #: The most threads of the CPU that the kernel may use.
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Target[T]:
+    """A generator of code. `emit` must depend on nothing but its arguments and `machine`."""
+
+    name: str
+    machine: Hashable
+    emit: Callable[[Kernel, Options], T]
+
+
+class Part[T](NamedTuple):
+    """One of the launches that compute a kernel. The last gives the kernel's outputs."""
+
+    code: T
+    access: Access
+    #: Positions among the inputs of the kernel, which the outputs of the earlier parts follow.
+    inputs: tuple[int, ...]
+
+
+def compile_kernel[T](kernel: Kernel, target: Target[T], options: Options) -> list[Part[T]]:
+    """The code of `kernel`. A process or an earlier one with the same cache generates it once."""
+    flags = config.numba__fastmath, config.floatX, config.cast_policy
+    return _compile(kernel, target, options, flags)
+
+
+@lru_cache(maxsize=256)
+def _compile[T](
+    kernel: Kernel, target: Target[T], options: Options, flags: object
+) -> list[Part[T]]:
+    def generate() -> list[Part[T]]:
+        parts = optimize(kernel, options.passes)
+        return [Part(target.emit(each, options), access, inputs) for each, access, inputs in parts]
+
+    key = fingerprint(kernel, target.machine, options, flags)
+    return generate() if key is None else cached(f"{key}.{target.name}", generate)
+
+
+@lru_cache(maxsize=256)
+def optimize(kernel: Kernel, passes: frozenset[str]) -> list[Part[Kernel]]:
+    """The kernels that `passes` make of `kernel`."""
+    for name, run in PASSES.items():
+        if name in passes:
+            kernel = run(kernel)
+    reads, parts = list(kernel.access.reads), []
+    if BROADCAST in passes and kernel.access.axis is None:
+        smaller, graph = split_by_shape(kernel.graph, [read.pattern for read in reads])
+        for part in smaller:
+            results = part.graph.outputs
+            body = Body(part.graph.inputs, results, [Write.DENSE] * len(results))
+            first = kernel.with_body(body, [reads[i] for i in part.inputs])
+            parts.append(Part(first, first.access, part.inputs))
+            reads += [Read(var.dtype, part.pattern) for var in results]
+        kernel = kernel.with_body(Body(graph.inputs, graph.outputs, kernel.body.writes), reads)
+    return [*parts, Part(kernel, kernel.access, tuple(range(len(reads))))]
+
+
+def run_parts[T, Array](
+    parts: list[Part[T]], inputs: list[Array], run: Callable[[Part[T], list[Array]], list[Array]]
+) -> list[Array]:
+    """The outputs of a kernel, given a function that computes those of one part."""
+    for part in parts:
+        outputs = run(part, [inputs[i] for i in part.inputs])
+        inputs = [*inputs, *outputs]
+    return outputs

@@ -1,0 +1,103 @@
+"""The tensor Op that holds a kernel."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.op import Op
+from pytensor.tensor.extra_ops import broadcast_shape
+
+from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable
+from scalarscan.kernel.access import Read
+from scalarscan.kernel.compile import Options, Part, optimize, run_parts
+from scalarscan.kernel.description import Kernel
+from scalarscan.kernel.format_1 import kernel_op_state
+from scalarscan.kernel.interpreter import interpret_kernel
+from scalarscan.ops.shapes import Origin, Shape, ShapeMismatch
+
+_AS_WRITTEN = Options()
+
+
+class KernelOp(Op, HasMultipleInnerGraph):
+    """Applies a `Kernel` to tensors, in Python. Each target has a subclass that compiles it.
+
+    `sources` names the Ops that were fused into the kernel, for `scalarscan.explain`.
+    """
+
+    __props__ = ("kernel", "options")
+
+    def __init__(
+        self, kernel: Kernel, sources: Sequence[str], options: Options = _AS_WRITTEN
+    ) -> None:
+        self.kernel, self.sources, self.options = kernel, tuple(sources), options
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state if "kernel" in state else kernel_op_state(state))
+
+    @classmethod
+    def lower(cls, node: Apply, **options: Any) -> list[Variable]:
+        """The outputs of the kernel in `node`, from an Op of this class with further `options`."""
+        op = cls(node.op.kernel, node.op.sources, replace(node.op.options, **options))
+        return op.make_node(*node.inputs).outputs
+
+    def replace(self, **attributes: Any) -> Self:
+        op = copy.copy(self)
+        op.__dict__.update(attributes)
+        return op
+
+    def kernel_for(self, inputs: Sequence[Variable]) -> Kernel:
+        """The kernel as it reads `inputs`. A rewrite may have found a length to be 1."""
+        return self.kernel.with_reads(list(map(Read.of, inputs)))
+
+    def optimized(self, node: Apply) -> list[Part[Kernel]]:
+        return optimize(self.kernel_for(node.inputs), self.options.passes)
+
+    @property
+    def inner_graphs(self) -> dict[str, Graph]:
+        return {"": self.kernel.graph}
+
+    def shape(self, inputs: Sequence[Variable], shapes: Sequence[Shape]) -> tuple[Any, ...]:
+        """The shape that `inputs` broadcast to, if they have these `shapes`."""
+        access = self.kernel_for(inputs).access
+        if not access.fits(shapes):
+            lengths = [length for shape in shapes for length in shape]
+            raise ShapeMismatch(access.shape_rule, list(map(Origin.of, inputs)), lengths)
+        return access.shape(shapes, 1)
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        op, shape = self, self.shape(inputs, [var.type.shape for var in inputs])
+        if (kernel := self.kernel_for(inputs)) != self.kernel:
+            op = self.replace(kernel=kernel)
+        pairs = zip(kernel.access.dtypes, kernel.access.output_shapes(shape, 1), strict=True)
+        return Apply(op, inputs, [pt.TensorType(dtype, shape)() for dtype, shape in pairs])
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
+        access = self.kernel.access
+        shape = broadcast_shape((1,) * access.ndim, *shapes, arrays_are_shapes=True)
+        return access.output_shapes(list(map(pt.as_tensor, shape)), pt.constant(1, dtype="int64"))
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False
+
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
+        arrays = list(map(np.asarray, inputs))
+        self.shape(node.inputs, [array.shape for array in arrays])
+        parts = self.optimized(node)
+        outputs = run_parts(parts, arrays, lambda part, xs: interpret_kernel(part.code, xs))
+        for cell, output in zip(storage, outputs, strict=True):
+            cell[0] = output
+
+    def describe(self, node: Apply) -> tuple[str, list[str]]:
+        """Where the kernel runs, and what in it takes a slow path and why."""
+        return "Python", ["all of it runs one element at a time: every lowering was excluded"]
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def is_uniform(var: Variable) -> bool:
+    """Whether the tensor `var` is known to have one element."""
+    return all(var.type.broadcastable)

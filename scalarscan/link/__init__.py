@@ -1,0 +1,1 @@
+"""Linkers, which run a whole graph around its kernels."""

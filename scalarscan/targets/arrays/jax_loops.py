@@ -1,0 +1,150 @@
+"""Scalar graphs in JAX: `lax.while_loop` over whole arrays, which `jax.grad` can differentiate."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.tensor as pt
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from pytensor.link.jax.dispatch import jax_funcify
+
+from scalarscan._compat import Constant, Graph, ps
+from scalarscan.autodiff import Derivative
+from scalarscan.autodiff.derivative import Undefined
+from scalarscan.autodiff.expand import expansion
+from scalarscan.autodiff.orders import plus
+from scalarscan.kernel.access import Read, Write
+from scalarscan.kernel.body import Body
+from scalarscan.kernel.compile import optimize
+from scalarscan.kernel.description import Kernel
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.elemwise import elemwise
+from scalarscan.ops.primitives import is_float
+from scalarscan.ops.shapes import CheckRows
+from scalarscan.targets.arrays.masked import MaskedArrays, Step
+
+type Array = Any
+
+
+@jax_funcify.register(CheckRows)
+def jax_funcify_CheckRows(op: CheckRows, **kwargs: Any) -> Callable[..., Array]:
+    def check(rows: Array, condition: Array) -> Array:
+        if len(rows) < op.count:  # A shape is known while JAX traces, though `condition` is not.
+            raise ValueError(op.msg)
+        return rows
+
+    return check
+
+
+@lru_cache(maxsize=64)
+def _optimized(op: Derivative, passes: frozenset[str]) -> Graph:
+    graph = expansion(op)
+    body = Body(graph.inputs, graph.outputs, [Write.DENSE] * len(graph.outputs))
+    reads = [Read(dtype, ()) for dtype in op.input_dtypes]
+    [part] = optimize(Kernel.of(body, reads, ndim=0), passes - {"expand"})
+    graph = part.code.graph
+    for node in nested_nodes(graph):
+        if isinstance(node.op, Undefined):
+            raise NotImplementedError(f"JAX cannot differentiate this loop: {node.op.reason}.")
+    return graph
+
+
+def differentiable(op: Derivative, passes: frozenset[str]) -> Callable[..., list[Array]]:
+    """`op` as a JAX function.
+
+    `jax.grad` cannot transpose a `while_loop`. So the loop computes the partial derivatives, as
+    another such function, and only their products with the tangents are left for JAX to transpose.
+    """
+
+    @jax.custom_jvp
+    def function(*inputs: Array) -> list[Array]:
+        shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
+        return [
+            jnp.broadcast_to(y, shape) for y in _Arrays().evaluate(_optimized(op, passes), inputs)
+        ]
+
+    def jvp(inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        active = {
+            i: tangent
+            for i, tangent in enumerate(tangents)
+            if is_float(op.input_dtypes[i]) and not isinstance(tangent, SymbolicZero)
+        }
+        orders = [*op.orders, *(plus(order, i) for order in op.orders for i in active)]
+        higher = Derivative(op.base, orders)
+        found = dict(zip(higher.slots, differentiable(higher, passes)(*inputs), strict=True))
+
+        def tangent_of(order: tuple[int, ...], j: int) -> Array:
+            y = found[order, j]
+            if not is_float(y.dtype.name):
+                return np.zeros(y.shape, jax.dtypes.float0)
+            terms = [(found[plus(order, i), j] * dx).astype(y.dtype) for i, dx in active.items()]
+            return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+
+        return [found[slot] for slot in op.slots], [tangent_of(*slot) for slot in op.slots]
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function
+
+
+@lru_cache(maxsize=1024)
+def _scalar_function(op: ps.ScalarOp, dtypes: tuple[str, ...]) -> tuple[Any, str]:
+    [output] = elemwise(op, *(pt.vector(dtype=dtype) for dtype in dtypes))
+    return jax_funcify(op, node=output.owner), output.dtype
+
+
+@custom_vmap
+def _any_in_batch(flags: Array) -> Array:
+    """Whether any flag is set, in any member of an enclosing `jax.vmap` too.
+
+    With a batched predicate, `lax.cond` would run both of its branches.
+    """
+    return jnp.any(flags)
+
+
+@_any_in_batch.def_vmap
+def _over_the_batch(size: int, batched: Sequence[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_in_batch(flags), False
+
+
+def _raise(message: str) -> None:
+    raise RuntimeError(message)
+
+
+class _Arrays(MaskedArrays[Array]):
+    def literal(self, var: Constant) -> Array:
+        return np.asarray(var.data, jax.dtypes.canonicalize_dtype(var.dtype))
+
+    def elementwise(self, op: ps.ScalarOp, *operands: Array) -> list[Array]:
+        function, dtype = _scalar_function(op, tuple(x.dtype.name for x in operands))
+        return [jnp.asarray(function(*operands), jax.dtypes.canonicalize_dtype(dtype))]
+
+    def once(self, value: Array) -> Array:
+        # XLA would compute it again for each use, with fused multiply-adds in only some of them.
+        return jax.lax.optimization_barrier(value)
+
+    def raise_if(self, failed: Array, value: Array, message: str) -> Array:
+        # An exception is a side effect, which `pure_callback` must not have. `io_callback` may, but
+        # JAX refuses it in a batched `while_loop`, such as that of vectorised chains.
+        report = partial(jax.debug.callback, partial(_raise, message))
+        jax.lax.cond(_any_in_batch(failed), report, lambda: None)
+        return jnp.where(failed, np.nan, value) if is_float(value.dtype.name) else value
+
+    def repeat(
+        self, limits: Array, step: Step[Array], init: list[Array], reads: list[Array], name: str
+    ) -> list[Array]:
+        counter, running, *state = init
+        shape = jnp.broadcast_shapes(*(x.shape for x in (*init, *reads)))
+        start = [jnp.asarray(counter), *(jnp.broadcast_to(x, shape) for x in (running, *state))]
+
+        def body(carried: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            update, goes_on = step(carried[0], reads)
+            return update, jnp.any(goes_on)
+
+        with jax.named_scope(name):
+            return jax.lax.while_loop(lambda carried: carried[1], body, (start, jnp.any(start[1])))[
+                0
+            ]

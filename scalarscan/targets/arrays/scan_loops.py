@@ -1,0 +1,116 @@
+"""Scalar graphs in PyTensor's own Ops: each loop is a `Scan` that keeps only its last state."""
+
+import re
+
+import pytensor.tensor as pt
+from pytensor.compile.mode import FAST_COMPILE, Mode
+from pytensor.graph.rewriting.basic import get_active_mode
+from pytensor.raise_op import CheckAndRaise
+
+from scalarscan._compat import Constant, FunctionGraph, Scan, ScanInfo, Variable, ps
+from scalarscan.ops.elemwise import elemwise
+from scalarscan.ops.tensors import tensor_constant
+from scalarscan.targets.arrays.masked import MaskedArrays, Step
+
+_PREFIX = "ss."
+#: Rewrites that would rearrange a body's arithmetic.
+_NOT_IN_BODIES = ("canonicalize", "stabilize", "specialize", "uncanonicalize", "add_mul_fusion")
+#: The C linkers count the steps of a `Scan` in 32 bits, and refuse a higher limit outright.
+MAX_STEPS = 2**32 - 1
+
+_check_ended = CheckAndRaise(
+    RuntimeError,
+    f"A loop that runs as a Scan must take under {MAX_STEPS} steps. Use ss.mode('cpu').",
+)
+
+
+def is_lowered_loop(op: object) -> bool:
+    return isinstance(op, Scan) and str(op.name).startswith(_PREFIX)
+
+
+def left_to_pytensor(name: str, reason: str) -> str:
+    """The name of a user's `Scan` that we did not take over. Rewrites keep nothing else of it."""
+    return f"{name} <left alone: {reason}>"
+
+
+def why_left_to_pytensor(op: Scan) -> str:
+    reasons = re.findall(r"<left alone: (.*?)>(?:&|$)", op.name)
+    return "; ".join(dict.fromkeys(reasons)) or (
+        "pytensor.scan did not build it under ss.enable(); call that before you build the graph"
+    )
+
+
+class Tensors(MaskedArrays[Variable]):
+    def __init__(self, fgraph: FunctionGraph, ndim: int) -> None:
+        mode = get_active_mode(fgraph)
+        if type(mode) is not Mode:  # Such as `DebugMode`, which cannot link a `Scan`'s body.
+            mode = FAST_COMPILE
+        self.ndim = ndim
+        self.body_mode = mode.excluding(*_NOT_IN_BODIES)
+
+    def literal(self, var: Constant) -> Variable:
+        return pt.constant(tensor_constant(var).data.reshape((1,) * self.ndim))
+
+    def elementwise(self, op: ps.ScalarOp, *operands: Variable) -> list[Variable]:
+        if op == ps.invert and operands[0].dtype == "bool":  # Fused and run in Python, ~True is -2.
+            return elemwise(ps.xor, operands[0], self.number(True, "bool"))
+        return elemwise(op, *operands)
+
+    def raise_if(self, failed: Variable, value: Variable, message: str) -> Variable:
+        return CheckAndRaise(RuntimeError, message)(value, ~failed.any())
+
+    def fill(self, value: Variable, models: list[Variable]) -> Variable:
+        """`value` at the shape that it broadcasts to with `models`."""
+        for model in models:
+            if not all(model.type.broadcastable):
+                value = pt.second(model, value)
+        return value
+
+    def repeat(
+        self,
+        limits: Variable,
+        step: Step[Variable],
+        init: list[Variable],
+        reads: list[Variable],
+        name: str,
+    ) -> list[Variable]:
+        counter, first, *others = init
+        first = self.fill(first, others + reads)
+        init = [counter, first, *(pt.second(first, var) for var in others)]
+        state, inner_reads = ([var.type() for var in part] for part in (init, reads))
+        update, goes_on = step(state, inner_reads)
+        op = self.scan([], state, inner_reads, [], update, name, until=~goes_on.any())
+        n_steps = pt.concatenate([limits.ravel(), [0]]).max()
+        taken, *final = op.make_node(pt.minimum(n_steps, MAX_STEPS), *init, *reads).outputs
+        has_ended = (taken < MAX_STEPS).all()
+        return [taken, *(_check_ended(var, has_ended) for var in final)]
+
+    def scan(
+        self,
+        elements: list[Variable],
+        state: list[Variable],
+        reads: list[Variable],
+        emitted: list[Variable],
+        update: list[Variable],
+        name: str,
+        until: Variable | None = None,
+    ) -> Scan:
+        """The Op of a step. It returns all that is `emitted`, then the last state.
+
+        Built directly, it keeps no trace in any mode; ``scan(...)[-1]`` needs later rewrites.
+        """
+        info = ScanInfo(
+            n_seqs=len(elements),
+            mit_mot_in_slices=(),
+            mit_mot_out_slices=(),
+            mit_sot_in_slices=(),
+            sit_sot_in_slices=(),
+            n_nit_sot=len(emitted),
+            n_untraced_sit_sot=len(state),
+            n_non_seqs=len(reads),
+            as_while=until is not None,
+        )
+        inputs, outputs = [*elements, *state, *reads], [*emitted, *update]
+        if until is not None:
+            outputs.append(until)
+        return Scan(inputs, outputs, info, mode=self.body_mode, name=_PREFIX + name)

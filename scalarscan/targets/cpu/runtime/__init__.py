@@ -1,0 +1,1 @@
+"""Load a generated kernel into the process, and call it from a Numba function."""

@@ -1,0 +1,1 @@
+"""How the elements of a kernel pass through memory and among threads, a tile at a time."""

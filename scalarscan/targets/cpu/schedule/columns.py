@@ -1,0 +1,66 @@
+"""The memory through which the stages of a tile pass their values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from scalarscan.targets.cpu.simd import llvm_ir
+from scalarscan.targets.cpu.simd.lanes import Lanes
+from scalarscan.targets.cpu.simd.llvm_ir import POINTER, Value, int64
+from scalarscan.targets.cpu.simd.machine import TILE
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value for each element of a tile."""
+
+    address: Value
+    dtype: str
+
+    def at(self, builder: ir.IRBuilder, index: Value) -> Value:
+        element = llvm_ir.stored_type(self.dtype)
+        return llvm_ir.element_pointer(builder, self.address, element, index)
+
+    def load(self, lanes: Lanes, index: Value) -> Value:
+        kind = lanes.vector(llvm_ir.stored_type(self.dtype)).as_pointer()
+        address = lanes.builder.bitcast(self.at(lanes.builder, index), kind)
+        return lanes.from_memory(lanes.builder.load(address, align=1), self.dtype)
+
+    def store(self, lanes: Lanes, index: Value, value: Value) -> None:
+        value = lanes.to_memory(lanes.spread(value), self.dtype)
+        address = lanes.builder.bitcast(self.at(lanes.builder, index), value.type.as_pointer())
+        lanes.builder.store(value, address, align=1)
+
+    def unless(self, builder: ir.IRBuilder, condition: Value, other: "Column") -> "Column":
+        """This column, or `other` if `condition` holds at run time."""
+        addresses = (builder.bitcast(column.address, POINTER) for column in (other, self))
+        return Column(builder.select(condition, *addresses), self.dtype)
+
+
+class Scratch:
+    """A stack of columns in one block of memory."""
+
+    def __init__(self, builder: ir.IRBuilder, base: Value) -> None:
+        self.builder, self.base = builder, base
+        self.top = self.size = 0
+
+    def column(self, dtype: str) -> Column:
+        address = self.builder.gep(self.base, [int64(self.top)], inbounds=True)
+        # The extra line keeps columns from sharing the same sets of the cache.
+        self.top += TILE * llvm_ir.bits(dtype) // 8 + CACHE_LINE
+        self.size = max(self.size, self.top)
+        return Column(address, dtype)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        top = self.top
+        yield
+        self.top = top
+
+
+#: A column, or the scalar that all elements share.
+type Operand = Column | Value

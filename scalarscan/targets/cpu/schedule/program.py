@@ -1,0 +1,113 @@
+"""The function that any CPU kernel compiles to: independent tasks, shared among its callers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from scalarscan.kernel.access import Access
+from scalarscan.targets.cpu.schedule.columns import CACHE_LINE, Column, Scratch
+from scalarscan.targets.cpu.schedule.tasks import Board, Task
+from scalarscan.targets.cpu.schedule.threads import N_KERNEL_ARGUMENTS, recruit
+from scalarscan.targets.cpu.simd import llvm_ir
+from scalarscan.targets.cpu.simd.frame import ENTRY, Foreign, Frame, numba_function_type
+from scalarscan.targets.cpu.simd.group import Group
+from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.simd.machine import host
+
+
+@dataclass(frozen=True)
+class Program:
+    """LLVM IR of ``ENTRY(arrays, layout, functions, board, scratch, team)``, called as Numba's are.
+
+    `arrays` points to the data of the inputs, then of the C-ordered outputs. `layout` holds the
+    broadcast shape, then each input's strides in bytes. The threads of one call share a `Board`,
+    and each has its own `scratch`. `team` is null unless this call may start the others. The result
+    is 0, or the number of a message.
+    """
+
+    source: str
+    board_bytes: int
+    scratch_bytes: int
+    messages: tuple[str, ...]
+    foreign: tuple[Foreign, ...]
+    widths: tuple[int, ...]
+    #: Of one element, in multiplications. It decides how many threads a call is worth.
+    cost: int
+
+
+class ProgramBuilder:
+    """Emits what every kernel begins and ends with."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        function = ir.Function(ir.Module(), numba_function_type(N_KERNEL_ARGUMENTS), ENTRY)
+        # Unless told, LLVM spills vectors wherever the caller left the stack, across cache lines.
+        function.attributes.alignstack = host().register_bits // 8
+        failure, exception, arrays, self._layout, functions, *rest = function.args
+        self._board, memory, self._team = rest
+        self.builder = builder = ir.IRBuilder(function.append_basic_block("entry"))
+        builder.store(int64(0), failure)
+        builder.branch(start := function.append_basic_block("start"))
+        builder.position_at_end(start)
+        self.frame = Frame(builder, failure, exception, functions)
+
+        padding = builder.and_(builder.neg(builder.ptrtoint(memory, INT64)), int64(CACHE_LINE - 1))
+        self.scratch = Scratch(builder, builder.gep(memory, [padding]))
+        self.shape = self._read(self._layout, INT64, 0, access.ndim)
+        self.size = int64(1)
+        for length in self.shape:
+            self.size = builder.mul(self.size, length)
+        dtypes = [*(read.dtype for read in access.reads), *access.dtypes]
+        columns = list(map(Column, self._read(arrays, POINTER, 0, len(dtypes)), dtypes))
+        self.inputs, self.outputs = columns[: len(access.reads)], columns[len(access.reads) :]
+
+    def _read(self, table: Value, kind: ir.Type, first: int, count: int) -> list[Value]:
+        builder, indices = self.builder, map(int64, range(first, first + count))
+        return [builder.load(llvm_ir.element_pointer(builder, table, kind, i)) for i in indices]
+
+    def strides(self, i: int) -> list[Value]:
+        """Those of input `i` in bytes, 0 along the axes where it is broadcast."""
+        ndim = len(self.shape)
+        strides = self._read(self._layout, INT64, (i + 1) * ndim, ndim)
+        pattern = zip(self.access.reads[i].pattern, strides, strict=True)
+        return [int64(0) if broadcast else stride for broadcast, stride in pattern]
+
+    def first_element(self, i: int) -> Value:
+        """That of input `i`, which must not be empty, as a scalar that all lanes share."""
+        column = self.inputs[i]
+        value = self.builder.load(column.at(self.builder, int64(0)), align=1)
+        return Group(self.frame, 1, 64).from_memory(value, column.dtype)
+
+    def finish(self, n_tasks: Value, prepare: Callable[[], Task], cost: int) -> Program:
+        """Emit the rest of the kernel.
+
+        Parameters
+        ----------
+        n_tasks
+            With totals it must not depend on the number of threads, or their bits would.
+        prepare
+            Emits what each thread does once, and returns the emitter of a task. Neither's code is
+            reached if there are no tasks.
+        cost
+            That of one element of the broadcast shape, in multiplications.
+        """
+        builder = self.builder
+        board = Board(builder, self._board, n_tasks, [self.outputs[j] for j in self.access.totals])
+        with builder.if_else(builder.icmp_signed("==", n_tasks, int64(0))) as (idle, busy):
+            with idle:
+                board.store_totals()
+            with busy:
+                recruit(builder, self._team, board.n_chunks, self.size, cost)
+                board.work(prepare())
+        builder.ret(INT32(0))
+        frame = self.frame
+        return Program(
+            str(builder.module),
+            board.size,
+            self.scratch.size + CACHE_LINE,
+            tuple(frame.messages),
+            tuple(frame.foreign),
+            tuple(frame.widths),
+            cost,
+        )

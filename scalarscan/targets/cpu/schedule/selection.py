@@ -1,0 +1,131 @@
+"""Pack some of a tile's elements to the front of other columns, and put results back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir
+
+from scalarscan.targets.cpu.schedule.columns import Column, Scratch
+from scalarscan.targets.cpu.simd import avx512, llvm_ir
+from scalarscan.targets.cpu.simd.lanes import Lanes
+from scalarscan.targets.cpu.simd.llvm_ir import BIT, BYTE, INT32, INT64, Value, int64
+from scalarscan.targets.cpu.simd.machine import host
+
+#: Columns with a value for every element, each with one for the selected elements alone.
+type Pairs = Sequence[tuple[Column, Column]]
+
+
+class Selection(ABC):
+    """Some of the elements of a tile, `size` in number."""
+
+    size: Value
+
+    @abstractmethod
+    def gather(self, pairs: Pairs) -> None:
+        """Copy the first of each pair to the second, which may be the same column."""
+
+    @abstractmethod
+    def scatter(self, pairs: Pairs) -> None:
+        """Copy the second of each pair to the first."""
+
+
+def select(scratch: Scratch, flags: Column, wanted: bool, count: Value) -> Selection:
+    """Those of the first `count` elements whose flag is `wanted`."""
+    kind = ByMask if host().has_mask_registers else ByPosition.of
+    return kind(scratch, flags, wanted, count)
+
+
+class ByPosition(Selection):
+    """A list of int32 indices. Elements move one at a time."""
+
+    def __init__(self, builder: ir.IRBuilder, positions: Column, size: Value) -> None:
+        self.builder, self.positions, self.size = builder, positions, size
+
+    @classmethod
+    def of(cls, scratch: Scratch, flags: Column, wanted: bool, count: Value) -> "ByPosition":
+        builder, positions = scratch.builder, scratch.column("int32")
+
+        def append(i: Value, size: Value) -> list[Value]:
+            builder.store(builder.trunc(i, INT32), positions.at(builder, size))
+            relation = "!=" if wanted else "=="
+            matches = builder.icmp_unsigned(relation, builder.load(flags.at(builder, i)), BYTE(0))
+            return [builder.add(size, builder.zext(matches, INT64))]
+
+        return cls(builder, positions, *llvm_ir.for_range(builder, count, append, [int64(0)]))
+
+    def gather(self, pairs: Pairs) -> None:
+        self._move(pairs, 1)
+
+    def scatter(self, pairs: Pairs) -> None:
+        self._move(pairs, -1)
+
+    def _move(self, pairs: Pairs, direction: int) -> None:
+        builder = self.builder
+
+        def one(i: Value) -> None:
+            position = builder.zext(builder.load(self.positions.at(builder, i)), INT64)
+            for full, packed in pairs:
+                places = full.at(builder, position), packed.at(builder, i)
+                source, target = places if direction > 0 else reversed(places)
+                builder.store(builder.load(source, align=1), target, align=1)
+
+        llvm_ir.for_range(builder, self.size, one)
+
+
+class ByMask(Selection):
+    """A bit for each element. AVX-512 moves the elements of one byte of them at once."""
+
+    def __init__(self, scratch: Scratch, flags: Column, wanted: bool, count: Value) -> None:
+        self.builder = builder = scratch.builder
+        self.count, self.bits = count, scratch.column("uint8")
+        lanes = Lanes(builder, 64, 8)
+
+        def one_word(start: Value, size: Value) -> list[Value]:
+            flag = flags.load(lanes, start)
+            present = lanes.first(builder.sub(count, start))
+            word = builder.bitcast(
+                lanes.both(present, flag if wanted else lanes.invert(flag)), INT64
+            )
+            builder.store(word, builder.bitcast(self._byte(start), INT64.as_pointer()))
+            return [builder.add(size, builder.ctpop(word))]
+
+        [self.size] = llvm_ir.for_range(builder, count, one_word, [int64(0)], stride=64)
+
+    def gather(self, pairs: Pairs) -> None:
+        builder = self.builder
+
+        def move(full: Value, packed: Value, chosen: Value) -> None:
+            values = avx512.compress(builder, builder.load(full, align=1), chosen)
+            builder.store(values, packed, align=1)
+
+        self._move(pairs, move)
+
+    def scatter(self, pairs: Pairs) -> None:
+        builder = self.builder
+
+        def move(full: Value, packed: Value, chosen: Value) -> None:
+            values = avx512.expand(builder, builder.load(packed, align=1), chosen)
+            builder.store(
+                builder.select(chosen, values, builder.load(full, align=1)), full, align=1
+            )
+
+        self._move(pairs, move)
+
+    def _byte(self, element: Value) -> Value:
+        return self.bits.at(self.builder, self.builder.lshr(element, int64(3)))
+
+    def _move(self, pairs: Pairs, move: Callable[[Value, Value, Value], None]) -> None:
+        builder = self.builder
+
+        def eight(column: Column, index: Value) -> Value:
+            kind = ir.VectorType(llvm_ir.stored_type(column.dtype), 8)
+            return builder.bitcast(column.at(builder, index), kind.as_pointer())
+
+        def one_byte(start: Value, done: Value) -> list[Value]:
+            byte = builder.load(self._byte(start))
+            chosen = builder.bitcast(byte, ir.VectorType(BIT, 8))
+            for full, packed in pairs:
+                move(eight(full, start), eight(packed, done), chosen)
+            return [builder.add(done, builder.ctpop(builder.zext(byte, INT64)))]
+
+        llvm_ir.for_range(builder, self.count, one_byte, [int64(0)], stride=8)

@@ -1,0 +1,224 @@
+"""Run a scalar graph on a tile of elements, as stages that pass columns through scratch memory.
+
+Each loop is a stage with its own lane count. A costly branch sorts the elements by its predicate
+and runs each arm on a dense tile of its own, so that no group of lanes runs both.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from llvmlite import ir
+
+from scalarscan._compat import Apply, Constant, Graph, Variable, toposort
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.branch import Branch, Unlikely
+from scalarscan.ops.cost import op_cost
+from scalarscan.ops.dataflow import loop_varies, per_element, used_variables
+from scalarscan.ops.graph import captured
+from scalarscan.ops.loop import ScalarLoop
+from scalarscan.targets.cpu.schedule.columns import Column, Operand, Scratch
+from scalarscan.targets.cpu.schedule.rounds import Rounds, needs_rounds
+from scalarscan.targets.cpu.schedule.selection import Selection, select
+from scalarscan.targets.cpu.simd import llvm_ir
+from scalarscan.targets.cpu.simd.frame import Frame
+from scalarscan.targets.cpu.simd.group import Group, is_cheap, is_gated_limit
+from scalarscan.targets.cpu.simd.llvm_ir import BIT, Value, int64
+from scalarscan.targets.cpu.simd.machine import element_bits, host, registers_per_value
+
+#: A cheaper branch computes both arms in registers, which beats moving its elements.
+MIN_SORTED_COST = 120
+
+
+EVERY_LANE = ir.Constant(BIT, 1)
+
+
+class Tile:
+    """Emits `graph` for the first `count` elements of its operands. `count` is at least 1."""
+
+    def __init__(
+        self, frame: Frame, scratch: Scratch, graph: Graph, inputs: Sequence[Operand]
+    ) -> None:
+        """Emit, at once, the work that all elements share."""
+        self.frame, self.builder, self.scratch, self.graph = frame, frame.builder, scratch, graph
+        self.used = used_variables(graph)
+        self.varying = per_element(graph, tuple(isinstance(x, Column) for x in inputs))
+        self.values: dict[Variable, Operand] = dict(zip(graph.inputs, inputs, strict=True))
+        self.scalars = Group(frame, 1, 64)
+        self.destination: dict[Variable, Column] = {}
+        self.pending = []
+        for node in graph.toposort():
+            if self.varying.isdisjoint(node.inputs):
+                operands = list(map(self._operand, node.inputs))
+                results = self.scalars.visit(node, operands, EVERY_LANE, self.used)
+                self.values.update(zip(node.outputs, results, strict=True))
+            else:
+                self.pending.append(node)
+
+    def relocate(self, columns: Mapping[Column, Column]) -> None:
+        """Read these inputs from other columns."""
+        for var in self.graph.inputs:
+            if isinstance(operand := self.values[var], Column):
+                self.values[var] = columns.get(operand, operand)
+
+    def run(self, outputs: Sequence[Column], count: Value) -> None:
+        self.destination = dict(zip(self.graph.outputs, outputs, strict=True))
+        for node in [node for node in self.pending if _is_stage(node)]:
+            gate = self._gate(node)
+            members = [node] if gate is None else [gate, node]
+            needs = [var for member in members for var in member.inputs if var.owner not in members]
+            self._stage(self._producers(needs), count)
+            if isinstance(node.op, Branch):
+                self._sorted_branch(node, count)
+            elif needs_rounds(node, self.varying):
+                self._rounds(members, count)
+            else:
+                self._stage(members, count)
+        pairs = zip(self.graph.outputs, outputs, strict=True)
+        copies = [(var, column) for var, column in pairs if self._place_of(var) is not column]
+        self._stage(self._producers(self.graph.outputs), count, copies)
+
+    def _place_of(self, output: Variable) -> Operand | None:
+        """Where `output` is, or where its last stage will put it. A constant is nowhere."""
+        if output in self.values:
+            return self.values[output]
+        return self.destination[output] if output.owner else None
+
+    def _operand(self, var: Variable) -> Operand:
+        return self.scalars.literal(var) if isinstance(var, Constant) else self.values[var]
+
+    def _producers(self, variables: Sequence[Variable]) -> list[Apply]:
+        return list(toposort(variables, blockers=self.values))
+
+    def _gate(self, node: Apply) -> Apply | None:
+        """The node that gives a while loop its step count, which belongs in the loop's stage."""
+        source = node.inputs[0].owner
+        only_counts = isinstance(node.op, ScalarLoop) and node.inputs[0] not in node.inputs[1:]
+        return source if only_counts and source in self.pending and is_gated_limit(source) else None
+
+    def _columns_for(self, nodes: Sequence[Apply]) -> dict[Variable, Column]:
+        """Take `nodes` off the list, and find columns for their results that are read later."""
+        done = set(nodes)
+        self.pending = [node for node in self.pending if node not in done]
+        later = {*self.graph.outputs, *(var for node in self.pending for var in node.inputs)}
+        return {
+            var: self.destination.get(var) or self.scratch.column(var.dtype)
+            for node in nodes
+            for var in node.outputs
+            if var in later
+        }
+
+    def _stage(
+        self, nodes: list[Apply], count: Value, copies: Sequence[tuple[Variable, Column]] = ()
+    ) -> None:
+        """One pass over the tile, a group of lanes at a time, that computes `nodes`."""
+        results = self._columns_for(nodes)
+        stores = [*results.items(), *copies]
+        if not stores:
+            return
+        lanes = self._lanes_for(nodes, [var for var, _ in stores])
+
+        def one_group(start: Value) -> None:
+            registers: dict[Variable, Value] = {}
+
+            def read(var: Variable) -> Value:
+                if var not in registers:
+                    operand = self._operand(var)
+                    is_column = isinstance(operand, Column)
+                    registers[var] = operand.load(lanes, start) if is_column else operand
+                return registers[var]
+
+            mask = lanes.first(self.builder.sub(count, start))
+            for node in nodes:
+                values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
+                registers.update(zip(node.outputs, values, strict=True))
+            for var, column in stores:
+                column.store(lanes, start, read(var))
+
+        llvm_ir.for_range(self.builder, count, one_group, stride=lanes.width)
+        self.values.update(results)
+
+    def _rounds(self, nodes: list[Apply], count: Value) -> None:
+        reads = [var for node in nodes for var in node.inputs if var.owner not in nodes]
+        operands = {var: self._operand(var) for var in reads}
+        results = self._columns_for(nodes)
+        lanes = self._lanes_for(nodes, list(results))
+        with self.scratch.scope():
+            Rounds(lanes, self.scratch, nodes, operands, results, self.used).run(count)
+        self.values.update(results)
+
+    def _lanes_for(self, nodes: list[Apply], results: list[Variable]) -> Group:
+        variables = [*results, *(var for node in nodes for var in node.inputs)]
+        dtypes = {var.dtype for var in variables if var in self.varying}
+        size, state, lockstep = len(nodes), 0, True
+        for node in nodes:
+            for body in getattr(node.op, "inner_graphs", {}).values():
+                size += 0 if isinstance(node.op, Unlikely) else sum(1 for _ in nested_nodes(body))
+            if isinstance(node.op, ScalarLoop):
+                members, length = loop_varies(node.op, [var in self.varying for var in node.inputs])
+                state, lockstep = max(sum(members), 1), not length
+                dtypes |= {
+                    t for t, varies in zip(node.op.output_dtypes, members, strict=False) if varies
+                }
+        bits = element_bits(dtypes)
+        width = host().lanes(bits, registers_per_value(size, state, lockstep))
+        self.frame.widths.append(width)
+        return Group(self.frame, width, bits)
+
+    def _sorted_branch(self, node: Apply, count: Value) -> None:
+        results = self._columns_for([node])
+        outputs = [results.get(var) or self.scratch.column(var.dtype) for var in node.outputs]
+        pred, *args = map(self._operand, node.inputs)
+        builder, arms = self.builder, node.op.arms
+
+        def dense(arm: Graph) -> tuple[()]:
+            with self.scratch.scope():
+                Tile(self.frame, self.scratch, arm, args).run(outputs, count)
+            return ()
+
+        if not isinstance(pred, Column):
+            llvm_ir.choose(builder, pred, lambda: dense(arms[0]), lambda: dense(arms[1]))
+        else:
+            # A cheap arm runs for every element, and the other one overwrites its own.
+            for taken, arm in sorted(
+                zip((True, False), arms, strict=True), key=lambda a: not is_cheap(a[1])
+            ):
+                if is_cheap(arm):
+                    dense(arm)
+                    continue
+                with self.scratch.scope():
+                    selection = select(self.scratch, pred, taken, count)
+                    with builder.if_then(builder.icmp_signed(">", selection.size, int64(0))):
+                        self._sparse(arm, args, outputs, selection, count)
+        self.values.update(results)
+
+    def _sparse(
+        self,
+        arm: Graph,
+        args: list[Operand],
+        outputs: list[Column],
+        selection: Selection,
+        count: Value,
+    ) -> None:
+        """Run `arm` on the selected elements: gather, compute, scatter."""
+        builder, reads = self.builder, set(captured(arm.outputs, ()))
+        is_whole = builder.icmp_signed("==", selection.size, count)
+
+        def packed(column: Column) -> Column:
+            return self.scratch.column(column.dtype).unless(builder, is_whole, column)
+
+        inputs = [
+            packed(x) if isinstance(x, Column) and var in reads else x
+            for var, x in zip(arm.inputs, args, strict=True)
+        ]
+        results = list(map(packed, outputs))
+        with builder.if_then(builder.not_(is_whole)):
+            selection.gather([(x, y) for x, y in zip(args, inputs, strict=True) if x is not y])
+        Tile(self.frame, self.scratch, arm, inputs).run(results, selection.size)
+        with builder.if_then(builder.not_(is_whole)):
+            selection.scatter(list(zip(outputs, results, strict=True)))
+
+
+def _is_stage(node: Apply) -> bool:
+    op = node.op
+    if isinstance(op, Branch):
+        return not isinstance(op, Unlikely) and op_cost(op) >= MIN_SORTED_COST
+    return isinstance(op, ScalarLoop)

@@ -1,0 +1,1 @@
+"""Scalar graphs as LLVM instructions on one group of lanes, held in registers."""

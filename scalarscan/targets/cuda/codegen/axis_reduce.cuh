@@ -1,0 +1,95 @@
+// A reduction. Each team summarises `span` consecutive steps, and the summaries combine in order.
+//
+// With SPLIT a row is cut into `parts`, a block for each. One launch leaves their summaries in the
+// workspace, and a second combines those and computes the results.
+
+struct Run {
+  Summary summary;
+  int exists;
+};
+
+__device__ inline Run joined(const Row& row, Run earlier, Run later) {
+  if (earlier.exists && later.exists) later.summary = row.combine(earlier.summary, later.summary);
+  if (!later.exists) later = earlier;
+  return later;
+}
+
+// Rounding errors grow with the runs that are joined one after another, so they go in batches.
+struct Batches {
+  static constexpr int SIZE = 32;
+  Run complete, recent;
+  int count;
+
+  __device__ void add(const Row& row, Run run) {
+    recent = joined(row, recent, run);
+    if (++count < SIZE) return;
+    *this = {total(row)};
+  }
+
+  __device__ Run total(const Row& row) const { return joined(row, complete, recent); }
+};
+
+// The runs of the members of a team, in their order. Each member gets the same bits.
+__device__ inline Run of_team(const Row& row, Run run) {
+#pragma unroll
+  for (int distance = 1; distance < TEAM; distance *= 2)
+    run = joined(row, from_member(run, member() & ~distance), from_member(run, member() | distance));
+  return run;
+}
+
+__device__ inline Run of_list(const Row& row, const Run* runs, int size) {
+  const int share = (size + TEAM - 1) / TEAM;
+  Batches batches = {};
+  for (int i = member() * share; i < size && i < (member() + 1) * share; ++i)
+    batches.add(row, runs[i]);
+  return of_team(row, batches.total(row));
+}
+
+// The summary of what the block holds of this thread's row.
+__device__ inline Run of_block(const Row& row, long long first, long long span) {
+  Batches batches = {};
+  for (long long step = first; step < first + span; step += TEAM_STEPS)
+    with_elements(Held(row, step), [&](const Held& held) {
+      Run own = {};
+#pragma unroll
+      for (int round = 0; round < ROUNDS; ++round) {
+        Prepared prepared[ITEMS];
+        prepare(row, held, round, prepared);
+        const Run next = {summarize(row, prepared, held.count(round)), held.count(round) > 0};
+        own = joined(row, own, COMMUTES ? next : of_team(row, next));
+      }
+      batches.add(row, own);
+    });
+  Run run = batches.total(row);
+  if (COMMUTES) run = of_team(row, run);
+  if (TEAMS == 1) return run;
+
+  __shared__ Run runs[ACROSS][TEAMS];
+  __syncthreads();
+  if (member() == 0) runs[across()][team()] = run;
+  __syncthreads();
+  return of_list(row, runs[across()], TEAMS);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_kernel(const Arguments arguments) {
+  const bool summarizes = !SPLIT || arguments.launch == 0;
+  const long long parts = SPLIT && (summarizes || HAS_SECOND_PASS) ? arguments.parts : 1;
+  Totals none = {};
+  for (long long task = blockIdx.x; task < arguments.groups * parts; task += gridDim.x) {
+    // The second launch goes backwards, to find in the cache what the first read last.
+    const long long number = summarizes ? task : arguments.groups * parts - 1 - task;
+    const long long part = number % parts, index = number / parts * ACROSS + across();
+    const long long first = (part * TEAMS + team()) * arguments.span;
+    Run* const of_parts = (Run*)arguments.workspace + index * arguments.parts;
+    Row row(arguments, index, none);
+
+    const Run run = summarizes ? of_block(row, first, arguments.span) : of_list(row, of_parts, arguments.parts);
+    if (SPLIT && summarizes) {
+      if (along() == 0) of_parts[part] = run;
+      continue;
+    }
+    const State final = run.exists ? row.apply(row.init(), run.summary) : row.init();
+    if (part == 0 && along() == 0) row.store_final(final);
+    second_pass(row, final, first, arguments.span);
+  }
+}

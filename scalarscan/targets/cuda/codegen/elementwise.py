@@ -1,0 +1,157 @@
+"""The kernel over elements: one thread for each, in a grid-stride loop."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from scalarscan._compat import Graph, Variable
+from scalarscan.kernel.access import Access
+from scalarscan.kernel.description import Kernel
+from scalarscan.ops.dataflow import per_element
+from scalarscan.ops.graph import captured
+from scalarscan.targets.cuda.codegen.arguments import (
+    ENTRY,
+    Layout,
+    Program,
+    Schedule,
+    block_sums,
+    declare_arguments,
+    uniform_value,
+)
+from scalarscan.targets.cuda.codegen.regroup import MAX_ROUNDS, sorter_source, sorting_key
+from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, PRELUDE, Writer, literal
+from scalarscan.targets.maths.legalize import legalize
+
+BLOCK = 128
+#: Enough blocks to balance uneven loops over any GPU; a thread beyond that takes more elements.
+MAX_BLOCKS = 16384
+#: Enough tiles to fill a large GPU.
+MIN_TILES = 1024
+
+
+class ElementwiseProgram(Program):
+    def __init__(self, kernel: Kernel) -> None:
+        self.access = kernel.access
+        key = sorting_key(kernel.graph, tuple(not read.is_uniform for read in self.access.reads))
+        self.is_sorted = key is not None
+        writer = Writer()
+        declare_arguments(writer, self.access, ["tile", "size", "dense"])
+        _write_kernel(writer, kernel, key)
+        helpers = PRELUDE + (sorter_source(BLOCK) if self.is_sorted else "")
+        self.source, self.messages = helpers + "\n".join(writer.lines), tuple(writer.messages)
+
+    def schedule(self, layout: Layout, multiprocessors: int) -> Schedule:
+        size, reads = math.prod(layout.shape), self.access.reads
+        # A block takes a tile at a time. Longer tiles sort better, but there are fewer of them.
+        rounds = min(-(-size // (BLOCK * MIN_TILES)), MAX_ROUNDS) if self.is_sorted else 1
+        tile = BLOCK * max(rounds, 1)
+        steps = [
+            math.prod(layout.shape[axis + 1 :]) * (n != 1) for axis, n in enumerate(layout.shape)
+        ]
+        is_dense = all(
+            strides == [np.dtype(reads[i].dtype).itemsize * step for step in steps]
+            for i, strides in layout.strides.items()
+            if i < len(reads)
+        )
+        launches = [min(-(-size // tile), MAX_BLOCKS)] if size else []
+        return Schedule(lambda is_aligned: self.source, BLOCK, launches, [tile, size, is_dense])
+
+    def describe(self) -> tuple[str, list[str]]:
+        return f"{BLOCK} threads in a block{', sorted by branch' * self.is_sorted}", []
+
+
+def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
+    access = kernel.access
+    inputs_vary = [not read.is_uniform for read in access.reads]
+
+    def for_each(graph: Graph) -> Callable[[], list[str]]:
+        """Write the work that all elements share; the result writes that of element `at`."""
+        graph = legalize(graph, DEFINITIONS)
+        varying, needed = per_element(graph, inputs_vary), set(captured(graph.outputs, ()))
+        names: dict[Variable, str] = {}
+
+        def emit(*, for_each_element: bool) -> None:
+            for i, var in enumerate(graph.inputs):
+                if var in needed and (var in varying) == for_each_element:
+                    names[var] = writer.declare(var.dtype, _element(access, i))
+            for inner in graph.toposort():
+                if varying.isdisjoint(inner.inputs) != for_each_element:
+                    operands = [names.get(x) or literal(x) for x in inner.inputs]
+                    names.update(zip(inner.outputs, writer.visit(inner, operands), strict=True))
+
+        def element() -> list[str]:
+            _unravel(writer, access.ndim)
+            emit(for_each_element=True)
+            return [names.get(var) or literal(var) for var in graph.outputs]
+
+        emit(for_each_element=False)
+        return element
+
+    def store(values: list[str]) -> None:
+        for j, value in enumerate(values):
+            writer.line(f"sum{j} += {value};" if j in access.totals else f"y{j}[at] = {value};")
+
+    # The compiler heeds `__restrict__` only on a parameter, so the work is a function of its own.
+    pointers = [("const char*", f"x{i}") for i in range(len(access.reads))]
+    pointers += [(f"{C_TYPES[dtype]}*", f"y{j}") for j, dtype in enumerate(access.dtypes)]
+    parameters = ", ".join(f"{kind} __restrict__ {name}" for kind, name in pointers)
+    with writer.block(
+        f"__device__ __forceinline__ void run(const Arguments& arguments, {parameters})"
+    ):
+        writer.line("int* const failure = arguments.failure;")
+        writer.line("const long long tile = arguments.tile, size = arguments.size;")
+        element = for_each(kernel.graph)
+        for j in access.totals:
+            writer.line(f"double sum{j} = 0;")
+        if key is None:
+            writer.line("const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x;")
+            writer.line("const long long stride = (long long)gridDim.x * blockDim.x;")
+            with writer.block("for (long long at = first; at < size; at += stride)"):
+                store(element())
+        else:
+            with _sorted_tiles(writer, for_each(key)):
+                store(element())
+        for j in access.totals:
+            writer.line(f"store_block_sum<{BLOCK}>(sum{j}, {block_sums(access, j)} + blockIdx.x);")
+    with writer.block(f'extern "C" __global__ void {ENTRY}(const Arguments arguments)'):
+        addresses = (f"({kind})arguments.data[{i}]" for i, (kind, _) in enumerate(pointers))
+        writer.line(f"run(arguments, {', '.join(addresses)});")
+
+
+@contextmanager
+def _sorted_tiles(writer: Writer, key: Callable[[], list[str]]) -> Iterator[None]:
+    """A loop over the elements `at`, in which each block takes a tile in the order of `key`."""
+    tiles = "for (long long first = blockIdx.x * tile; first < size; first += gridDim.x * tile)"
+    with writer.block(tiles):
+        writer.line("const int n = size - first < tile ? size - first : tile;")
+        with writer.block("const unsigned short* order = sort_tile(n, [&](int i)"):
+            writer.line("const long long at = first + i;")
+            writer.line(f"return {key()[0]};")
+        writer.line(");")
+        with writer.block("for (int i = threadIdx.x; i < n; i += blockDim.x)"):
+            writer.line("const long long at = first + order[i];")
+            yield
+
+
+def _unravel(writer: Writer, ndim: int) -> None:
+    """Declare the element's index on each axis. Dense inputs spare its divisions."""
+    for axis in range(ndim):
+        writer.line(f"long long at{axis} = at;")
+    if ndim > 1:
+        with writer.block("if (!arguments.dense)"):
+            for axis in range(ndim - 1, 0, -1):
+                writer.line(f"at{axis - 1} = at{axis} / arguments.shape[{axis}];")
+                writer.line(f"at{axis} -= at{axis - 1} * arguments.shape[{axis}];")
+
+
+def _element(access: Access, i: int) -> str:
+    read = access.reads[i]
+    if read.is_uniform:
+        return uniform_value(access, i)
+    kind = C_TYPES[read.dtype]
+    axes = [axis for axis, broadcast in enumerate(read.pattern) if not broadcast]
+    strided = " + ".join(f"at{axis} * arguments.strides{i}[{axis}]" for axis in axes)
+    offset = f"arguments.dense ? at * (long long)sizeof({kind}) : {strided}"
+    return f"*(const {kind}*)(x{i} + ({offset}))"

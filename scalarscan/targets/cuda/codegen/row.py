@@ -1,0 +1,206 @@
+"""The C++ of one row of a kernel along an axis. The headers beside this file run it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from scalarscan._compat import Variable
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.body import graph_of
+from scalarscan.kernel.description import Kernel
+from scalarscan.ops.graph import captured
+from scalarscan.targets.cuda.codegen.arguments import (
+    block_sums,
+    declare_arguments,
+    uniform_value,
+)
+from scalarscan.targets.cuda.codegen.axis_plan import SHARED_BYTES, WARP, Strategy, Traits
+from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, Writer
+from scalarscan.targets.stages import Stages, cost_of
+
+type Names = Mapping[Variable, str]
+
+#: The fields of `Arguments` that say how the rows are shared out, as `Grid` does.
+SCHEDULE = ("rows", "groups", "parts", "span")
+
+
+class RowWriter:
+    """Writes the types and the `Row` of a kernel, which serve any `Plan`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._access, self.writer = kernel.access, Writer()
+        self._stages = stages = Stages(kernel, DEFINITIONS)
+        self._body = stages.body
+        self._fixed = [*stages.shared, *stages.per_row]
+        emitted, second_pass = [*stages.emitted.values()], [*stages.second_pass.values()]
+        known = {*self._fixed, *stages.prepared, *stages.carried}
+        extra = [x for x in captured(emitted, known) if x in stages.running and x not in known]
+        self._prepared = [*stages.prepared, *extra]
+        read = captured([*self._prepared, *second_pass], {*self._fixed, *stages.settled})
+        self._elements = [x for x in stages.running if x in read]
+
+        self._write_types()
+        with self.writer.block("struct Row"):
+            self._write_constructor()
+            self._write_steps()
+            self._write_transfers()
+        self.writer.line(";")
+
+    def traits(self) -> Traits:
+        body, stages = self._body, self._stages
+        stored = [*body.results_of(Write.DENSE, Write.SECOND_PASS).values(), *self._elements]
+        state_bytes, summary_bytes = _bytes(body.state), _bytes(body.summary.lifted)
+        fits = max(state_bytes, summary_bytes) * WARP <= SHARED_BYTES
+        parallel = Strategy.SCAN if stages.emitted else Strategy.REDUCE
+        return Traits(
+            parallel if body.summary and fits else Strategy.IN_ORDER,
+            bool(stages.second_pass),
+            max(cost_of([*body.update, *body.results], self._fixed), 1),
+            max((_bytes([var]) for var in stored), default=1),
+            max(_bytes(self._elements), _bytes(self._prepared)),
+            state_bytes,
+            summary_bytes,
+        )
+
+    def _write_types(self) -> None:
+        body, stages, line = self._body, self._stages, self.writer.line
+        for name, members in {
+            "State": body.state,
+            "Summary": body.summary.lifted,
+            "Element": self._elements,
+            "Prepared": self._prepared,
+            "Emitted": body.results_of(Write.DENSE).values(),
+            "Settled": stages.settled,
+            "Finished": stages.second_pass.values(),
+        }.items():
+            fields = "".join(f"{C_TYPES[var.dtype]} m{i}; " for i, var in enumerate(members))
+            line(f"struct {name} {{ {fields}}};")
+
+        declare_arguments(self.writer, self._access, SCHEDULE)
+        with self.writer.block("struct Totals"):
+            for j in self._access.totals:
+                line(f"double of{j};")
+            with self.writer.block(
+                "__device__ void store(const Arguments& arguments, long long at)"
+            ):
+                for j in self._access.totals:
+                    line(f"store_block_sum<THREADS>(of{j}, {block_sums(self._access, j)} + at);")
+        line(";")
+
+    def _output(self, j: int) -> int:
+        """The number of an output among the arrays."""
+        return len(self._access.reads) + j
+
+    def _write_constructor(self) -> None:
+        writer, body, ndim = self.writer, self._body, self._access.ndim
+        arrays = {i: var for i, var in enumerate(body.operands) if var in self._elements}
+        arrays |= {
+            self._output(j): var
+            for j, var in enumerate(body.results)
+            if j not in self._access.totals
+        }
+        writer.line("int* failure; Totals& totals; bool exists; long long length;")
+        for i, var in arrays.items():
+            writer.line(f"Line<{C_TYPES[var.dtype]}, PACKED_{i}> line{i};")
+        for i, var in enumerate(self._fixed):
+            writer.line(f"{C_TYPES[var.dtype]} fixed{i};")
+
+        def start_of(i: int) -> str:
+            offsets = (f" + at{axis} * arguments.strides{i}[{axis}]" for axis in range(1, ndim))
+            return f"arguments.data[{i}]{''.join(offsets)}"
+
+        head = "__device__ Row(const Arguments& arguments, long long index, Totals& totals)"
+        with writer.block(f"{head} : failure(arguments.failure), totals(totals)"):
+            # A thread beyond the last row takes part in the shuffles, as a copy that has no steps.
+            writer.line("exists = index < arguments.rows;")
+            writer.line("length = exists ? arguments.shape[0] : 0;")
+            writer.line("if (!exists) index = 0;")
+            for axis in range(ndim - 1, 1, -1):
+                writer.line(f"const long long at{axis} = index % arguments.shape[{axis}];")
+                writer.line(f"index /= arguments.shape[{axis}];")
+            if ndim > 1:
+                writer.line("const long long at1 = index;")
+            for i in arrays:
+                writer.line(f"line{i} = {{{start_of(i)}, arguments.strides{i}[0]}};")
+            operands = {
+                var: uniform_value(self._access, i)
+                if self._access.reads[i].is_uniform
+                else f"(*(const {C_TYPES[var.dtype]}*)({start_of(i)}))"
+                for i, var in enumerate(body.operands)
+            }
+            values = self._evaluate(self._fixed, operands)
+            writer.assign([f"fixed{i}" for i in range(len(values))], values)
+
+    def _evaluate(self, expressions: Sequence[Variable], names: Names) -> list[str]:
+        graph, reads = graph_of(expressions, names)
+        return self.writer.run(graph, [names[var] for var in reads])
+
+    @contextmanager
+    def _method(self, head: str, **arguments: Sequence[Variable]) -> Iterator[Names]:
+        """Open a method whose `arguments` are structs of variables; yield all that it can read."""
+        names = {var: f"fixed{i}" for i, var in enumerate(self._fixed)}
+        for argument, members in arguments.items():
+            names |= {var: f"{argument}.m{i}" for i, var in enumerate(members)}
+        with self.writer.block(f"__device__ {head} const"):
+            yield names
+
+    def _function(
+        self, head: str, results: Sequence[Variable], **arguments: Sequence[Variable]
+    ) -> None:
+        with self._method(head, **arguments) as names:
+            self.writer.line(f"return {{{', '.join(self._evaluate(results, names))}}};")
+
+    def _write_steps(self) -> None:
+        body, summary, stages, write = self._body, self._body.summary, self._stages, self._function
+        write("State init()", body.init)
+        write("Prepared prepare(Element x)", self._prepared, x=self._elements)
+        write("Summary lift(Prepared x)", summary.lifted, x=self._prepared)
+        write(
+            "Summary combine(Summary a, Summary b)",
+            summary.combined,
+            a=summary.earlier,
+            b=summary.later,
+        )
+        write("State apply(State s, Summary b)", summary.applied, s=body.state, b=summary.later)
+        write("Settled settle(State s)", stages.settled, s=body.state)
+        second_pass = [*stages.second_pass.values()]
+        write(
+            "Finished finish(Settled s, Element x)", second_pass, s=stages.settled, x=self._elements
+        )
+
+        line = self.writer.line
+        kept, sums = body.results_of(Write.DENSE), body.results_of(Write.TOTAL)
+        head = "State step(State s, Prepared x, Emitted& y)"
+        with self._method(head, s=body.state, x=self._prepared) as names:
+            values = iter(self._evaluate([*kept.values(), *sums.values(), *body.update], names))
+            line(f"y = {{{', '.join(next(values) for _ in kept)}}};")
+            for j in sums:
+                line(f"totals.of{j} += {next(values)};")
+            line(f"return {{{', '.join(values)}}};")
+        with self._method("void store_final(State s)", s=body.state) as names:
+            line("if (!exists) return;")
+            finals = body.results_of(Write.ROW)
+            targets = [
+                f"*({C_TYPES[x.dtype]}*)line{self._output(j)}.first" for j, x in finals.items()
+            ]
+            self.writer.assign(targets, self._evaluate([*finals.values()], names))
+
+    def _write_transfers(self) -> None:
+        body = self._body
+        for verb, kind, arrays in (
+            ("load", "Element", map(body.operands.index, self._elements)),
+            ("store", "Emitted", map(self._output, body.results_of(Write.DENSE))),
+            ("store", "Finished", map(self._output, self._stages.second_pass)),
+        ):
+            parameter, argument = (", bool is_last", ", is_last") if verb == "load" else ("", "")
+            head = f"void {verb}(long long step, int count, {kind} (&items)[ITEMS]{parameter})"
+            with self._method(head):
+                for field, i in enumerate(arrays):
+                    member = f"&{kind}::m{field}"
+                    self.writer.line(f"line{i}.{verb}(step, count, items, {member}{argument});")
+
+
+def _bytes(variables: Sequence[Variable]) -> int:
+    """The size of a struct of `variables`, as C lays it out."""
+    return max(np.dtype([("", var.dtype) for var in variables], align=True).itemsize, 1)
