@@ -62,5 +62,6 @@ def _check_threads(target: str, threads: int) -> None:
 def _unfused() -> RewriteDatabaseQuery:
     """All rewrites but fusion, whose `Composite` NumPy would run one element at a time."""
     return RewriteDatabaseQuery(
-        include=["fast_run"], exclude=["fusion", "add_mul_fusion", "inplace"]
+        include=["fast_run", "scalarscan_take_over_scans"],
+        exclude=["fusion", "add_mul_fusion", "inplace"],
     )

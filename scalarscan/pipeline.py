@@ -6,6 +6,7 @@ from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter
 
 from scalarscan.autodiff.expand import merge_scalar_derivatives
+from scalarscan.integration.scans import give_back_gradients, take_over_scans
 from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
 from scalarscan.rewrites import OPTIONAL, REQUIRED, rewrites
@@ -66,6 +67,10 @@ _SEQUENCE = [
 for position, (name, rewriter, tags) in enumerate(_SEQUENCE, start=1):
     rewrites.register(f"scalarscan_{name}", rewriter, *tags, position=position)
 
+# These precede the first merge, so that a scan and its gradient share their forward loop. Modes
+# that have no kernels lack the tags of the first, and `ss.mode` includes it by name.
+optdb.register("scalarscan_take_over_scans", take_over_scans, *NUMBA, *JAX, position=-0.008)
+optdb.register("scalarscan_scan_gradients", give_back_gradients, *REQUIRED, position=-0.007)
 # Before any constant folding, and after `inline_ofg_expansion` at -0.01.
 optdb.register("scalarscan_mark", dfs_rewriter(local_mark_dummy), *OPTIONAL, position=-0.005)
 # After the algebra has settled, and before PyTensor's fusion at 48 and 49 takes the neighbours.

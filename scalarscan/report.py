@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pytensor.compile import Function
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Scan
+from scalarscan.integration.scans import why_left_alone
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.op import KernelOp
 from scalarscan.link.cuda.linker import CudaLinker
@@ -15,7 +16,7 @@ from scalarscan.ops.branch import Branch
 from scalarscan.ops.elemwise import is_dummy
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.passes.lazy import Guard
-from scalarscan.targets.arrays.scan_loops import is_lowered_loop, why_left_to_pytensor
+from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
 
 def explain(function: Function) -> str:
@@ -40,8 +41,8 @@ def explain(function: Function) -> str:
             lines.append(f"Scan: {node.op.name}, keeping only its last state")
             lines.append("  slow: each step passes over whole tensors, as this mode has no kernels")
         elif isinstance(node.op, Scan):
-            lines.append(f"Scan: {node.op.name.partition(' <')[0]}, run by PyTensor")
-            lines.append(f"  slow: {why_left_to_pytensor(node.op)}")
+            lines.append(f"Scan: {node.op.name}, run by PyTensor")
+            lines.append(f"  slow: {why_left_alone(fgraph, node.op)}")
         elif is_dummy(node):
             lines.append(f"Elemwise: {node.op}")
             lines.append("  slow: it runs in Python, as the scalarscan rewrites were excluded")

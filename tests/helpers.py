@@ -11,14 +11,16 @@ import pytest
 from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.compile.mode import get_mode
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.rewriting.utils import rewrite_graph
 
 import scalarscan as ss
-from scalarscan._compat import FrozenApply
+from scalarscan._compat import FrozenApply, Scan, toposort
 from scalarscan.kernel import compile
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
 
 TARGETS = ["cpu", "scan", "jax", "cuda-on-host", "cuda"]
+TAKE_OVER = "scalarscan_take_over_scans"
 
 # PyTensor prints an error for each interned node that outlives its modules.
 atexit.register(FrozenApply._cache.clear)
@@ -27,7 +29,7 @@ atexit.register(FrozenApply._cache.clear)
 def mode_for(target):
     if target == "debug":
         # In Python, PyTensor's fused Op stops at 32 operands, and takes ~True for true.
-        unfused = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion"])
+        unfused = RewriteDatabaseQuery(["fast_run", TAKE_OVER], exclude=["fusion"])
         # Our Ops have no C code, and compiling PyTensor's would take most of the time.
         return DebugMode(unfused, stability_patience=2, check_c_code=False, check_isfinite=False)
     if target == "jax":
@@ -73,6 +75,12 @@ def forget_kernels():
 
 def kernels(function):
     return [node for node in function.maker.fgraph.toposort() if isinstance(node.op, KernelOp)]
+
+
+def scans_left(outputs):
+    """How many of PyTensor's `Scan`s `outputs` need once ours have been taken over."""
+    outputs = rewrite_graph(list(outputs), [TAKE_OVER, "scalarscan_scan_gradients"], clone=True)
+    return sum(isinstance(node.op, Scan) for node in toposort(outputs))
 
 
 def inner_ops(graph, kind):

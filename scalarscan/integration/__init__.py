@@ -47,7 +47,6 @@ def disable() -> None:
     """Restore PyTensor's and PyMC's own behaviour. Graphs and functions made so far still work."""
     state.enabled = False
     takeover.uninstall()
-    scans.uninstall()
 
 
 def _extend_pymc(pymc: ModuleType) -> None:

@@ -50,7 +50,7 @@ class ScalarStep:
 
     def __init__(self, node: Apply) -> None:
         op = node.op
-        _check_options(node)
+        _check_types([*node.inputs, *node.outputs])
         stepping = [var.type() for var in op.inner_inputs[: -op.info.n_non_seqs or None]]
         outputs = op.fgraph.bind([*stepping, *op.outer_non_seqs(node.inputs)])
         self.ndim = outputs[0].ndim
@@ -159,22 +159,6 @@ def _algebra() -> GraphRewriter:
     stages = ("canonicalize", "stabilize", "specialize")
     query = RewriteDatabaseQuery(include=["fast_run"], exclude=["cxx_only"])
     return SequentialGraphRewriter(*(optdb[stage].query(query) for stage in stages))
-
-
-def _check_options(node: Apply) -> None:
-    op, info = node.op, node.op.info
-    if info.n_untraced_sit_sot:
-        raise LeftAlone(
-            "it has updates or untraced state, such as a random generator; draw the noise "
-            "beforehand, and pass it as a sequence"
-        )
-    if info.as_while:
-        raise LeftAlone("it stops on a condition; if the last state is enough, use ss.while_loop")
-    if op.truncate_gradient != -1:
-        raise LeftAlone("its gradient is truncated; leave out `truncate_gradient`")
-    if op.profile:
-        raise LeftAlone("it is being profiled; leave out `profile`")
-    _check_types([*node.inputs, *node.outputs])
 
 
 def _check_types(variables: Sequence[Variable]) -> None:

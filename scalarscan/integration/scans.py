@@ -1,101 +1,204 @@
-"""Build a loop along an axis in place of a `pytensor.scan` whose step is elementwise."""
+"""Take a `Scan` over as it is compiled, with the gradients that were recorded for it.
 
-import sys
-from dataclasses import dataclass
+`pytensor.scan` builds PyTensor's own graph. One rewrite puts our loops in place of each `Scan` and
+`ScanPullback` that they suit, and a second makes PyTensor's gradient of any other `ScanPullback`.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.gradient import zero_grad
-from pytensor.scan.basic import scan
+from pytensor.compile.rewriting import rewrite_inner_graph
+from pytensor.graph.op import Op
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.rewriting.basic import (
+    MergeOptimizer,
+    dfs_rewriter,
+    get_active_mode,
+    graph_rewriter,
+)
+from pytensor.link.basic import Linker
+from pytensor.tensor.blockwise import Blockwise
 
-from scalarscan._compat import Apply, Scan, Variable, ancestors
+from scalarscan._compat import Apply, FunctionGraph, OpFromGraph, Scan, toposort
 from scalarscan.integration import state
-from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
-from scalarscan.kernel.access import Write
+from scalarscan.integration.scan_buffers import holds_every_step, local_read_part_of_buffer
+from scalarscan.integration.scan_gradients import (
+    ScanPullback,
+    Variables,
+    expansion,
+    is_null,
+    recorded_pullback,
+    recorded_pushforward,
+    types_of,
+    upstream_pullback,
+)
+from scalarscan.integration.scan_loops import check_options
+from scalarscan.integration.scan_steps import LeftAlone
 from scalarscan.kernel.axis_loop import AxisLoop
-from scalarscan.kernel.body import Body
-from scalarscan.ops.algebra import cast, placeholder
-from scalarscan.ops.primitives import is_float
-from scalarscan.ops.shapes import CheckRows
-from scalarscan.targets.arrays.scan_loops import left_to_pytensor
+from scalarscan.rewrites.kernels import replace_all
+from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
-
-def _call(self: Scan, *inputs: Variable, **options: Any) -> Any:
-    # Rewrites and gradients call a `Scan` too, with other buffers, and need one back.
-    if state.is_active() and sys._getframe(1).f_code is scan.__code__:
-        try:
-            return _as_axis_loop(self.make_node(*inputs))
-        except LeftAlone as reason:
-            self.name = left_to_pytensor(self.name, str(reason))
-    return super(Scan, self).__call__(*inputs, **options)
+_upstream_init, _upstream_pushforward = Scan.__init__, Scan.pushforward
 
 
 def install() -> None:
-    Scan.__call__ = _call
+    """The methods stay after `disable`, for the scans built before it, and defer for any other."""
+    Scan.__init__, Scan.pullback, Scan.pushforward = _init, _pullback, _pushforward
 
 
-def uninstall() -> None:
-    if vars(Scan).get("__call__") is _call:
-        del Scan.__call__
+@wraps(_upstream_init)
+def _init(self: Scan, *args: Any, **kwargs: Any) -> None:
+    _upstream_init(self, *args, **kwargs)
+    if state.is_active():
+        self.built_while_enabled = True  # Neither equality nor a cache's key reads it.
 
 
-@dataclass
-class _Buffer:
-    """Stands for an output that starts with its initial taps, which `scan` slices off at once."""
-
-    taps: int
-    steps: Variable
-
-    def __getitem__(self, index: slice) -> Variable:
-        assert index == slice(self.taps, None), index
-        return self.steps
+def _is_offered(op: Op) -> bool:
+    """Whether `op` is a user's `Scan` that was built, or is being used, under `enable`."""
+    is_users = type(op) is Scan and not is_lowered_loop(op)
+    return is_users and getattr(op, "built_while_enabled", state.is_active())
 
 
-def _initial_values(buffer: Variable, count: int) -> list[Variable]:
-    """A buffer is an empty array whose start has been set to the initial values."""
-    message = (
-        f"An output of scan has a tap of -{count}, so its initial value needs {count} entries "
-        "along its first axis, and it has fewer. Give one for each step back, the oldest first."
-    )
-    given = CheckRows(count, message).of(buffer.owner.inputs[1])
-    return [given[i] for i in range(count)]
+def _pullback(self: Scan, inputs: Variables, outputs: Variables, grads: Variables) -> Variables:
+    upstream = partial(upstream_pullback, self, inputs, outputs, grads)
+    if not _is_offered(self) or _why_not(outputs[0].owner, None):
+        return upstream()
+    terms = recorded_pullback(self, inputs, outputs, grads)
+    if any(map(is_null, terms)) and not hasattr(self, "built_while_enabled"):
+        return upstream()  # Its step holds PyTensor's special functions, which we cannot derive.
+    return terms
 
 
-def _as_axis_loop(node: Apply) -> list[Any]:
-    op, step = node.op, ScalarStep(node)
-    buffers = [*op.outer_mitsot(node.inputs), *op.outer_sitsot(node.inputs)]
-    initial = {
-        placeholder(buffer.dtype): var
-        for buffer, history in zip(buffers, step.histories, strict=True)
-        for var in _initial_values(buffer, len(history))
-    }
-    sequences = {x: op.outer_seqs(node.inputs)[i] for x, i in step.elements.items()}
-    # This one gives the length, which the others must then have.
-    sequences[placeholder("bool")] = counter = pt.empty((node.inputs[0],), "bool")
-    counter.name = "range(n_steps)"
+def _pushforward(self: Scan, inputs: Variables, outputs: Variables, tangents: Variables) -> Any:
+    if not _is_offered(self) or _why_not(outputs[0].owner, None):
+        return _upstream_pushforward(self, inputs, outputs, tangents)
+    return recorded_pushforward(self, inputs, tangents)
 
-    carried = [var for history in step.histories for var in history]
-    update = [
-        var
-        for history, result in zip(step.histories, step.results, strict=False)
-        for var in (*history[1:], result)
+
+def _core(node: Apply) -> Apply:
+    """`node` itself, or the node for one member of the batch if it has been vectorised."""
+    if not isinstance(node.op, Blockwise):
+        return node
+    batch = node.op.batch_ndim(node)
+    types = (var.type.clone(shape=var.type.shape[batch:]) for var in node.inputs)
+    return node.op.core_op.make_node(*(each() for each in types))
+
+
+def _op(node: Apply) -> Op:
+    return node.op.core_op if isinstance(node.op, Blockwise) else node.op
+
+
+def _scan(node: Apply) -> Scan:
+    return getattr(_op(node), "scan", _op(node))
+
+
+def _is_ours_to_run(node: Apply) -> bool:
+    return isinstance(_op(node), ScanPullback) or _is_offered(_op(node))
+
+
+def _why_not(node: Apply, linker: Linker | None) -> str | None:
+    """Why our loops should not run the scan of `node` under `linker`, or with None under any."""
+    node, scan = _core(node), _scan(node)
+    try:
+        check_options(scan)
+        expansion(scan, types_of(node.inputs[: scan.n_outer_inputs]), in_kernel=True)
+    except LeftAlone as reason:
+        return str(reason)
+    return None
+
+
+def _expanded(node: Apply, *, in_kernel: bool) -> Variables:
+    core = _core(node)
+    graph = expansion(core.op, types_of(core.inputs), in_kernel=in_kernel)
+    if any(map(is_null, graph.outputs)):  # Only our loops have this gradient.
+        return _expanded(node, in_kernel=True)
+    if core is node:
+        return graph.bind(node.inputs)
+    inputs = dict(zip(graph.inputs, node.inputs, strict=True))
+    if in_kernel:  # The members of a batch have one shape, and so one number of steps.
+        inputs[graph.inputs[0]] = pt.concatenate([node.inputs[0].ravel(), [0]]).max()
+    batch = [
+        next((x.shape[axis] for x in node.inputs if not x.type.broadcastable[axis]), 1)
+        for axis in range(node.op.batch_ndim(node))
     ]
-    writes = [Write.DENSE] * len(step.results)
-    loop = Body((), step.results, writes, carried, list(initial), update)
+    results = zip(core.outputs, vectorize_graph(graph.outputs, inputs), strict=True)
+    return [pt.broadcast_to(y, (*batch, *tuple(y.shape)[y.ndim - x.ndim :])) for x, y in results]
 
-    inputs: dict[Variable, Variable] = {}
-    converted, present = {}, set(ancestors(loop.expressions))
-    for x, var in (sequences | step.invariants | initial).items():
-        new_axes = range(x in sequences, (x in sequences) + step.ndim + 1 - var.ndim)
-        forms = {x: var if is_float(x.dtype) else zero_grad(var)}
-        # An integer is converted outside, where PyTensor differentiates it as it would in a `Scan`.
-        for as_float in (cast(x, dtype) for dtype in ("float32", "float64")):
-            if not is_float(x.dtype) and as_float in present:
-                converted[as_float] = placeholder(as_float.dtype)
-                forms[converted[as_float]] = var.astype(as_float.dtype)
-        inputs |= {x: pt.expand_dims(form, tuple(new_axes)) for x, form in forms.items()}
 
-    loop, name = loop.substitute(converted, list(inputs)), op.name.removesuffix("_fn")
-    outputs = AxisLoop.run(loop, list(inputs.values()), 0, False, name)
-    recurrent = zip(step.histories, outputs, strict=False)
-    return [*(_Buffer(len(taps), var) for taps, var in recurrent), *outputs[len(buffers) :]]
+def _scan_nodes(outputs: Variables) -> Iterator[Apply]:
+    """The nodes of the offered scans and of their recorded gradients, at any depth."""
+    for node in toposort(outputs):
+        if _is_ours_to_run(node):
+            yield node
+        if isinstance(op := _op(node), Scan | OpFromGraph):
+            yield from _scan_nodes(op.fgraph.outputs)
+
+
+def _replace_scans(
+    fgraph: FunctionGraph, replacement: Callable[[FunctionGraph, Apply], Variables | None]
+) -> None:
+    """Offer each scan to `replacement`, before PyTensor's rewrites move any out of inner graphs."""
+    seen: set[Apply] = set()
+    # A replacement may bring scans with it, such as one that a step ran on its non-sequences.
+    while nodes := set(filter(_is_ours_to_run, fgraph.apply_nodes)) - seen:
+        seen |= nodes
+        for node in filter(nodes.__contains__, reversed(fgraph.toposort())):
+            if node in fgraph.apply_nodes and (outputs := replacement(fgraph, node)):
+                replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))
+    if seen and any(isinstance(node.op, AxisLoop) for node in fgraph.apply_nodes):
+        dfs_rewriter(local_read_part_of_buffer).rewrite(fgraph)
+
+    def holds_scans(op: Op) -> bool:
+        return isinstance(op, Scan | OpFromGraph) and any(_scan_nodes(op.fgraph.outputs))
+
+    def rewrite(linker: Linker, op: Op, node: Apply, inner: FunctionGraph, mode: object) -> None:
+        _replace_scans(inner, replacement)
+
+    rewrite_inner_graph(fgraph, holds_scans, rewrite)
+
+
+@graph_rewriter
+def take_over_scans(fgraph: FunctionGraph) -> None:
+    linker = get_active_mode(fgraph).linker
+
+    def taken_over(graph: FunctionGraph, node: Apply) -> Variables | None:
+        used = [j for j, var in enumerate(node.outputs) if graph.clients[var]]
+        reason = _why_not(node, linker)
+        if isinstance(node.op, Scan) and not (reason or holds_every_step(node, used)):
+            reason = "a rewrite has changed its buffers; compile the graph as it was built"
+        if reason:
+            _note(fgraph, node, reason)
+        return None if reason else _expanded(node, in_kernel=True)
+
+    if any(_scan_nodes(fgraph.outputs)):
+        MergeOptimizer().rewrite(fgraph)  # Equal lengths must be one variable, to be compared.
+        _replace_scans(fgraph, taken_over)
+
+
+@graph_rewriter
+def give_back_gradients(fgraph: FunctionGraph) -> None:
+    if not hasattr(fgraph, "scans_left_alone"):  # `take_over_scans` has left none, or did not run.
+        for node in _scan_nodes(fgraph.outputs):
+            _note(fgraph, node, "this mode has no kernels; use the default mode, or mode='JAX'")
+
+    def given_back(graph: FunctionGraph, node: Apply) -> Variables | None:
+        return _expanded(node, in_kernel=False) if isinstance(_op(node), ScanPullback) else None
+
+    _replace_scans(fgraph, given_back)
+
+
+def _note(fgraph: FunctionGraph, node: Apply, reason: str) -> None:
+    """Keep the reason for `explain`, since PyTensor's rewrites will reshape the scan."""
+    vars(fgraph).setdefault("scans_left_alone", []).append((_scan(node).name, reason))
+
+
+def why_left_alone(fgraph: FunctionGraph, op: Scan) -> str:
+    """Why a compiled graph holds `op`, and what to change. Rewrites keep only a scan's name."""
+    noted = [pair for pair in getattr(fgraph, "scans_left_alone", ()) if pair[0] in op.name]
+    # The reason for a scan is that for its gradient too.
+    own = [reason for name, reason in noted if not name.startswith("grad_of_")]
+    return "; ".join(dict.fromkeys(own or (reason for _, reason in noted))) or (
+        "pytensor.scan did not build it under ss.enable(); call that before you build the graph"
+    )

@@ -102,8 +102,4 @@ class CheckRows(CheckAndRaise):
         self.count = count
 
     def of(self, var: Variable) -> Variable:
-        if var.type.shape[0] is None:
-            return self(var, var.shape[0] >= self.count)
-        if var.type.shape[0] < self.count:
-            raise ValueError(self.msg)
-        return var
+        return self(var, var.shape[0] >= self.count)

@@ -7,20 +7,15 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.conditional.op import ifelse
-from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
 
 import scalarscan as ss
-from tests.helpers import close, kernels, loops, run
+from tests.helpers import close, kernels, loops, run, scans_left
 
 
 def scan(*args, **options):
     with ss.enable():
         return pytensor.scan(*args, **options, return_updates=False)
-
-
-def has_scan(outputs):
-    return any(isinstance(node.op, Scan) for node in pytensor.graph.traversal.toposort(outputs))
 
 
 def complex_step(function, point):
@@ -48,7 +43,7 @@ def test_several_taps_sequences_and_outputs(mode, rng):
     y, _, product = scan(step, {"input": u, "taps": [-1, 0]}, outputs_info, p)
     total = (pt.sin(y) + product).sum()
     outputs = [total, pt.grad(total, p)]
-    assert not has_scan(outputs)
+    assert not scans_left(outputs)
     for pair in zip(
         run(outputs, {u: series, p: point}, mode), complex_step(exact, point), strict=True
     ):
@@ -64,7 +59,7 @@ def test_vector_states_broadcasting_and_going_backwards(mode, rng):
         pt.zeros(3, "float64"),
         go_backwards=True,
     )
-    assert not has_scan([h])
+    assert not scans_left([h])
     values = {x: rng.normal(size=(6, 3)), u: rng.normal(size=6)}
     expected = [np.zeros(3)]
     for row, weight in zip(values[x][::-1], values[u][::-1], strict=True):
@@ -188,7 +183,7 @@ def test_pymc_garch(rng):
 )
 def test_a_step_is_simplified_and_stabilised_as_pytensor_does_it(step, a, u, expected):
     trace = scan(step, V, pt.zeros((), "float64"), W[0])
-    assert not has_scan([trace])
+    assert not scans_left([trace])
     close(run(trace, {V: np.float64(u), W: np.float64([a])}), expected)
 
 
@@ -219,7 +214,7 @@ def test_an_operand_that_gives_only_its_shape_is_not_lost(mode):
         scan(lambda x, row: pt.second(row, x), [pair, pt.outer(pair, W)]),
         scan(lambda x: pt.logaddexp(x, -np.inf * pt.ones_like(W)), V),
     ]
-    assert not has_scan(outputs)
+    assert not scans_left(outputs)
     *results, slope = run([*outputs, pt.grad(outputs[0].sum(), V)], {V: [1, 2], W: [5, 6, 7]}, mode)
     close(results, [[[1] * 3, [2] * 3]] * 5)
     close(slope, [3, 3])
@@ -255,4 +250,4 @@ def test_too_few_initial_values_are_an_error(mode):
     with pytest.raises(ValueError, match="tap of -3, so its initial value needs 3 entries"):
         function([1.0, 2])
     with pytest.raises(ValueError, match="needs 3 entries"):
-        scan(pt.neg, outputs_info={"initial": pt.zeros(2), "taps": [-3]}, n_steps=4)
+        run(scan(pt.neg, outputs_info={"initial": pt.zeros(2), "taps": [-3]}, n_steps=4), {}, mode)

@@ -8,11 +8,10 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph.traversal import applys_between
-from pytensor.scan.op import Scan
 
 import scalarscan as ss
 from tests.differential.writer.expressions import FLOATS
+from tests.helpers import scans_left
 
 
 @contextmanager
@@ -44,7 +43,8 @@ class Graph:
         self.outputs = case.program({"ss": ss, "pt": pt, "scan": pytensor.scan})(*self._arguments)
 
     def count_scans(self):
-        return sum(isinstance(node.op, Scan) for node in applys_between([], self.outputs))
+        """How many scans are not taken over."""
+        return scans_left(self.outputs)
 
     def compile(self, outputs, mode):
         return pytensor.function(list(self.feed), outputs, mode, on_unused_input="ignore")

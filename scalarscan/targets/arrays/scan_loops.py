@@ -1,7 +1,5 @@
 """Scalar graphs in PyTensor's own Ops: each loop is a `Scan` that keeps only its last state."""
 
-import re
-
 import pytensor.tensor as pt
 from pytensor.compile.mode import FAST_COMPILE, Mode
 from pytensor.graph.rewriting.basic import get_active_mode
@@ -26,18 +24,6 @@ _check_ended = CheckAndRaise(
 
 def is_lowered_loop(op: object) -> bool:
     return isinstance(op, Scan) and str(op.name).startswith(_PREFIX)
-
-
-def left_to_pytensor(name: str, reason: str) -> str:
-    """The name of a user's `Scan` that we did not take over. Rewrites keep nothing else of it."""
-    return f"{name} <left alone: {reason}>"
-
-
-def why_left_to_pytensor(op: Scan) -> str:
-    reasons = re.findall(r"<left alone: (.*?)>(?:&|$)", op.name)
-    return "; ".join(dict.fromkeys(reasons)) or (
-        "pytensor.scan did not build it under ss.enable(); call that before you build the graph"
-    )
 
 
 class Tensors(MaskedArrays[Variable]):

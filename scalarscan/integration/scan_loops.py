@@ -1,0 +1,127 @@
+"""Build the loop along an axis that does the work of a `Scan`, or say why there is none."""
+
+from collections.abc import Callable, Sequence
+
+import pytensor.tensor as pt
+from pytensor.gradient import zero_grad
+from pytensor.graph.basic import equal_computations
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.shape import Shape
+
+from scalarscan._compat import Apply, Scan, Variable, ancestors
+from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.kernel.body import Body
+from scalarscan.ops.algebra import cast, placeholder
+from scalarscan.ops.primitives import is_float
+
+
+def check_options(op: Scan) -> None:
+    if op.info.n_untraced_sit_sot:
+        raise LeftAlone(
+            "it has updates or untraced state, such as a random generator; draw the noise "
+            "beforehand, and pass it as a sequence"
+        )
+    if op.info.as_while:
+        raise LeftAlone("it stops on a condition; if the last state is enough, use ss.while_loop")
+    if op.truncate_gradient != -1:
+        raise LeftAlone("its gradient is truncated; leave out `truncate_gradient`")
+    if op.profile:
+        raise LeftAlone("it is being profiled; leave out `profile`")
+    if op.info.n_mit_mot:
+        raise LeftAlone("it is PyTensor's gradient of a scan; differentiate under ss.enable()")
+
+
+def loop_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variable]:
+    """What the steps of a `Scan` write to each output, given the initial values of its states."""
+    op = node.op
+    step = ScalarStep(_in_elementwise_form(op).make_node(*node.inputs))
+    initial = {
+        placeholder(rows.dtype): rows[i]
+        for rows, history in zip(initial_values, step.histories, strict=True)
+        for i in range(len(history))
+    }
+    sequences = {x: op.outer_seqs(node.inputs)[i] for x, i in step.elements.items()}
+    # The counter gives the number of steps, which the other sequences must then have.
+    sequences[placeholder("bool")] = counter = pt.empty((node.inputs[0],), "bool")
+    counter.name = "range(n_steps)"
+
+    carried = [var for history in step.histories for var in history]
+    update = [
+        var
+        for history, result in zip(step.histories, step.results, strict=False)
+        for var in (*history[1:], result)
+    ]
+    writes = [Write.DENSE] * len(step.results)
+    loop = Body((), step.results, writes, carried, list(initial), update)
+
+    inputs: dict[Variable, Variable] = {}
+    converted, present = {}, set(ancestors(loop.expressions))
+    for x, var in (sequences | step.invariants | initial).items():
+        new_axes = range(x in sequences, (x in sequences) + step.ndim + 1 - var.ndim)
+        forms = {x: var if is_float(x.dtype) else zero_grad(var)}
+        # An integer is converted outside, where PyTensor differentiates it as it would in a `Scan`.
+        for as_float in (cast(x, dtype) for dtype in ("float32", "float64")):
+            if not is_float(x.dtype) and as_float in present:
+                converted[as_float] = placeholder(as_float.dtype)
+                forms[converted[as_float]] = var.astype(as_float.dtype)
+        inputs |= {x: pt.expand_dims(form, tuple(new_axes)) for x, form in forms.items()}
+
+    loop, name = loop.substitute(converted, list(inputs)), op.name.removesuffix("_fn")
+    return AxisLoop.run(loop, list(inputs.values()), 0, False, name)
+
+
+def _in_elementwise_form(op: Scan) -> Scan:
+    """`op` without two kinds of node that PyMC leaves in a step, where they have such a form."""
+    step = op.fgraph.unfreeze()
+    fixed = set(op.inner_non_seqs(step.inputs))
+    stepping = set(step.inputs) - fixed
+
+    def moves(*variables: Variable) -> bool:
+        return not stepping.isdisjoint(ancestors(variables))
+
+    for node in step.toposort():
+        if isinstance(node.op, CheckAndRaise | Alloc) and moves(*node.inputs):
+            value, *others = node.inputs
+            if isinstance(node.op, Alloc):
+                result = _broadcast(value, others, moves)
+            elif moves(*others) or not isinstance(value.type, pt.TensorType):
+                continue
+            else:
+                # A check such as ``sigma > 0`` is made once, on a zero. PyMC may have a failure
+                # give -inf in place of raising, and the step's value then becomes that too.
+                verdict = node.op(pt.zeros((), value.dtype), *others)
+                result = pt.switch(pt.eq(verdict, 0), value, verdict)
+            if result is not None and result.type.in_same_class(node.outputs[0].type):
+                step.replace(node.outputs[0], result)
+    return op.clone_with_inner_graph(step)
+
+
+def _broadcast(
+    value: Variable, lengths: Sequence[Variable], moves: Callable[[Variable], bool]
+) -> Variable | None:
+    """``pt.alloc(value, *lengths)`` by `pt.second`, from which canonicalization makes it."""
+    axes: dict[Variable, set[int]] = {}
+    for axis, length in enumerate(lengths, start=-len(lengths)):
+        if moves(length):
+            model = _measured(length, axis)
+            if model is None:
+                return None
+            axes.setdefault(model, set()).add(axis)
+    result = pt.second(pt.zeros([1 if moves(n) else n for n in lengths], "bool"), value)
+    for model, taken in axes.items():
+        shapes = zip(range(-model.ndim, 0), model.type.shape, strict=True)
+        if any(n != 1 and axis not in taken for axis, n in shapes):
+            return None
+        result = pt.second(model, result)
+    return result
+
+
+def _measured(length: Variable, axis: int) -> Variable | None:
+    """The `x` for which `length` is ``x.shape[axis]``, if there is one. `axis` is negative."""
+    shape = length.owner.inputs[0].owner if length.owner else None
+    if not (shape and isinstance(shape.op, Shape) and -axis <= (x := shape.inputs[0]).ndim):
+        return None
+    return x if equal_computations([length], [shape.outputs[0][x.ndim + axis]]) else None
