@@ -7,10 +7,11 @@ from scalarscan._compat import Apply, Graph, UpstreamLoop, Variable, ps
 from scalarscan.autodiff.derivative import Slot
 from scalarscan.autodiff.orders import Orders
 from scalarscan.autodiff.tangents import Tangents, differentiate
-from scalarscan.ops.algebra import cast, placeholder
+from scalarscan.ops.algebra import cast
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.dataflow import feeders
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.scope import Scope
 from scalarscan.ops.subgraph import CustomDerivative, Subgraph
 
 
@@ -18,7 +19,9 @@ from scalarscan.ops.subgraph import CustomDerivative, Subgraph
 class ExtendedBody:
     """A loop body whose state has grown by the tangents that can be non-zero."""
 
-    init: dict[Slot, Variable]
+    scope: Scope
+    tangents: Tangents
+    parameters: list[Variable]
     state: dict[Slot, Variable]
     update: dict[Slot, Variable]
     #: All that the original body returns.
@@ -43,32 +46,28 @@ def record(variables: dict[Slot, Variable], d: Tangents) -> list[Variable]:
 
 
 def extend_body(
-    body: Graph, init: list[Variable], constant: list[Variable], d: Tangents, orders: Orders
+    body: Graph, init: list[Variable], arguments: list[Variable], d: Tangents, orders: Orders
 ) -> ExtendedBody:
     """Differentiate `body` again and again, until no step makes a new tangent non-zero."""
+    n_state = len(init)
     # An enclosing loop comes here in each of its own rounds, and need not pay for ours again.
-    given = body, orders, tuple(_slots([*init, *constant], d, orders))
+    given = body, orders, tuple(_slots([*init, *arguments], d, orders))
     slots = d.carried.setdefault(given, _slots(init, d, orders))
     while True:
-        state = {slot: placeholder(init[slot[1]].dtype) for slot in slots}
-        outputs = d.propagate(body, [*record(state, d), *constant], orders)
-        reached = [slot for slot in _slots(outputs[: len(init)], d, orders) if slot not in state]
-        if not reached:
-            return ExtendedBody(
-                {(order, j): d.or_zero(init[j], order) for order, j in slots},
-                state,
-                {(order, j): d.or_zero(outputs[j], order) for order, j in slots},
-                outputs,
-            )
-        slots += reached
-        present = set(slots)
-        slots += [
+        scope = Scope()
+        state = {(order, j): scope.carry(d.or_zero(init[j], order)) for order, j in slots}
+        inner, parameters = d.enter(scope, arguments, orders)
+        outputs = inner.propagate(body, [*record(state, inner), *parameters], orders)
+        present = {*slots, *_slots(outputs[:n_state], inner, orders)}
+        if len(present) == len(slots):
+            update = {(order, j): inner.or_zero(outputs[j], order) for order, j in slots}
+            return ExtendedBody(scope, inner, parameters, state, update, outputs)
+        sources = feeders(body.inputs[:n_state], body.outputs[:n_state])
+        slots[:] = [
             (order, j)
-            for j, sources in enumerate(
-                feeders(body.inputs[: len(init)], body.outputs[: len(init)])
-            )
-            for order in orders
-            if (order, j) not in present and any((order, k) in present for k in sources)
+            for order in ((), *orders)
+            for j in range(n_state)
+            if any((order, k) in present for k in sources[j])
         ]
 
 
@@ -76,13 +75,10 @@ def extend_body(
 def _loop(
     op: ScalarLoop, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
 ) -> list[Variable]:
-    n_steps, init, constant = op.split_inputs(inputs)
-    body = extend_body(op.fgraph, init, constant, d, orders)
-    _, until = op.split_outputs(body.outputs)
-    start, state, update = (list(part.values()) for part in (body.init, body.state, body.update))
-    outside = d.scope(inputs, orders)
-    outputs = ScalarLoop.build(n_steps, start, state, update, until, outside, op.name)
-    return record(dict(zip(body.state, outputs, strict=False)), d) + outputs[len(state) :]
+    n_steps, init, arguments = op.split_inputs(inputs)
+    body = extend_body(op.fgraph, init, arguments, d, orders)
+    outputs = op.close(n_steps, body.scope, [*body.update.values(), *body.outputs[op.n_state :]])
+    return record(dict(zip(body.state, outputs, strict=False)), d) + outputs[len(body.state) :]
 
 
 @differentiate.register
@@ -98,16 +94,18 @@ def _branch(
     op: Branch, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
 ) -> list[Variable]:
     pred, *args = inputs
-    arms = [d.propagate(arm, args, orders) for arm in op.arms]
-    slots = list(dict.fromkeys(slot for arm in arms for slot in _slots(arm, d, orders)))
-    if_true, if_false = ([d.or_zero(arm[j], order) for order, j in slots] for arm in arms)
-    outputs = op.build(pred, if_true, if_false, d.scope(inputs, orders))
+    scope = Scope()
+    inner, parameters = d.enter(scope, args, orders)
+    arms = [inner.propagate(arm, parameters, orders) for arm in op.arms]
+    slots = list(dict.fromkeys(slot for arm in arms for slot in _slots(arm, inner, orders)))
+    results = ([inner.or_zero(arm[j], order) for order, j in slots] for arm in arms)
+    outputs = op.close(pred, scope, *results)
     return record(dict(zip(slots, outputs, strict=True)), d)
 
 
 @differentiate.register(ps.Composite)
 @differentiate.register(Subgraph)
-def _block(
+def _subgraph(
     op: Subgraph, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
 ) -> list[Variable]:
     return d.propagate(op.fgraph, inputs, orders)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import singledispatch
 from typing import Any
 
 from scalarscan._compat import Apply, Graph, Variable, ps
@@ -46,10 +47,13 @@ class Derivative(BodyOp):
         return self.base.inner_graphs
 
     def evaluate(self, *inputs: Any) -> list[Any]:
-        from scalarscan.autodiff.expand import expansion  # Which is written in terms of this Op.
+        return interpret(definition(self), inputs)
 
-        graph: Graph = expansion(self)
-        return interpret(graph, inputs)
+
+@singledispatch
+def definition(op: BodyOp) -> Graph:
+    """The hook through which `expand`, which is written in terms of `Derivative`, defines it."""
+    raise NotImplementedError(f"No definition is registered for {op}")
 
 
 class Undefined(Primitive):

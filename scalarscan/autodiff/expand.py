@@ -4,15 +4,23 @@ from collections import defaultdict
 from functools import lru_cache
 
 from scalarscan._compat import Apply, Graph, UpstreamLoop, Variable, ps
-from scalarscan.autodiff.derivative import Derivative, group_derivatives
+from scalarscan.autodiff.derivative import Derivative, definition, group_derivatives
 from scalarscan.autodiff.limits import converge_as_loop
 from scalarscan.autodiff.orders import Order, Orders, closure, minus
 from scalarscan.autodiff.tangents import Tangents
-from scalarscan.ops.algebra import apply, call, constant, placeholder, rebuild
-from scalarscan.ops.graph import freeze, inline, placeholders, substitute, transform
+from scalarscan.ops.algebra import apply, call, constant, rebuild
+from scalarscan.ops.graph import (
+    freeze,
+    inline,
+    nominal,
+    placeholders,
+    revisit,
+    substitute,
+    transform,
+)
 from scalarscan.ops.loop import Converge, ScalarLoop
-from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain, NanIf, StopGradient
+from scalarscan.ops.scope import rebuild_nested
 from scalarscan.ops.subgraph import CustomDerivative, Subgraph
 
 
@@ -29,9 +37,9 @@ def _expand_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
         case Subgraph() | ps.Composite():
             return inline(merge_scalar_derivatives(op.fgraph), inputs, _expand_node)
         case Converge():
-            return _expand_since(inputs, converge_as_loop(op, node, inputs, Tangents(), ()))
+            return revisit(converge_as_loop(op, node, inputs, Tangents(), ()), inputs, _expand_node)
         case UpstreamLoop():
-            return _expand_since(inputs, apply(ScalarLoop.from_upstream(op), *inputs))
+            return revisit(apply(ScalarLoop.from_upstream(op), *inputs), inputs, _expand_node)
         case StopGradient():
             return inputs
         case NanIf():
@@ -41,10 +49,6 @@ def _expand_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
             zero = constant(0, inputs[0].dtype)
             return [call(ps.switch, call(ps.eq, inputs[0], zero), zero, call(ps.mul, *inputs))]
     return rebuild_nested(node, inputs, _expand_node, merge_scalar_derivatives)
-
-
-def _expand_since(inputs: list[Variable], outputs: list[Variable]) -> list[Variable]:
-    return substitute(outputs, {var: var for var in inputs}, _expand_node)
 
 
 def merge_scalar_derivatives(graph: Graph) -> Graph:
@@ -65,10 +69,11 @@ def merge_scalar_derivatives(graph: Graph) -> Graph:
     return transform(graph, visit) if merged else graph
 
 
+@definition.register(Derivative)
 @lru_cache(maxsize=128)
 def expansion(op: Derivative) -> Graph:
     """The expanded graph that computes the outputs of `op`."""
-    inputs = [placeholder(dtype) for dtype in op.input_dtypes]
+    inputs = [nominal(i, dtype) for i, dtype in enumerate(op.input_dtypes)]
     orders = closure(op.orders)
     d = Tangents()
     for order in orders:

@@ -1,5 +1,6 @@
 """Turn `Converge` into a loop that runs until the value and its derivatives have all settled."""
 
+from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
@@ -8,10 +9,11 @@ from scalarscan._compat import Apply, Graph, Variable, ps
 from scalarscan.autodiff.control_flow import extend_body, record
 from scalarscan.autodiff.orders import Order, Orders, closure, highest
 from scalarscan.autodiff.tangents import Tangents, differentiate
-from scalarscan.ops.algebra import call, cast, constant, is_constant, placeholder
+from scalarscan.ops.algebra import call, cast, constant, is_constant
 from scalarscan.ops.dataflow import Positions, live_variables, positions
 from scalarscan.ops.loop import Converge, ScalarLoop
 from scalarscan.ops.primitives import MulAdd, is_float, nan_if
+from scalarscan.ops.scope import Scope
 
 #: A derivative's rounding noise is larger than its value's, and it must be able to settle anyway.
 MIN_DERIVATIVE_RTOL_IN_EPS = 16
@@ -19,17 +21,12 @@ MIN_DERIVATIVE_RTOL_IN_EPS = 16
 FALSE = constant(False, "bool")
 
 
-class _LoopState:
-    """The members of a loop's state, each with its initial value and its update."""
+@dataclass
+class _Loop:
+    """A loop under construction: its scope, and the update of each member of its state."""
 
-    def __init__(self) -> None:
-        self.init: dict[Variable, Variable] = {}
-        self.update: dict[Variable, Variable] = {}
-
-    def add(self, init: Variable) -> Variable:
-        member = placeholder(init.dtype)
-        self.init[member] = init
-        return member
+    scope: Scope
+    update: dict[Variable, Variable]
 
 
 def _all(flags: list[Variable]) -> Variable:
@@ -53,14 +50,13 @@ def _within(before: Variable, after: Variable, tolerance: Variable) -> Variable:
 def converge_as_loop(
     op: Converge, node: Apply, inputs: list[Variable], d: Tangents, orders: Orders
 ) -> list[Variable]:
-    max_steps, rtol, atol, init, closed_over = op.split_inputs(inputs)
-    body = extend_body(op.step, init, closed_over, d, orders)
-    [before] = d.propagate(op.watch, [*record(body.state, d), *closed_over], orders)
-    [after] = d.propagate(op.watch, [*body.outputs, *closed_over], orders)
-
-    loop = _LoopState()
-    for slot, member in body.state.items():
-        loop.init[member], loop.update[member] = body.init[slot], body.update[slot]
+    max_steps, rtol, atol, init, arguments = op.split_inputs(inputs)
+    body = extend_body(op.step, init, arguments, d, orders)
+    scope, inner = body.scope, body.tangents
+    rtol, atol = scope.capture(rtol), scope.capture(atol)
+    [before] = inner.propagate(op.watch, [*record(body.state, inner), *body.parameters], orders)
+    [after] = inner.propagate(op.watch, [*body.outputs, *body.parameters], orders)
+    loop = _Loop(scope, {member: body.update[slot] for slot, member in body.state.items()})
 
     settled: dict[Order, Variable] = {}
     was_settled: dict[Order, Variable] = {}
@@ -70,32 +66,25 @@ def converge_as_loop(
         flags = [settled[below] for below in ((), *closure([order])) if below != order]
         if not order:
             flags.append(_value_steady(before, after, rtol, atol))
-        elif d.any_of([before, after], (order,)):
-            steady = _derivative_steady(loop, d, before, after, order, rtol, _may_cycle(op))
+        elif inner.any_of([before, after], (order,)):
+            steady = _derivative_steady(loop, inner, before, after, order, rtol, _may_cycle(op))
             flags += _history(loop, steady, _delay(op))
         settled[order] = _all(flags)
         if closure([order]) != carried:  # Others can keep the loop going after this one.
-            was_settled[order] = loop.add(FALSE)
+            was_settled[order] = scope.carry(FALSE)
             settled[order] = call(ps.or_, was_settled[order], settled[order])
             loop.update[was_settled[order]] = settled[order]
 
     results = dict(body.state)
     for (order, j), update in body.update.items():
         if order in was_settled:
-            latch = results[order, j] = loop.add(body.init[order, j])
+            latch = results[order, j] = scope.carry(scope.init[body.state[order, j]])
             loop.update[latch] = call(ps.switch, was_settled[order], latch, update)
 
-    state = list(loop.init)
-    *finals, done = ScalarLoop.build(
-        max_steps,
-        [loop.init[member] for member in state],
-        state,
-        [loop.update[member] for member in state],
-        _all([settled[order] for order in highest((), *carried)]),
-        d.scope(inputs, orders),
-        op.name,
-    )
-    final = dict(zip(state, finals, strict=True))
+    until = _all([settled[order] for order in highest((), *carried)])
+    updates = [loop.update[member] for member in scope.init]
+    *finals, done = ScalarLoop.from_scope(max_steps, scope, [*updates, until], op.name)
+    final = dict(zip(scope.init, finals, strict=True))
     done = call(ps.and_, done, call(ps.gt, max_steps, constant(0, "int64")))
 
     def has_settled(order: Order) -> Variable:
@@ -127,11 +116,11 @@ def _delay(op: Converge) -> int:
     return steps
 
 
-def _history(loop: _LoopState, flag: Variable, steps: int) -> list[Variable]:
+def _history(loop: _Loop, flag: Variable, steps: int) -> list[Variable]:
     """`flag` in each of the last `steps` steps."""
     flags = [flag]
     for _ in range(steps - 1):
-        earlier = loop.add(FALSE)
+        earlier = loop.scope.carry(FALSE)
         loop.update[earlier] = flags[-1]
         flags.append(earlier)
     return flags
@@ -145,7 +134,7 @@ def _value_steady(before: Variable, after: Variable, rtol: Variable, atol: Varia
 
 
 def _derivative_steady(
-    loop: _LoopState,
+    loop: _Loop,
     d: Tangents,
     before: Variable,
     after: Variable,
@@ -155,7 +144,7 @@ def _derivative_steady(
 ) -> Variable:
     """Whether a derivative moved little beside the largest size it has had: it may tend to 0."""
     before, after = d.or_zero(before, order), d.or_zero(after, order)
-    largest = loop.add(constant(0, after.dtype))
+    largest = loop.scope.carry(constant(0, after.dtype))
     size, infinity = call(ps.abs, after), constant(np.inf, after.dtype)
     is_infinite = call(ps.eq, size, infinity) if may_cycle else FALSE
     loop.update[largest] = call(ps.switch, is_infinite, largest, _larger(largest, size))
@@ -164,7 +153,7 @@ def _derivative_steady(
     if not may_cycle:
         return steady
     # A value that flips between neighbouring floats shakes a small derivative by more than that.
-    earlier = loop.add(constant(np.nan, after.dtype))
+    earlier = loop.scope.carry(constant(np.nan, after.dtype))
     loop.update[earlier] = before
     noise = constant(np.sqrt(np.finfo(after.dtype).eps), after.dtype)
     is_small = _within(before, after, call(ps.mul, noise, loop.update[largest]))

@@ -14,7 +14,7 @@ from scalarscan.autodiff.rules import partial_graph
 from scalarscan.ops.algebra import call, cast, constant, is_constant, rebuild
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.contract import fused_difference, fused_sum
-from scalarscan.ops.graph import dtypes_of, inline, known_with, substitute
+from scalarscan.ops.graph import dtypes_of, inline, revisit
 from scalarscan.ops.primitives import (
     Chain,
     MulAdd,
@@ -25,6 +25,7 @@ from scalarscan.ops.primitives import (
     chain,
     is_float,
 )
+from scalarscan.ops.scope import Scope
 
 #: None is a tangent known to be zero.
 type Tangent = Variable | None
@@ -38,7 +39,7 @@ _FINITE_SLOPE = (
 
 
 class Tangents:
-    """The tangents of the variables of a graph under construction."""
+    """The tangents of the variables of one graph or body under construction."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Variable, Order], Tangent] = {}
@@ -62,9 +63,17 @@ class Tangents:
     def any_of(self, variables: Iterable[Variable], orders: Orders) -> bool:
         return any(self[var, order] is not None for var in variables for order in orders)
 
-    def scope(self, variables: Sequence[Variable], orders: Orders) -> set[Variable]:
-        """Everything that is known once `variables` and their tangents are."""
-        return known_with(self.or_zero(var, order) for var in variables for order in ((), *orders))
+    def enter(
+        self, scope: Scope, values: Sequence[Variable], orders: Orders
+    ) -> tuple["Tangents", list[Variable]]:
+        """Capture `values` and their tangents. Returns the body's tangents and its parameters."""
+        inner, parameters = Tangents(), list(map(scope.capture, values))
+        inner.carried = self.carried
+        for value, parameter in zip(values, parameters, strict=True):
+            for order in orders:
+                if (tangent := self[value, order]) is not None:
+                    inner[parameter, order] = scope.capture(tangent)
+        return inner, parameters
 
     def propagate(self, graph: Graph, inputs: Sequence[Variable], orders: Orders) -> list[Variable]:
         """Inline `graph` and find the tangents of its variables; `orders` is a `closure`."""
@@ -142,7 +151,7 @@ def _partials(
         return d.propagate(graph, [*inputs, *outputs], orders)
     slopes = partials_in(op, i, inputs)
     present = [slope for slope in slopes if slope is not None]
-    substitute(present, {var: var for var in inputs}, partial(d.visit, orders=orders))
+    revisit(present, inputs, partial(d.visit, orders=orders))
     return slopes
 
 

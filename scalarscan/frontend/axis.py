@@ -192,7 +192,7 @@ class _Combine:
         combined = self(earlier, later)
         if all(is_speculable(node.op) for node in toposort(combined)):
             return [call(ps.switch, started, *pair) for pair in zip(combined, later, strict=True)]
-        return Branch.build(started, combined, later, ())
+        return Branch.build(started, combined, later)
 
     def summary(self, applied: list[Variable], *, commutes: bool = False) -> Summary:
         return Summary(self.earlier, self.later, self.element, self.combined, applied, commutes)

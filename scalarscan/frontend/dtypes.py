@@ -15,7 +15,7 @@ from scalarscan._compat import Apply, Constant, Variable, ps, resolve_dtypes
 from scalarscan.ops.algebra import call, cast, op_of
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.branch import Branch
-from scalarscan.ops.graph import inline, known_with
+from scalarscan.ops.graph import inline
 from scalarscan.ops.primitives import ARITHMETIC, TRANSCENDENTAL, Dtypes, is_float
 from scalarscan.ops.subgraph import Subgraph
 
@@ -103,7 +103,7 @@ def _as_float(var: Variable) -> Variable:
     if isinstance(op, Branch):
         pred, *args = var.owner.inputs
         if_true, if_false = ([_as_float(inline(arm, args)[var.index])] for arm in op.arms)
-        return op.build(pred, if_true, if_false, known_with(args))[0]
+        return op.build(pred, if_true, if_false, eager=args)[0]
     if isinstance(op, _SAME_IN_FLOATS):
         flags = var.owner.inputs[: isinstance(op, ps.Switch)]
         operands = var.owner.inputs[len(flags) :]

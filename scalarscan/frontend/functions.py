@@ -42,7 +42,7 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
         )
         kinds = [join(trace.kind(a), trace.kind(b)) for a, b in zip(first, second, strict=True)]
         arms = trace.read_as(first, kinds, "if_true"), trace.read_as(second, kinds, "if_false")
-        return unflatten(template, trace.finish(Branch.build(test, *arms, ()), kinds))
+        return unflatten(template, trace.finish(Branch.build(test, *arms), kinds))
 
 
 def custom_derivative(

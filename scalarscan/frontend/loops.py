@@ -20,7 +20,7 @@ from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.frontend.steps import trace_step
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
-from scalarscan.ops.graph import freeze, known_with, substitute
+from scalarscan.ops.graph import freeze, substitute
 from scalarscan.ops.loop import Converge, ScalarLoop
 
 
@@ -52,7 +52,6 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
             [i, *step.state],
             [call(ps.add, i, constant(1, "int64")), *step.update],
             None,
-            (),
             trace.name,
         )
         return unflatten(init, trace.finish(final, step.kinds))
@@ -105,7 +104,6 @@ def while_loop(
             step.state,
             step.update,
             call(ps.invert, goes_on),
-            known_with(step.init),
             trace.name,
         )
         never_ran = call(ps.and_, starts, call(ps.le, limit, zero))

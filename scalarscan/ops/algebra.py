@@ -7,6 +7,7 @@ Nothing here reassociates: a compensated sum stays as it was written.
 
 from collections.abc import Sequence
 from functools import lru_cache, reduce
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -76,11 +77,15 @@ def call(op: ps.ScalarOp, *inputs: Variable) -> Variable:
 
 def rebuild(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
     """The outputs of `node` on other inputs."""
+    if hasattr(node.tag, "is_normal") and all(map(is_, inputs, node.inputs)):
+        return list(node.outputs)
     return build(node.op, inputs, tuple(var.dtype for var in node.outputs))
 
 
 def _intern(op: ps.ScalarOp, inputs: Sequence[Variable], dtypes: Dtypes) -> list[Variable]:
-    return list(FrozenApply(op, tuple(inputs), tuple(map(ps.get_scalar_type, dtypes))).outputs)
+    node = FrozenApply(op, tuple(inputs), tuple(map(ps.get_scalar_type, dtypes)))
+    node.tag.is_normal = True  # PyTensor interns nodes too, such as those of a `Composite`.
+    return list(node.outputs)
 
 
 def build(op: ps.ScalarOp, inputs: Sequence[Variable], dtypes: Dtypes) -> list[Variable]:

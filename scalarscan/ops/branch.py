@@ -1,16 +1,15 @@
 """The lazy scalar branch."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from scalarscan._compat import Apply, Constant, Graph, Variable
+from scalarscan._compat import Apply, Constant, Graph, Variable, ancestors
 from scalarscan.ops.algebra import apply, constant, rebuild
-from scalarscan.ops.base import BodyOp
-from scalarscan.ops.graph import captured, dtypes_of, freeze, interpret, known_with
-from scalarscan.ops.primitives import Dtypes
+from scalarscan.ops.graph import captured, dtypes_of, freeze, inline, interpret
+from scalarscan.ops.scope import ControlFlow, Scope
 
 
-class Branch(BodyOp):
+class Branch(ControlFlow):
     """``if_true(*args) if pred else if_false(*args)``; the other arm is not evaluated."""
 
     __props__ = ("if_true", "if_false")
@@ -25,19 +24,30 @@ class Branch(BodyOp):
         pred: Variable,
         if_true: Sequence[Variable],
         if_false: Sequence[Variable],
-        outside: Collection[Variable],
+        eager: Sequence[Variable] = (),
     ) -> list[Variable]:
-        """Choose between two lists of expressions, computing lazily all that is not `outside`."""
+        """Choose between two lists of traced expressions.
+
+        All their work is lazy, except that which the values in `eager` need anyway.
+        """
         if isinstance(pred, Constant):
             return list(if_true if pred.data else if_false)
-        args = captured([*if_true, *if_false], outside)
+        args = captured([*if_true, *if_false], set(ancestors(eager)))
         return apply(cls(freeze(args, if_true), freeze(args, if_false)), pred, *args)
+
+    @classmethod
+    def close(cls, control: Variable, scope: Scope, *results: list[Variable]) -> list[Variable]:
+        (if_true, if_false), args = scope.close(*results)
+        if isinstance(control, Constant):
+            return inline(if_true if control.data else if_false, args)
+        return apply(cls(if_true, if_false), control, *args)
 
     @classmethod
     def only_if(cls, needed: Variable, node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
         """The outputs of `node` on `inputs` where `needed`; elsewhere zeros, at no cost."""
-        zeros = [constant(0, var.dtype) for var in node.outputs]
-        return cls.build(needed, rebuild(node, inputs), zeros, known_with(inputs))
+        scope = Scope()
+        outputs = rebuild(node, list(map(scope.capture, inputs)))
+        return cls.close(needed, scope, outputs, [constant(0, var.dtype) for var in outputs])
 
     @property
     def arms(self) -> tuple[Graph, Graph]:
@@ -46,12 +56,6 @@ class Branch(BodyOp):
     @property
     def inner_graphs(self) -> dict[str, Graph]:
         return {"if_true": self.if_true, "if_false": self.if_false}
-
-    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
-        yield from super().signatures(inputs, outputs)
-        for arm in self.arms:
-            yield "a body's inputs", dtypes_of(arm.inputs), inputs[1:]
-            yield "a body's outputs", dtypes_of(arm.outputs), outputs
 
     def evaluate(self, *inputs: Any) -> list[Any]:
         pred, *args = inputs
@@ -63,5 +67,5 @@ class Unlikely(Branch):
 
 
 def where_unlikely(rare: Variable, exceptional: Variable, usual: Variable) -> Variable:
-    """`usual`, except where `rare`; `exceptional` is computed only if some lane needs it."""
-    return Unlikely.build(rare, [exceptional], [usual], known_with([rare, usual]))[0]
+    """``exceptional if rare else usual``, with `exceptional` computed only if a lane needs it."""
+    return Unlikely.build(rare, [exceptional], [usual], eager=[rare, usual])[0]

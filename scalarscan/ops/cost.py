@@ -8,6 +8,8 @@ from scalarscan.ops.subgraph import Subgraph
 
 #: In multiplications, as are all costs here. Stands for a loop or an Op that we do not know.
 UNBOUNDED = 10_000
+#: Cheaper work costs less to repeat than to store and load.
+WORTH_STORING = 8
 
 
 def op_cost(op: ps.ScalarOp) -> int:

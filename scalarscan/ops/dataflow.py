@@ -1,15 +1,14 @@
 """How values flow through a scalar graph and its bodies: what is live, varies, or feeds what."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import compress
 
 from scalarscan._compat import Apply, Graph, Variable, ps, toposort
-from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import dependents
-from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import TRANSCENDENTAL, MulAdd, is_float
+from scalarscan.ops.scope import ControlFlow
 
 type Positions = frozenset[int]
 
@@ -26,7 +25,7 @@ def live_variables(graph: Graph, wanted: Positions) -> frozenset[Variable]:
     live = {graph.outputs[i] for i in wanted}
     for node in reversed(graph.toposort()):
         if used := positions(node.outputs, live):
-            live.update(node.inputs[i] for i in _live_inputs(node, used))
+            live.update(node.inputs[i] for i in live_inputs(node, used))
     return frozenset(live)
 
 
@@ -35,26 +34,26 @@ def used_variables(graph: Graph) -> set[Variable]:
     return {*graph.outputs, *(var for node in graph.toposort() for var in node.inputs)}
 
 
-def live_body_outputs(op: ScalarLoop, used: Positions) -> Positions:
-    """The outputs of the body, `until` among them, that the loop's `used` outputs depend on."""
+def live_body_outputs(op: ControlFlow, used: Positions) -> Positions:
+    """The outputs of the bodies, `until` among them, that the Op's `used` outputs depend on."""
     wanted = used | {op.n_state} if op.is_while else used
-    while True:
-        read = positions(op.fgraph.inputs[: op.n_state], live_variables(op.fgraph, wanted))
-        if read <= wanted:
-            return wanted
-        wanted |= read
+    while members := {i for i in _read_by_bodies(op, wanted) if i < op.n_state} - wanted:
+        wanted |= members
+    return wanted
 
 
-def _live_inputs(node: Apply, used: Positions) -> Iterable[int]:
+def _read_by_bodies(op: ControlFlow, wanted: Positions) -> set[int]:
+    return {i for body in op.bodies for i in positions(body.inputs, live_variables(body, wanted))}
+
+
+def live_inputs(node: Apply, used: Positions) -> Collection[int]:
+    """The inputs of `node` that its `used` outputs depend on."""
     op = node.op
-    if isinstance(op, ScalarLoop):
-        wanted = live_body_outputs(op, used)
-        read = positions(op.fgraph.inputs, live_variables(op.fgraph, wanted))
-        return [0, *(1 + i for i in read | {i for i in wanted if i < op.n_state})]
-    if isinstance(op, Branch):
-        reads = [positions(arm.inputs, live_variables(arm, used)) for arm in op.arms]
-        return [0, *(1 + i for i in reads[0] | reads[1])]
-    return range(len(node.inputs))
+    if not isinstance(op, ControlFlow):
+        return range(len(node.inputs))
+    wanted = live_body_outputs(op, used)
+    read = _read_by_bodies(op, wanted) | {i for i in wanted if i < op.n_state}
+    return {0, *(1 + i for i in read)}
 
 
 type Flags = tuple[bool, ...]
@@ -69,40 +68,33 @@ def per_element(graph: Graph, inputs_vary: Sequence[bool]) -> set[Variable]:
 def _varying_variables(graph: Graph, inputs_vary: Flags) -> frozenset[Variable]:
     varying = set(compress(graph.inputs, inputs_vary))
     for node in graph.toposort():
-        flags = _outputs_vary(node, tuple(var in varying for var in node.inputs))
+        flags = outputs_vary(node.op, [var in varying for var in node.inputs])
         varying.update(var for var, varies in zip(node.outputs, flags, strict=True) if varies)
     return frozenset(varying)
 
 
-def results_vary(graph: Graph, inputs_vary: Sequence[bool]) -> list[bool]:
-    varying = _varying_variables(graph, tuple(inputs_vary))
-    return [var in varying for var in graph.outputs]
-
-
-def loop_varies(op: ScalarLoop, inputs_vary: Sequence[bool]) -> tuple[list[bool], bool]:
-    """Whether each member of the state varies while the loop runs, and whether its length does."""
-    n_steps, state, constant = op.split_inputs(inputs_vary)
+def loop_varies(op: ControlFlow, inputs_vary: Sequence[bool]) -> tuple[list[bool], bool]:
+    """Whether each member of the state varies while the Op runs, and whether its control does."""
+    control, state, arguments = op.split_inputs(inputs_vary)
     while True:
-        update, until = op.split_outputs(results_vary(op.fgraph, state + constant))
-        widened = [a or b for a, b in zip(state, update, strict=True)]
+        results = _results_vary(op, (*state, *arguments))
+        widened = [a or b for a, b in zip(state, results, strict=False)]
         if widened == state:
-            return state, n_steps or bool(until)
+            return state, control or (op.is_while and results[-1])
         state = widened
 
 
-def branch_varies(op: Branch, inputs_vary: Sequence[bool]) -> list[bool]:
-    pred, *args = inputs_vary
-    first, second = (results_vary(arm, args) for arm in op.arms)
-    return [pred or a or b for a, b in zip(first, second, strict=True)]
+def _results_vary(op: ControlFlow, inputs_vary: Flags) -> list[bool]:
+    varying = [(body.outputs, _varying_variables(body, inputs_vary)) for body in op.bodies]
+    return [any(outputs[j] in found for outputs, found in varying) for j in range(op.nout)]
 
 
-def _outputs_vary(node: Apply, inputs_vary: Flags) -> list[bool]:
-    if isinstance(node.op, ScalarLoop):
-        state, length = loop_varies(node.op, inputs_vary)
-        return [varies or length for varies in state] + [length] * node.op.is_while
-    if isinstance(node.op, Branch):
-        return branch_varies(node.op, inputs_vary)
-    return [any(inputs_vary)] * len(node.outputs)
+def outputs_vary(op: ps.ScalarOp, inputs_vary: Sequence[bool]) -> list[bool]:
+    if not isinstance(op, ControlFlow):
+        return [any(inputs_vary)] * op.nout
+    state, control = loop_varies(op, inputs_vary)
+    results = _results_vary(op, (*state, *op.split_inputs(inputs_vary)[2]))
+    return [control or varies for varies in state + results[op.n_state :]]
 
 
 #: Ops whose result is as wide as each float operand, and moves with it.

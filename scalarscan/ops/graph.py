@@ -1,7 +1,7 @@
 """Walk, inline and freeze scalar graphs."""
 
-import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,12 @@ from scalarscan._compat import (
     Output,
     Variable,
     ancestors,
+    ps,
     toposort,
 )
 from scalarscan.ops.algebra import placeholder, rebuild
 
 type Visit[T] = Callable[[Apply, list[T]], Sequence[T]]
-
-#: How far back `known_with` looks. Simplifications, such as of ``-(-x)``, reach a few generations.
-MIN_GENERATIONS, ENOUGH_KNOWN = 4, 200
 
 
 def walk[T](
@@ -62,19 +60,31 @@ def substitute(
     return _walk(nodes, dict(replacements), outputs, visit, lambda var: var)
 
 
+def revisit(
+    outputs: Sequence[Variable], inputs: Sequence[Variable], visit: Visit
+) -> list[Variable]:
+    """`outputs` with `visit` applied to the nodes that compute them from `inputs`."""
+    return substitute(outputs, {var: var for var in inputs}, visit)
+
+
+@cache
+def nominal(position: int, dtype: str) -> Variable:
+    """The variable that is the input at `position` of every frozen graph."""
+    return NominalVariable(position, ps.get_scalar_type(dtype))
+
+
 def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Graph:
     """The graph from `inputs`, which need not be leaves, to `outputs`, in normal form."""
     # `Graph.from_io` would intern every node once more, and this is where compile time goes.
-    nominal = tuple(NominalVariable(i, var.type) for i, var in enumerate(inputs))
-    outputs = substitute(outputs, dict(zip(inputs, nominal, strict=True)))
+    own = tuple(nominal(i, var.dtype) for i, var in enumerate(inputs))
+    outputs = substitute(outputs, dict(zip(inputs, own, strict=True)))
     ends = tuple(FrozenApply(Output(i), (var,), ()) for i, var in enumerate(outputs))
-    return Graph(nominal, tuple(toposort(outputs)), ends)
+    return Graph(own, tuple(toposort(outputs)), ends)
 
 
 def transform(graph: Graph, visit: Visit) -> Graph:
     """`graph` with each node replaced by what `visit` makes of it."""
-    inputs = placeholders(graph.inputs)
-    return freeze(inputs, inline(graph, inputs, visit))
+    return freeze(graph.inputs, inline(graph, graph.inputs, visit))
 
 
 def placeholders(like: Iterable[Variable]) -> list[Variable]:
@@ -85,27 +95,10 @@ def dtypes_of(variables: Iterable[Variable]) -> tuple[str, ...]:
     return tuple(var.dtype for var in variables)
 
 
-def known_with(variables: Iterable[Variable]) -> set[Variable]:
-    """`variables`, and the nearest of what has been computed by the time they are.
-
-    A body that needs a more distant value computes it again. To find them all would take a pass
-    over the whole graph for each loop and branch in it.
-    """
-    known: set[Variable] = set()
-    generation = set(variables)
-    for age in itertools.count():
-        if not generation or (age > MIN_GENERATIONS and len(known) > ENOUGH_KNOWN):
-            break
-        nodes = {var.owner for var in generation} - {None}
-        known.update(generation, *(node.outputs for node in nodes))
-        generation = {var for node in nodes for var in node.inputs} - known
-    return known
-
-
 def captured(
     outputs: Sequence[Variable], outside: Collection[Variable], bound: Collection[Variable] = ()
 ) -> list[Variable]:
-    """What a body reads from the enclosing scope: leaves other than `bound`, and `outside`."""
+    """What `outputs` are computed from: members of `outside`, and leaves other than `bound`."""
     return [
         var
         for var in ancestors(outputs, blockers=outside)

@@ -1,7 +1,7 @@
 """The scalar loops: one that counts or tests, and one that stands for its own limit."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 from scalarscan._compat import Constant, Graph, UpstreamLoop, Variable, ancestors, ps
 from scalarscan.ops.algebra import apply
@@ -10,15 +10,10 @@ from scalarscan.ops.capacity import check_state_size
 from scalarscan.ops.contract import contract
 from scalarscan.ops.graph import captured, dtypes_of, freeze, interpret
 from scalarscan.ops.primitives import Dtypes, is_float
+from scalarscan.ops.scope import ControlFlow, Scope
 
 
-class LoopInputs[T](NamedTuple):
-    n_steps: T
-    init: list[T]
-    constant: list[T]
-
-
-class ScalarLoop(BodyOp):
+class ScalarLoop(ControlFlow):
     """A loop over scalars, for use as ``Elemwise(op)(n_steps, *init, *constant)``.
 
     Each element runs::
@@ -60,15 +55,14 @@ class ScalarLoop(BodyOp):
         outputs = [*update] if until is None else [*update, until]
         _validate(name, inputs, outputs, init, update, until)
         graph = freeze(inputs, outputs)
-        self._define(graph.inputs, contract(graph.outputs), len(init), name)
+        self._define(freeze(graph.inputs, contract(graph.outputs)), len(init), name)
 
-    def _define(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], n_state: int, name: str
-    ) -> None:
-        self.fgraph = freeze(inputs, outputs)
+    def _define(self, body: Graph, n_state: int, name: str) -> Self:
+        self.fgraph = body
         self.n_state = n_state
-        self.is_while = len(outputs) > n_state
-        super().__init__(("int64", *dtypes_of(inputs)), dtypes_of(outputs), name)
+        self.is_while = len(body.outputs) > n_state
+        super().__init__(("int64", *dtypes_of(body.inputs)), dtypes_of(body.outputs), name)
+        return self
 
     @classmethod
     def build(
@@ -78,18 +72,24 @@ class ScalarLoop(BodyOp):
         state: Sequence[Variable],
         update: Sequence[Variable],
         until: Variable | None,
-        outside: Collection[Variable],
         name: str,
     ) -> list[Variable]:
-        """Apply a loop whose body is written in `state` and in variables of the enclosing scope.
-
-        Those in `outside` become inputs; everything else is computed in each step.
-        """
+        """Apply a loop to traced expressions. Their leaves, other than `state`, are its inputs."""
         outputs = [*update] if until is None else [*update, until]
-        constant = captured(outputs, outside, state)
-        op = cls.__new__(cls)
-        op._define([*state, *constant], outputs, len(state), name)
+        constant = captured(outputs, (), state)
+        op = cls.__new__(cls)._define(freeze([*state, *constant], outputs), len(state), name)
         return apply(op, n_steps, *init, *constant)
+
+    @classmethod
+    def from_scope(
+        cls, n_steps: Variable, scope: Scope, outputs: Sequence[Variable], name: str
+    ) -> list[Variable]:
+        """Apply a loop whose `outputs`, the updates and any `until`, are written in `scope`."""
+        [body], operands = scope.close(outputs)
+        return apply(cls.__new__(cls)._define(body, len(scope.init), name), n_steps, *operands)
+
+    def close(self, control: Variable, scope: Scope, *results: list[Variable]) -> list[Variable]:
+        return self.from_scope(control, scope, results[0], self.name)
 
     @classmethod
     def from_upstream(cls, op: UpstreamLoop) -> "ScalarLoop":
@@ -102,17 +102,9 @@ class ScalarLoop(BodyOp):
     def inner_graphs(self) -> dict[str, Graph]:
         return {"": self.fgraph}
 
-    def split_inputs[T](self, inputs: Sequence[T]) -> LoopInputs[T]:
-        n_steps, *rest = inputs
-        return LoopInputs(n_steps, rest[: self.n_state], rest[self.n_state :])
-
     def split_outputs[T](self, outputs: Sequence[T]) -> tuple[list[T], T | None]:
         """The state, and the flag of a while loop: `until` of the body, `done` of the Op."""
         return list(outputs[: self.n_state]), outputs[-1] if self.is_while else None
-
-    def signatures(self, inputs: Dtypes, outputs: Dtypes) -> Iterator[tuple[str, Dtypes, Dtypes]]:
-        yield from super().signatures(inputs, outputs)
-        yield "the updates", outputs, inputs[1 : 1 + self.n_state] + ("bool",) * self.is_while
 
     def evaluate(self, *inputs: Any) -> list[Any]:
         n_steps, state, constant = self.split_inputs(inputs)

@@ -5,15 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from scalarscan._compat import Apply, Constant, Graph, Variable, toposort
-from scalarscan.ops.cost import is_speculable, op_cost
-from scalarscan.ops.graph import captured, freeze, inline, placeholders
-from scalarscan.ops.nesting import rebuild_nested
+from scalarscan.ops.algebra import rebuild
+from scalarscan.ops.cost import WORTH_STORING, is_speculable, op_cost
+from scalarscan.ops.graph import captured, freeze, inline
+from scalarscan.ops.scope import ControlFlow, Move, Scope
 
 #: For each axis, whether a tensor is broadcast along it.
 type Pattern = tuple[bool, ...]
-
-#: Cheaper work costs less to repeat than to store and load.
-MIN_COST = 8
 
 
 class Part(NamedTuple):
@@ -30,32 +28,49 @@ def split_by_shape(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Part
     The remaining graph takes the inputs of `graph`, followed by the outputs of each part. Work on
     scalars alone stays in it, since every target does that once, before the elements.
     """
-    inputs, full = placeholders(graph.inputs), common_pattern(patterns)
+    inputs, full = list(graph.inputs), common_pattern(patterns)
     small = {var: p for var, p in zip(inputs, patterns, strict=True) if p != full}
     if not small:
         return [], graph
 
-    def lift(inner: Apply, operands: list[Variable], *, is_top: bool = False) -> list[Variable]:
-        results = rebuild_nested(inner, operands, lift, lifted=small.keys())
+    def pattern_of(operands: list[Variable]) -> Pattern:
         known = [small.get(var, full) for var in operands if not isinstance(var, Constant)]
-        pattern = common_pattern([(True,) * len(full), *known])
-        if pattern != full and (is_top or is_speculable(inner.op)):
+        return common_pattern([(True,) * len(full), *known])
+
+    def visit(node: Apply, operands: list[Variable]) -> list[Variable]:
+        results = _offer_bodies(lift, node, operands)
+        if (pattern := pattern_of(operands)) != full:
             for var in results:
                 small.setdefault(var, pattern)
         return results
 
-    outputs = inline(graph, inputs, lambda inner, operands: lift(inner, operands, is_top=True))
+    def lift(node: Apply, operands: list[Variable]) -> list[Variable] | None:
+        is_small = pattern_of(operands) != full
+        return visit(node, operands) if is_small and is_speculable(node.op) else None
+
+    outputs = inline(graph, inputs, visit)
     groups = defaultdict(list)
     for var in captured(outputs, small):
         if var.owner and not all(small[var]):
             groups[small[var]].append(var)
     parts = []
     for pattern, group in groups.items():
-        if sum(op_cost(inner.op) for inner in toposort(group)) >= MIN_COST:
+        if sum(op_cost(inner.op) for inner in toposort(group)) >= WORTH_STORING:
             leaves = captured(group, ())
             parts.append(Part(freeze(leaves, group), tuple(map(inputs.index, leaves)), pattern))
             inputs += group
     return parts, freeze(inputs, outputs)
+
+
+def _offer_bodies(move: Move, node: Apply, operands: list[Variable]) -> list[Variable]:
+    """`node` on `operands`, without the work that `move` takes from its bodies, at any depth."""
+
+    def write(body: Graph, inputs: list[Variable], scope: Scope) -> list[Variable]:
+        out = scope.inside(move)
+        return inline(body, inputs, lambda *work: out(*work) or _offer_bodies(out, *work))
+
+    is_nested = isinstance(node.op, ControlFlow)
+    return node.op.rewrite(operands, write) if is_nested else rebuild(node, operands)
 
 
 def common_pattern(patterns: Iterable[Pattern]) -> Pattern:

@@ -8,8 +8,8 @@ from scalarscan.ops.algebra import call, constant, op_of
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import freeze, substitute, transform
-from scalarscan.ops.nesting import rebuild_nested
 from scalarscan.ops.primitives import Chain
+from scalarscan.ops.scope import rebuild_nested
 
 #: A boolean variable and the value that it must have.
 type Literal = tuple[Variable, bool]

@@ -94,9 +94,7 @@ def _as_kernel(op: AxisLoop, body: Body, tensors: dict[Variable, Variable]) -> A
         del tensors[operand]
         n_steps = placeholder("int64")
         tensors[n_steps] = atleast_Nd(counter.shape[op.axis], n=access.ndim)
-        final = ScalarLoop.build(
-            n_steps, body.init, body.state, body.update, None, (), op.sources[0]
-        )
+        final = ScalarLoop.build(n_steps, body.init, body.state, body.update, None, op.sources[0])
         results = substitute(body.results, dict(zip(body.state, final, strict=True)))
         body, is_elementwise = Body((), results, [Write.DENSE] * len(results)), True
     body = body.substitute({x: operands(var) for x, var in tensors.items()}, ())

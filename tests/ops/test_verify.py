@@ -30,7 +30,7 @@ def graph_of(output, inputs=INPUTS):
 
 
 def loop_with_a_narrower_update():
-    return ScalarLoop.build(n, [x], [y], [y.astype("float32")], None, (), "loop")[0]
+    return ScalarLoop.build(n, [x], [y], [y.astype("float32")], None, "loop")[0]
 
 
 FAULTS = {

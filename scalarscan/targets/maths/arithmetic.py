@@ -4,7 +4,6 @@ import numpy as np
 
 from scalarscan._compat import Constant, Variable, ps
 from scalarscan.ops.algebra import call, constant, placeholder
-from scalarscan.ops.graph import known_with
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import is_float
 from scalarscan.targets.maths.instructions import (
@@ -119,7 +118,6 @@ def integer_power(base: Variable, exponent: Variable) -> Variable:
         [total, square, remaining],
         [where(ps.eq(remaining & 1, 1), total * square, total), square * square, remaining // 2],
         ps.eq(remaining // 2, 0),
-        known_with([base, exponent]),
         "pow",
     )
     return where((exponent < 0) & ps.neq(abs(base), 1), 0, power) if _is_signed(base) else power

@@ -3,10 +3,10 @@
 import math
 
 from scalarscan._compat import Variable, ps
-from scalarscan.ops.algebra import constant, placeholder
+from scalarscan.ops.algebra import constant
 from scalarscan.ops.branch import where_unlikely
-from scalarscan.ops.graph import known_with
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.scope import Scope
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     at_most,
@@ -82,16 +82,11 @@ def psi(x: Variable) -> Variable:
 def _positive_zeta(s: Variable, x: Variable) -> Variable:
     """Hurwitz's zeta function by the Euler-Maclaurin formula (DLMF 25.11.43)."""
     start = 10 + s  # For x >= start, the Bernoulli terms fall below rounding, whatever s is.
-    total, y = placeholder("float64"), placeholder("float64")
-    head, shifted = ScalarLoop.build(
-        where(x < start, ps.ceil(at_most(start - x, 1e4)), 0).astype("int64"),
-        [constant(0, "float64"), x],
-        [total, y],
-        [total + y**-s, y + 1],
-        None,
-        known_with([s, x]),
-        "zeta",
-    )
+    n_steps = where(x < start, ps.ceil(at_most(start - x, 1e4)), 0).astype("int64")
+    scope = Scope()
+    total, y = scope.carry(constant(0, "float64")), scope.carry(x)
+    update = [total + y ** scope.capture(-s), y + 1]
+    head, shifted = ScalarLoop.from_scope(n_steps, scope, update, "zeta")
     inverse = 1 / shifted
     rising, series = s * inverse, constant(0.5, "float64")
     for j, bernoulli in enumerate(coefficients.EULER_MACLAURIN):

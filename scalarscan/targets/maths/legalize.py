@@ -6,9 +6,9 @@ from pytensor import config
 
 from scalarscan._compat import Apply, Constant, Graph, Variable, float64_numbers, ps
 from scalarscan.ops.algebra import call, placeholder
-from scalarscan.ops.graph import dtypes_of, freeze, inline, substitute, transform
-from scalarscan.ops.nesting import rebuild_nested
+from scalarscan.ops.graph import dtypes_of, freeze, inline, revisit, transform
 from scalarscan.ops.primitives import Dtypes, MulAdd, Polynomial
+from scalarscan.ops.scope import rebuild_nested
 from scalarscan.targets.maths import Definition, Definitions
 from scalarscan.targets.maths.arithmetic import by_power_of_two
 from scalarscan.targets.maths.instructions import evaluate_polynomial, madd
@@ -37,7 +37,7 @@ def legalize(graph: Graph, definitions: Definitions) -> Graph:
         if not any(isinstance(var, Constant) for var in inputs):
             return inline(template, inputs, visit)
         specialized = inline(template, inputs, _specialize)
-        return substitute(specialized, {var: var for var in inputs}, visit)
+        return revisit(specialized, inputs, visit)
 
     return transform(graph, visit)
 

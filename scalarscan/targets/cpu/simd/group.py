@@ -12,7 +12,7 @@ from scalarscan._compat import Apply, Graph, Variable, ps
 from scalarscan.ops.algebra import is_constant
 from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import cost, is_speculable
-from scalarscan.ops.dataflow import branch_varies, loop_varies, used_variables
+from scalarscan.ops.dataflow import loop_varies, outputs_vary, used_variables
 from scalarscan.ops.graph import dtypes_of, walk
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import RaiseIf
@@ -165,7 +165,7 @@ class Group(Lanes):
 
     def _branch(self, op: Branch, operands: list[Value], mask: Value) -> list[Value]:
         pred, *args = operands
-        vary = branch_varies(op, list(map(is_vector, operands)))
+        vary = outputs_vary(op, list(map(is_vector, operands)))
         is_rare = isinstance(op, Unlikely)
         self.frame.n_rare_branches += is_rare
         unlikely = is_rare and self.frame.n_rare_branches <= MAX_WEIGHTED_BRANCHES
