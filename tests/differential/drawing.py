@@ -54,7 +54,7 @@ def cases(draw, kind):
         first, second = choose(*floats[::-1]), choose(*floats)
         derivatives = choose([], [(first,)], *[[(first,), (second,)]] * 2, [(first, second)])
         derivatives = derivatives or [(first,)] * (kind == "scan")
-        derivatives += [(i,) for i in used if inputs[i].write == "cached"]
+        derivatives += [(i,) for i in used if inputs[i].role == "cached"]
     if kind == "scan":
         in_integers = [i for i in used if inputs[i].dtype in INTEGERS and choose(True, True, False)]
     return Case(
@@ -73,16 +73,16 @@ def cases(draw, kind):
 
 
 def _features(writer, body, inputs, derivatives, in_integers):
-    writes, is_scan = {each.write for each in inputs}, isinstance(writer, ScanWriter)
+    roles, is_scan = {each.role for each in inputs}, isinstance(writer, ScanWriter)
     others = {
-        "a shape-only operand": "shape" in writes,
-        "a tensor cached by a function": "cached" in writes,
+        "a shape-only operand": "shape" in roles,
+        "a tensor cached by a function": "cached" in roles,
         "a first derivative": any(len(positions) == 1 for positions in derivatives),
         "a second derivative": any(len(positions) == 2 for positions in derivatives),
         "scan": is_scan,
         "scan: a gradient in a float": is_scan and derivatives,
         "scan: a gradient in an integer": in_integers,
-        "scan: a shape-only operand": is_scan and "shape" in writes,
+        "scan: a shape-only operand": is_scan and "shape" in roles,
         "scan: too few values, to be refused": is_scan and writer.lacks,
     }
     constructs = re.findall(r"ss\.\w+", body)
@@ -110,15 +110,15 @@ def _inputs(writer, kind, shape, lone, axis):
     choose, between, inputs = writer.choose, writer.between, []
     common = [1 if dimension in lone else n for dimension, n in enumerate(shape)]
 
-    def add(scope, dtype, write="value", *, own=None, is_row=False, may_omit=None):
+    def add(scope, dtype, role="value", *, own=None, is_row=False, may_omit=None):
         own = own or [n if choose(True, True, False) else 1 for n in common]
         leading_ones = next((i for i, n in enumerate(own) if n > 1), len(own))
         if may_omit is None:
-            may_omit = len(own) if write in ("value", "small") else leading_ones
+            may_omit = len(own) if role in ("value", "small") else leading_ones
         own = own[min(choose(0, leading_ones, between(0, len(own))), may_omit) :]
-        name = writer.name("w" if write == "shape" else "r" if is_row else "x")
-        inputs.append(Input(name, dtype, tuple(own), choose(*LAYOUTS), is_row, write))
-        scope[f"{name}()" if write == "cached" else name] = dtype
+        name = writer.name("w" if role == "shape" else "r" if is_row else "x")
+        inputs.append(Input(name, dtype, tuple(own), choose(*LAYOUTS), is_row, role))
+        scope[f"{name}()" if role == "cached" else name] = dtype
         return name
 
     def only(dimension):
