@@ -2,13 +2,15 @@
 
 Traced bodies, the steps of scans and rewritten bodies are all read here. To allow another Op in
 them, register a rule with `read_node`. A tensor that no rule reads becomes a *source*: it is
-computed outside, and a placeholder stands for its element.
+computed outside, and a placeholder stands for its element. A *stand-in* is the tensor that a
+body gets in place of an argument.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import reduce, singledispatch
 from operator import or_
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
@@ -18,16 +20,18 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, toposort
 from scalarscan.frontend.dtypes import Kind, convert
-from scalarscan.frontend.provenance import depends_on_stand_in, now, postorder, readers_behind
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import substitute
 from scalarscan.ops.primitives import Dtypes, is_supported, stop_gradient
 from scalarscan.ops.tensors import scalar_constant, scalarize
 
+#: The results of `readers_behind`. Without them each loop in a chain would search all before it.
+_readers: WeakKeyDictionary[Variable, frozenset[object]] = WeakKeyDictionary()
+
 
 class Broadcast(NamedTuple):
-    """A shape: that of some tensors broadcast together, with new leading axes up to `ndim`.
+    """The shape of some tensors broadcast together, with new leading axes up to `ndim`.
 
     A tensor stays here when its value cancels, or when only `ones_like` reads it.
     """
@@ -48,7 +52,7 @@ class Reading(NamedTuple):
     scalar: Variable
     kind: Kind
     shape: Broadcast = Broadcast()
-    #: The tensor constant, if this is a number that was written in the graph.
+    #: The tensor constant, if this is a number that was written in a callable.
     literal: Constant | None = None
 
     @classmethod
@@ -68,11 +72,11 @@ class Reader:
     """
 
     def __init__(self) -> None:
-        self.start = now()
+        self._mark = object()
         self.readings: dict[Variable, Reading] = {}
 
     def bind(self, stand_in: Variable, reading: Reading) -> None:
-        stand_in.tag.stand_in_of = self.start
+        _readers[stand_in] = frozenset([self._mark])
         self.readings[stand_in] = reading
 
     def read(self, tensors: Sequence[Variable]) -> list[Reading]:
@@ -99,7 +103,7 @@ class Reader:
         """The reading of a tensor that no rule reads."""
         if (scalar := scalar_constant(var)) is None:
             return Reading.of_source(var, Kind(var.dtype))
-        return Reading(scalar, Kind(var.dtype), Broadcast(ndim=var.ndim), var)
+        return Reading(scalar, Kind(var.dtype), Broadcast(ndim=var.ndim))
 
     def signature(self, node: Apply, operands: Sequence[Reading]) -> tuple[Dtypes, list[Kind]]:
         """The dtypes that an `Elemwise` node reads its operands as, and its outputs' kinds."""
@@ -109,13 +113,37 @@ class Reader:
         """The nodes that no rule reads, and that cannot stay outside as they use a stand-in."""
 
         def varies(var: Variable) -> bool:
-            return var.owner is not None and self.start in readers_behind(var)
+            return var.owner is not None and self._mark in readers_behind(var)
 
         def is_read(node: Apply) -> bool:
             return all(map(self.enters, node.outputs)) and bool(read_node(node.op, node, self))
 
         nodes = toposort(list(filter(varies, sources)))
         return [node for node in nodes if varies(node.outputs[0]) and not is_read(node)]
+
+
+def postorder(
+    roots: Sequence[Variable],
+    operands: Callable[[Variable], Sequence[Variable]],
+    known: Container[Variable] = (),
+) -> Iterator[Variable]:
+    """Yield each variable once, after its `operands`, and stop at those that are `known`."""
+    stack, seen = [(var, False) for var in reversed(roots)], set()
+    while stack:
+        var, is_ready = stack.pop()
+        if is_ready:
+            yield var
+        elif var not in seen and var not in known:
+            seen.add(var)
+            stack += [(var, True), *((x, False) for x in reversed(operands(var)))]
+
+
+def readers_behind(root: Variable) -> frozenset[object]:
+    """The marks of the readers whose stand-ins `root` depends on."""
+    for var in postorder([root], lambda var: var.owner.inputs if var.owner else (), _readers):
+        inputs = var.owner.inputs if var.owner else ()
+        _readers[var] = frozenset().union(*(_readers[x] for x in inputs))
+    return _readers[root]
 
 
 def fits(var: Variable) -> bool:
@@ -151,16 +179,14 @@ def _read_dimshuffle(op: DimShuffle, node: Apply, reader: Reader) -> list[Readin
     ndim = Broadcast(ndim=node.outputs[0].ndim)
     if op.is_left_expand_dims:
         return [x._replace(shape=x.shape | ndim)]
-    if x.scalar.owner is None or depends_on_stand_in(tensor):
+    if x.scalar.owner is None or readers_behind(tensor):
         return None
     # Read ``f(x)[:, None]`` as ``f(x[:, None])``, so that `f` stays under the loop's mask.
     sources = x.shape.sources
     moved = reader.read(
         [pt.atleast_Nd(var, n=tensor.ndim).dimshuffle(op.new_order) for var in sources.values()]
     )
-    [scalar] = substitute(
-        [x.scalar], {old: new.scalar for old, new in zip(sources, moved, strict=True)}
-    )
+    [scalar] = substitute([x.scalar], dict(zip(sources, (y.scalar for y in moved), strict=True)))
     return [Reading(scalar, x.kind, shape_of(moved) | ndim)]
 
 
@@ -175,7 +201,7 @@ def _read_stop_gradient(
 def _read_check(op: CheckAndRaise, node: Apply, reader: Reader) -> list[Reading] | None:
     """A check of parameters alone stays outside, on a zero, which PyMC may turn into -inf."""
     value, *conditions = node.inputs
-    if not depends_on_stand_in(value) or any(map(depends_on_stand_in, conditions)):
+    if not readers_behind(value) or any(map(readers_behind, conditions)):
         return None
     verdict = op(pt.zeros((), value.dtype), *conditions)
     return reader.read([pt.switch(pt.eq(verdict, 0), value, verdict)])

@@ -12,7 +12,6 @@ from scalarscan._compat import Constant, Variable, weak_python_numbers
 from scalarscan.frontend import errors
 from scalarscan.frontend.body_reader import BodyReader
 from scalarscan.frontend.dtypes import Kind
-from scalarscan.frontend.escapes import noting_escapes
 from scalarscan.frontend.history import History
 from scalarscan.frontend.reader import Broadcast, Reading, shape_of
 from scalarscan.frontend.stabilize import stabilize
@@ -99,8 +98,8 @@ class Trace:
     def call(self, argument: str, function: Callable[..., Any], *args: Any) -> Any:
         self.history.begin_call(argument)
         role = self.role(argument)
-        return noting_escapes(
-            self._reader, lambda: errors.call_traced(role, function, args, self._list_role)
+        return self._reader.noting_escapes(
+            lambda: errors.call_traced(role, function, args, self._list_role)
         )
 
     def read(self, tensors: Sequence[Variable], argument: str = "") -> list[Variable]:
