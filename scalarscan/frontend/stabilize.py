@@ -12,7 +12,7 @@ from scalarscan._compat import FunctionGraph, Variable, ps, toposort
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.reader import Reader, Reading, shape_of
 from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.graph import captured, freeze, walk
+from scalarscan.ops.graph import captured
 from scalarscan.ops.tensors import tensor_constant
 
 #: The rewrites that replace a cancelling form by an exact one. Others in the database rearrange
@@ -27,7 +27,7 @@ REWRITES = (
 )  # fmt: skip
 
 #: Each of those patterns holds one of these.
-_TRIGGERS = (ps.Log, ps.Exp, ps.Sigmoid, ps.Erf, ps.Erfc)
+_TRIGGERS = {ps.Log, ps.Exp, ps.Sigmoid, ps.Erf, ps.Erfc}
 
 
 @cache
@@ -37,24 +37,29 @@ def _rewriter() -> GraphRewriter:
 
 def stabilize(outputs: Sequence[Variable]) -> list[Variable]:
     """`outputs` with ``log(1 + x)`` turned into ``log1p(x)``, and so on."""
-    if not any(isinstance(node.op, _TRIGGERS) for node in toposort(outputs)):
+    if _TRIGGERS.isdisjoint(type(node.op) for node in toposort(outputs)):
         return list(outputs)
     return rewritten(outputs, _rewriter())
 
 
 def rewritten(outputs: Sequence[Variable], rewriter: GraphRewriter) -> list[Variable]:
     """`outputs` after `rewriter` has run on them as 0-d tensors, which it must keep elementwise."""
-    leaves = captured(outputs, ())
-    inputs = [pt.scalar(dtype=var.dtype) for var in leaves]
-    tensors = walk(
-        freeze(leaves, outputs), inputs, lambda node, xs: elemwise(node.op, *xs), tensor_constant
-    )
-    fgraph = FunctionGraph(inputs, tensors, clone=False)
-    rewriter.rewrite(fgraph)
-
     reader = Reader()
-    for tensor, leaf in zip(inputs, leaves, strict=True):
-        reader.bind(tensor, Reading(leaf, Kind(leaf.dtype)))
+    tensors: dict[Variable, Variable] = {}
+
+    def lifted(scalars: Sequence[Variable]) -> list[Variable]:
+        return [tensors[var] if var in tensors else tensor_constant(var) for var in scalars]
+
+    for leaf in captured(outputs, ()):
+        tensors[leaf] = pt.scalar(dtype=leaf.dtype)
+        reader.bind(tensors[leaf], Reading(leaf, Kind(leaf.dtype)))
+    for node in toposort(outputs):
+        tensors.update(zip(node.outputs, elemwise(node.op, *lifted(node.inputs)), strict=True))
+    fgraph = FunctionGraph(list(reader.readings), lifted(outputs), clone=False)
+    written = set(fgraph.apply_nodes)
+    rewriter.rewrite(fgraph)
+    if fgraph.apply_nodes == written:
+        return list(outputs)
     readings = reader.read(fgraph.outputs)
     for var in shape_of(readings).sources.values():
         raise NotImplementedError(f"A rewrite made {var}, which is not elementwise.")

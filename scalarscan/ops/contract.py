@@ -39,7 +39,7 @@ def contract(outputs: Sequence[Variable]) -> list[Variable]:
     """`outputs` with each product that only a sum uses fused into it."""
     uses = Counter([*outputs, *(var for node in toposort(outputs) for var in node.inputs)])
 
-    def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if isinstance(node.op, ps.Add | ps.Sub):
             a, b = inputs
             first, second = (_is_product(var) and uses[var] == 1 for var in node.inputs)
@@ -48,6 +48,6 @@ def contract(outputs: Sequence[Variable]) -> list[Variable]:
                 return [_subtract_product(a, b) if subtracts else fused_sum(a, b)]
             if first:
                 return [call(mul_add, *a.owner.inputs, call(ps.neg, b) if subtracts else b)]
-        return rebuild(node, inputs)
+        return node.outputs if tuple(inputs) == node.inputs else rebuild(node, inputs)
 
     return substitute(outputs, {}, visit)
