@@ -43,7 +43,7 @@ def mean_var(x: Any, *, axis: int = -1, ddof: Any = 0) -> tuple[Variable, Variab
     """
     with Trace("mean_var") as trace:
         x = checked_input(trace, x, axis)
-        dtype = float_dtype(x)
+        dtype = float_dtype(trace.name, x)
         rows = Rows(trace, (np.float64(1), x, np.float64(0), np.float64(0)), axis)
         nothing = (np.float64(0),) * 4
         moments = combine_from(nothing, _pooled, rows, Write.ROW, commutes=True)

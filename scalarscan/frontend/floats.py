@@ -18,9 +18,9 @@ from scalarscan.ops.primitives import is_float
 from scalarscan.ops.subgraph import Subgraph
 
 
-def float_dtype(*values: Any) -> str:
-    """The dtype that a float function of `values` returns, weak ones taking that of the rest."""
-    with Trace("a special function") as trace:
+def float_dtype(name: str, *values: Any) -> str:
+    """The dtype that the float function `name` returns. Weak `values` take that of the rest."""
+    with Trace(name) as trace:
         tensors = [
             trace.tensor(x, f"argument {i} of {trace.name}") for i, x in enumerate(values, 1)
         ]
@@ -36,6 +36,7 @@ class TracedFunction:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self.name = function.__name__.removeprefix("traced").strip("_")
         self._op: Subgraph | None = None
         self._template: Any = None
 
@@ -50,8 +51,9 @@ class TracedFunction:
         return op is not None and op == self._op
 
     def _trace(self, n_args: int) -> None:
-        name = self._function.__name__.removeprefix("traced").strip("_")
-        with float64_numbers(), Trace(name) as trace:
+        name = self.name
+        # Nobody sees these tensors, so PyTensor need not record a stack trace for each.
+        with config.change_flags(traceback__limit=0), float64_numbers(), Trace(name) as trace:
             args = [trace.stand_in(Kind("float64"), f"argument {i}") for i in range(n_args)]
             self._template = self._function(*args)
             outputs = trace.read(trace.tensors(flatten(self._template), name), name)

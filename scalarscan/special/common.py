@@ -1,7 +1,7 @@
 """Helpers that the special functions share: series, and control over derivatives."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -16,9 +16,9 @@ from scalarscan.special import coefficients
 LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def in_float64(function: Callable[..., Variable], *args: Any) -> Variable:
+def in_float64(function: TracedFunction, *args: Any) -> Variable:
     """Call `function`, which works in float64, and round to the dtype that `args` call for."""
-    dtype = float_dtype(*args)
+    dtype = float_dtype(function.name, *args)
     return function(*args).astype(dtype)
 
 

@@ -61,7 +61,7 @@ def _normalizer(name: str, x: Any, axis: int) -> list[Variable]:
 def _as_float(name: str, x: Any, axis: int) -> Variable:
     with Trace(name) as trace:
         x = checked_input(trace, x, axis)
-    return x.astype(float_dtype(x))
+    return x.astype(float_dtype(name, x))
 
 
 def _summaries(
