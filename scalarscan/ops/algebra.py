@@ -66,8 +66,10 @@ def cast(var: Variable, dtype: str) -> Variable:
 
 
 def apply(op: ps.ScalarOp, *inputs: Variable) -> list[Variable]:
-    _, dtypes = resolve_dtypes(op, tuple(var.dtype for var in inputs))
-    return build(op, inputs, tuple(dtypes))
+    given = tuple(var.dtype for var in inputs)
+    if type(op) in ARITHMETIC and len(set(given)) == 1 and is_float(given[0]):
+        return build(op, inputs, given[:1])  # Most calls end here, and promotion is slow.
+    return build(op, inputs, tuple(resolve_dtypes(op, given)[1]))
 
 
 def call(op: ps.ScalarOp, *inputs: Variable) -> Variable:
@@ -75,9 +77,14 @@ def call(op: ps.ScalarOp, *inputs: Variable) -> Variable:
     return output
 
 
+def is_normal(node: Apply) -> bool:
+    """Whether `node` is known to be in normal form, because this module built it."""
+    return hasattr(node.tag, "is_normal")
+
+
 def rebuild(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
     """The outputs of `node` on other inputs."""
-    if hasattr(node.tag, "is_normal") and all(map(is_, inputs, node.inputs)):
+    if is_normal(node) and all(map(is_, inputs, node.inputs)):
         return list(node.outputs)
     return build(node.op, inputs, tuple(var.dtype for var in node.outputs))
 

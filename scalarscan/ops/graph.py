@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from scalarscan._compat import (
     ps,
     toposort,
 )
-from scalarscan.ops.algebra import placeholder, rebuild
+from scalarscan.ops.algebra import is_normal, placeholder, rebuild
 
 type Visit[T] = Callable[[Apply, list[T]], Sequence[T]]
 
@@ -77,9 +78,12 @@ def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Graph:
     """The graph from `inputs`, which need not be leaves, to `outputs`, in normal form."""
     # `Graph.from_io` would intern every node once more, and this is where compile time goes.
     own = tuple(nominal(i, var.dtype) for i, var in enumerate(inputs))
-    outputs = substitute(outputs, dict(zip(inputs, own, strict=True)))
+    nodes = tuple(toposort(outputs)) if all(map(is_, inputs, own)) else None
+    if nodes is None or not all(map(is_normal, nodes)):
+        outputs = substitute(outputs, dict(zip(inputs, own, strict=True)))
+        nodes = tuple(toposort(outputs))
     ends = tuple(FrozenApply(Output(i), (var,), ()) for i, var in enumerate(outputs))
-    return Graph(own, tuple(toposort(outputs)), ends)
+    return Graph(own, nodes, ends)
 
 
 def transform(graph: Graph, visit: Visit) -> Graph:
