@@ -24,7 +24,7 @@ class ExtendedBody:
     parameters: list[Variable]
     state: dict[Slot, Variable]
     update: dict[Slot, Variable]
-    #: All that the original body returns.
+    #: The original body's outputs, with the test that ends a while loop.
     outputs: list[Variable]
 
 
@@ -50,7 +50,8 @@ def extend_body(
 ) -> ExtendedBody:
     """Differentiate `body` again and again, until no step makes a new tangent non-zero."""
     n_state = len(init)
-    # An enclosing loop comes here in each of its own rounds, and need not pay for ours again.
+    # An enclosing loop is differentiated repeatedly too. Each time, this one starts from the
+    # tangents that it was last found to carry.
     given = body, orders, tuple(_slots([*init, *arguments], d, orders))
     slots = d.carried.setdefault(given, _slots(init, d, orders))
     while True:
@@ -111,5 +112,5 @@ def _subgraph(
     return d.propagate(op.fgraph, inputs, orders)
 
 
-# Not inlined, or its given derivatives would be lost: the chain rule asks it for its partials.
+# Inlining a `CustomDerivative` would lose its given derivatives, so it takes the chain rule.
 differentiate.register(CustomDerivative, differentiate.dispatch(object))

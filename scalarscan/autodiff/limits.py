@@ -70,7 +70,8 @@ def converge_as_loop(
             steady = _derivative_steady(loop, inner, before, after, order, rtol, _may_cycle(op))
             flags += _history(loop, steady, _delay(op))
         settled[order] = _all(flags)
-        if closure([order]) != carried:  # Others can keep the loop going after this one.
+        if closure([order]) != carried:
+            # Other derivatives may keep the loop going, so this one is held once it has settled.
             was_settled[order] = scope.carry(FALSE)
             settled[order] = call(ps.or_, was_settled[order], settled[order])
             loop.update[was_settled[order]] = settled[order]
@@ -142,7 +143,10 @@ def _derivative_steady(
     rtol: Variable,
     may_cycle: bool,
 ) -> Variable:
-    """Whether a derivative moved little beside the largest size it has had: it may tend to 0."""
+    """Whether a derivative has stopped changing.
+
+    Its change is compared with the largest size that it has had, because it may tend to zero.
+    """
     before, after = d.or_zero(before, order), d.or_zero(after, order)
     largest = loop.scope.carry(constant(0, after.dtype))
     size, infinity = call(ps.abs, after), constant(np.inf, after.dtype)
@@ -158,7 +162,8 @@ def _derivative_steady(
     noise = constant(np.sqrt(np.finfo(after.dtype).eps), after.dtype)
     is_small = _within(before, after, call(ps.mul, noise, loop.update[largest]))
     steady = call(ps.or_, steady, call(ps.and_, call(ps.eq, after, earlier), is_small))
-    # At a repelling fixed point it grows until it overflows. A truly infinite one jumps there.
+    # At a repelling fixed point the derivative grows until it overflows, which is not settling. A
+    # derivative that is truly infinite gets there in one step, without having been huge.
     was_huge = call(ps.gt, largest, constant(np.sqrt(np.finfo(after.dtype).max), after.dtype))
     return call(ps.and_, steady, call(ps.invert, call(ps.and_, is_infinite, was_huge)))
 

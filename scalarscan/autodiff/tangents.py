@@ -182,7 +182,7 @@ def _mul_add(
 
 
 def _div(op: ps.ScalarOp, xs: list[Variable], y: Variable, d: Tangents, order: Order) -> Tangent:
-    # From a = y * b. Unlike -a / b**2, this overflows only if the derivative does.
+    # This rule differentiates a = y * b. Unlike -a / b**2, it overflows only if the result does.
     a, b = xs
     known = _total(_term(n, d[y, p], d[b, q]) for n, p, q in splits(order) if q)
     excess = _difference(d[a, order], known)

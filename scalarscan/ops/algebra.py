@@ -38,7 +38,7 @@ def placeholder(dtype: str) -> Variable:
 def constant(value: Any, dtype: str) -> Variable:
     number = np.dtype(dtype).type(value)
     if is_float(dtype) and number == 0 and np.signbit(number):
-        # Interning takes the constants 0.0 and -0.0 for equal.
+        # PyTensor would intern the constant -0.0 as 0.0, so it is written as a negation.
         return _intern(ps.neg, [constant(0, dtype)], (dtype,))[0]
     return _constant(number.tobytes(), dtype)
 
@@ -158,7 +158,8 @@ def _power(op: ps.ScalarOp, base: Variable, exponent: Variable) -> Variable | No
     if n == 0.5:
         return call(ps.sqrt, base)
     if n < 0 and not floating:
-        return _intern(op, [base, exponent], (base.dtype,))[0]  # NumPy would refuse to fold it.
+        # NumPy refuses negative powers of integers, so this one must not be folded.
+        return _intern(op, [base, exponent], (base.dtype,))[0]
     if not n.is_integer() or abs(n) > MAX_UNROLLED_POWER:
         return None
     if n < 0:

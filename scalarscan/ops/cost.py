@@ -6,7 +6,7 @@ from scalarscan.ops.branch import Branch
 from scalarscan.ops.primitives import ELEMENTARY, TRANSCENDENTAL, Polynomial, Primitive, RaiseIf
 from scalarscan.ops.subgraph import Subgraph
 
-#: In multiplications, as are all costs here. Stands for a loop or an Op that we do not know.
+#: Costs are counted in multiplications. This is the cost of a loop, or of an unknown Op.
 UNBOUNDED = 10_000
 #: Cheaper work costs less to repeat than to store and load.
 WORTH_STORING = 8

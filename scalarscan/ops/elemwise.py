@@ -65,7 +65,7 @@ class LoopElemwise(Elemwise):
 def is_step_function(var: Variable) -> bool:
     """Whether an integer or boolean has a zero gradient, which must not void that of the floats.
 
-    A predicate of floats has, and so has what passed through `zero_grad`.
+    That holds if it is computed from floats, or has passed through `zero_grad`.
     """
     return any(is_float(getattr(a.type, "dtype", "")) for a in ancestors([var])) or any(
         isinstance(node.op, ZeroGrad) for node in toposort([var])

@@ -37,7 +37,8 @@ def _inline_hoisted(
         return outputs
 
     def with_bodies_hoisted(node: Apply, operands: list[Variable]) -> list[Variable]:
-        # Other nodes may not run at all: a target can compute some of a graph's outputs alone.
+        # Only the ancestors of `node` are sure to have run, since a target may compute some of a
+        # graph's outputs without the others.
         earlier = cache(lambda: set(ancestors(operands)))
 
         def find(inner: Apply, args: list[Variable]) -> list[Variable] | None:

@@ -26,7 +26,7 @@ MIN_COST = 100
 
 
 class Guard(Branch):
-    """A `Branch` that this rewrite made, and so leaves alone."""
+    """A `Branch` that `lazy_switch` made, and so leaves alone."""
 
 
 def lazy_switch(graph: Graph, test_seeds: bool = False) -> Graph:
@@ -119,7 +119,8 @@ def _demand(graph: Graph, test_seeds: bool) -> dict[Variable, Condition]:
 def _nonzero(graph: Graph) -> dict[Variable, Condition]:
     """For each variable, a condition outside which it is zero or NaN.
 
-    The gradient of a `Switch` is zero in the arm not taken. That zero reaches a loop's `Chain`.
+    The gradient of a `Switch` is zero in the arm not taken. Following that zero to the seed of a
+    `Chain` shows where the derivative of a loop in that arm is not needed.
     """
     found: dict[Variable, Condition] = {}
 
@@ -150,7 +151,7 @@ def _as_variable(condition: Condition, graph: Graph) -> Variable:
 
     def rank(literal: Literal) -> tuple[int, bool, bool]:
         var, value = literal
-        is_new = var not in position  # The test of a seed.
+        is_new = var not in position  # The test of a seed for zero is not yet in the graph.
         return position[var.owner.inputs[0] if is_new else var], is_new, value
 
     terms = sorted((sorted(term, key=rank) for term in condition), key=lambda t: [*map(rank, t)])
