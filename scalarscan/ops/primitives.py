@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from scalarscan._compat import ScalarOp, Variable, ps
+from scalarscan._compat import ScalarOp, Variable, ps, resolve_dtypes
 
 type Dtypes = tuple[str, ...]
 
@@ -13,8 +13,13 @@ type Dtypes = tuple[str, ...]
 class Primitive(ScalarOp):
     """A scalar Op of ours without a body, whose result has the dtype of its last operand."""
 
-    def resolve_dtypes(self, input_dtypes: Dtypes) -> tuple[Dtypes, Dtypes]:
-        return input_dtypes, input_dtypes[-1:]
+    def resolve_dtypes(self, input_dtypes: Sequence[Any]) -> tuple[Dtypes, Dtypes]:
+        # A Python number, which is given by its class, is typed as it would be in a sum.
+        dtypes = tuple(
+            dtype if isinstance(dtype, str) else resolve_dtypes(ps.add, input_dtypes)[0][i]
+            for i, dtype in enumerate(input_dtypes)
+        )
+        return dtypes, dtypes[-1:]
 
 
 class Chain(Primitive):
