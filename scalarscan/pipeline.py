@@ -11,7 +11,7 @@ from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
 from scalarscan.rewrites import OPTIONAL, REQUIRED, rewrites
 from scalarscan.rewrites.axis import local_axis_kernel, local_last_state, prune_axis_loops
-from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse
+from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse, fuse_scalars_beside_kernels
 from scalarscan.rewrites.kernels import (
     for_each_kernel,
     is_along_axis,
@@ -51,6 +51,7 @@ _SEQUENCE = [
     ("zero_slope", for_each_kernel(on_graph(zero_slope), is_over_elements), OPTIONAL),
     # In a `Scan` the neighbours would run one step at a time, so only generated kernels take them.
     ("axis_fuse", fuse(is_along_axis), NUMBA),
+    ("scalars", fuse_scalars_beside_kernels, NUMBA),
     ("axis_products", for_each_kernel(request("axis_products")), NUMBA),
     ("expand", for_each_kernel(request("expand")), REQUIRED),
     ("prune", for_each_kernel(request("prune")), OPTIONAL),

@@ -23,8 +23,9 @@ class Read:
     pattern: Pattern
 
     @classmethod
-    def of(cls, tensor: Variable) -> Self:
-        return cls(tensor.dtype, tensor.type.broadcastable)
+    def of(cls, var: Variable, ndim: int) -> Self:
+        """The read of a tensor of `ndim` dimensions, or of a scalar."""
+        return cls(var.dtype, var.type.broadcastable if var.ndim else (True,) * ndim)
 
     @property
     def is_uniform(self) -> bool:

@@ -54,7 +54,8 @@ class AxisLoop(KernelOp):
         """The results of `body` on the rows of `inputs`, which all have the same dimensions."""
         writes = [*body.writes, *(each for each in (Write.DENSE, Write.ROW) for _ in body.state)]
         saving = replace(body, results=[*body.results, *body.state, *body.state], writes=writes)
-        kernel = Kernel.of(saving, list(map(Read.of, inputs)), inputs[0].ndim, axis, reverse)
+        ndim = inputs[0].ndim
+        kernel = Kernel.of(saving, [Read.of(var, ndim) for var in inputs], ndim, axis, reverse)
         op = cls(kernel, [name]).replace(order=order)
         return op.split_outputs(op.make_node(*inputs).outputs)[0]
 

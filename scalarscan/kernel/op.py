@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph.op import Op
 from pytensor.tensor.extra_ops import broadcast_shape
 
-from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable
+from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable, ps
 from scalarscan.kernel.access import Read
 from scalarscan.kernel.compile import Options, Part, optimize, run_parts
 from scalarscan.kernel.description import Kernel
@@ -50,7 +50,7 @@ class KernelOp(Op, HasMultipleInnerGraph):
 
     def kernel_for(self, inputs: Sequence[Variable]) -> Kernel:
         """The kernel as it reads `inputs`. A rewrite may have found a length to be 1."""
-        return self.kernel.with_reads(list(map(Read.of, inputs)))
+        return self.kernel.with_reads([Read.of(var, self.kernel.access.ndim) for var in inputs])
 
     def optimized(self, node: Apply) -> list[Part[Kernel]]:
         return optimize(self.kernel_for(node.inputs), self.options.passes)
@@ -64,31 +64,36 @@ class KernelOp(Op, HasMultipleInnerGraph):
         access = self.kernel_for(inputs).access
         if not access.fits(shapes):
             lengths = [length for shape in shapes for length in shape]
-            raise ShapeMismatch(access.shape_rule, list(map(Origin.of, inputs)), lengths)
+            origins = [Origin.of(var) for var in inputs if var.ndim]
+            raise ShapeMismatch(access.shape_rule, origins, lengths)
         return access.shape(shapes, 1)
 
     def make_node(self, *inputs: Variable) -> Apply:
         op, shape = self, self.shape(inputs, [var.type.shape for var in inputs])
         if (kernel := self.kernel_for(inputs)) != self.kernel:
             op = self.replace(kernel=kernel)
-        pairs = zip(kernel.access.dtypes, kernel.access.output_shapes(shape, 1), strict=True)
-        return Apply(op, inputs, [pt.TensorType(dtype, shape)() for dtype, shape in pairs])
+        shapes = kernel.access.output_shapes(shape, 1)
+        return Apply(op, inputs, list(map(self.make_output, kernel.access.dtypes, shapes)))
+
+    def make_output(self, dtype: str, shape: Shape) -> Variable:
+        return pt.TensorType(dtype, shape)()
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         access = self.kernel.access
-        shape = broadcast_shape((1,) * access.ndim, *shapes, arrays_are_shapes=True)
-        return access.output_shapes(list(map(pt.as_tensor, shape)), pt.constant(1, dtype="int64"))
+        shape = broadcast_shape((1,) * access.ndim, *filter(None, shapes), arrays_are_shapes=True)
+        found = access.output_shapes(list(map(pt.as_tensor, shape)), pt.constant(1, dtype="int64"))
+        return [each[: var.ndim] for each, var in zip(found, node.outputs, strict=True)]
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        arrays = list(map(np.asarray, inputs))
-        self.shape(node.inputs, [array.shape for array in arrays])
+        self.shape(node.inputs, list(map(np.shape, inputs)))
+        arrays = [np.array(x, copy=None, ndmin=self.kernel.access.ndim) for x in inputs]
         parts = self.optimized(node)
         outputs = run_parts(parts, arrays, lambda part, xs: interpret_kernel(part.code, xs))
-        for cell, output in zip(storage, outputs, strict=True):
-            cell[0] = output
+        for cell, output, var in zip(storage, outputs, node.outputs, strict=True):
+            cell[0] = output.flat[0] if isinstance(var.type, ps.ScalarType) else output
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
         """Where the kernel runs, and what in it takes a slow path and why."""

@@ -13,7 +13,7 @@ from scalarscan.kernel.body import Body
 from scalarscan.kernel.op import is_uniform
 from scalarscan.ops.cost import cost, op_cost
 from scalarscan.ops.primitives import ELEMENTARY, TRANSCENDENTAL, is_float, is_supported
-from scalarscan.ops.tensors import scalarize
+from scalarscan.ops.tensors import scalar_constant, scalarize
 from scalarscan.rewrites.kernels import (
     Operands,
     as_kernel,
@@ -25,6 +25,8 @@ from scalarscan.rewrites.kernels import (
 
 #: A costlier producer is stored, if both passes over a row would compute it.
 MAX_REPEATED_COST = 60
+#: On the CPU, Numba compiles fewer Ops on scalars than this as quickly as it does a call.
+MIN_SCALAR_OPS = 12
 
 
 def fuse(is_seed: Callable[[Apply], bool]) -> GraphRewriter:
@@ -46,6 +48,34 @@ def fuse(is_seed: Callable[[Apply], bool]) -> GraphRewriter:
     return rewriter
 
 
+def fuse_scalars(fgraph: FunctionGraph, nodes: set[Apply], min_size: int) -> list[Apply]:
+    """Put the work on one element among `nodes` in as few kernels as can be, and return those.
+
+    Any two such nodes have the same shape, so they need not be neighbours.
+    """
+    kernels = []
+    while nodes:
+        region = Region(fgraph, fgraph.toposort(), None)
+        for node in region.order:
+            if node in nodes or isinstance(node.op, DimShuffle):
+                region.join(node)
+        if sum(map(is_fusable, region.members)) >= min_size:
+            kernels.append(region.fuse())
+        nodes = (nodes & fgraph.apply_nodes) - region.members.keys()
+    return kernels
+
+
+@graph_rewriter
+def fuse_scalars_beside_kernels(fgraph: FunctionGraph) -> None:
+    """Numba would take longer to compile this work than it takes to generate the kernels."""
+    if any(map(is_open, fgraph.apply_nodes)):
+        fuse_scalars(fgraph, set(filter(is_scalar_work, fgraph.apply_nodes)), MIN_SCALAR_OPS)
+
+
+def is_scalar_work(node: Apply) -> bool:
+    return is_fusable(node) and is_uniform(node.outputs[0])
+
+
 @graph_rewriter
 def elemwise_as_kernels(fgraph: FunctionGraph) -> None:
     """Start a kernel at every `Elemwise` on more than one element."""
@@ -64,11 +94,11 @@ def is_fusable(node: Apply) -> bool:
 
 
 class Region:
-    """Nodes that can be one kernel with the kernel `seed`. `order` is topological."""
+    """Nodes that can be one kernel with the kernel `seed`, or without one a kernel of scalars."""
 
-    def __init__(self, fgraph: FunctionGraph, order: list[Apply], seed: Apply) -> None:
+    def __init__(self, fgraph: FunctionGraph, order: list[Apply], seed: Apply | None) -> None:
         self.fgraph, self.order, self.seed = fgraph, order, seed
-        self.access: Access = seed.op.kernel_for(seed.inputs).access
+        self.access = seed.op.kernel_for(seed.inputs).access if seed else Access((), (), (), ndim=0)
         self.members: dict[Apply, None] = {}
         #: How the kernel would write each tensor that a member computes.
         self.writes: dict[Variable, Write] = {}
@@ -82,7 +112,8 @@ class Region:
         for parent, child in reversed(edges):
             self._descendants[parent] |= self._descendants[child]
         self._inside = self._above = self._below = 0
-        self._add(seed, self.access.writes)
+        if seed:
+            self._add(seed, self.access.writes)
 
     def consumers(self, node: Apply) -> list[Apply]:
         clients = (client for var in node.outputs for client, _ in self.fgraph.clients[var])
@@ -121,6 +152,9 @@ class Region:
             return [Write.TOTAL]
         if read == {Write.ROW} and self._only_toggles_axis(node):
             return [Write.ROW]
+        if self.seed is None:
+            fits = is_fusable(node) or (read and isinstance(node.op, DimShuffle))
+            return [Write.DENSE] if fits and is_uniform(node.outputs[0]) else None
         if not _is_elementwise(node) or Write.TOTAL in read:
             return None
 
@@ -158,7 +192,7 @@ class Region:
     def _suits_second_pass(self, node: Apply, read: set[Write]) -> bool:
         """A row's result broadcasts against any length, so `node` must provably have the row's."""
         axis = self.access.axis
-        if axis is None or Write.DENSE in self.access.writes:
+        if axis is None or self.seed is None or Write.DENSE in self.access.writes:
             return False
         ours, theirs = (_same_length(each.inputs, axis) for each in (self.seed, node))
         known = [{var.type.shape[axis] for var in each} - {None} for each in (ours, theirs)]
@@ -179,14 +213,16 @@ class Region:
 
     def fuse(self) -> Apply:
         """Replace the members by one node, and return it."""
-        access, operands = self.access, Operands()
+        access, operands, body = self.access, Operands(), Body((), (), ())
         sources: list[str] = []
         scalars: dict[Variable, Variable] = {}
 
         def scalar(var: Variable) -> Variable:
-            if var not in scalars:  # Work on the results of rows may have lost the axis.
-                aligned = var if var.ndim == access.ndim else expand_dims(var, access.axis)
-                scalars[var] = operands(aligned)
+            if var not in scalars:
+                number = scalar_constant(var)
+                scalars[var] = (
+                    operands(self._with_ndim(var, access.ndim)) if number is None else number
+                )
             return scalars[var]
 
         for node in filter(self.members.__contains__, self.order):
@@ -212,11 +248,14 @@ class Region:
         replace_all(self.fgraph, {old: self._with_ndim(new, old.ndim) for old, new in pairs})
         return kernel
 
-    def _with_ndim(self, output: Variable, ndim: int) -> Variable:
-        """What is replaced may be a sum that kept its axes, or a row's result that lost one."""
-        if output.ndim < ndim:
-            return output.dimshuffle(["x"] * ndim)
-        return output.squeeze(self.access.axis) if output.ndim > ndim else output
+    def _with_ndim(self, var: Variable, ndim: int) -> Variable:
+        """Add or drop the axes of a scalar or a total, or the kernel's axis of a row's result."""
+        if var.ndim == ndim:
+            return var
+        if is_uniform(var):
+            return var.dimshuffle(["x"] * ndim)
+        axis = self.access.axis
+        return var.squeeze(axis) if var.ndim > ndim else expand_dims(var, axis)
 
 
 def _is_elementwise(node: Apply) -> bool:

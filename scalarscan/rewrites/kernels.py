@@ -50,7 +50,7 @@ class Operands:
     ) -> Apply:
         """The node that runs `body`, which is written in these scalars, on their tensors."""
         body = replace(body, operands=list(self.scalars.values()))
-        kernel = Kernel.of(body, list(map(Read.of, self.scalars)), ndim, axis, reverse)
+        kernel = Kernel.of(body, [Read.of(var, ndim) for var in self.scalars], ndim, axis, reverse)
         return KernelOp(kernel, sources).make_node(*self.scalars)
 
 

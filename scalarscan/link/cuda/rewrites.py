@@ -14,8 +14,8 @@ from scalarscan.kernel.op import is_uniform
 from scalarscan.link.cuda.placement import is_small, place
 from scalarscan.ops.cost import is_speculable
 from scalarscan.ops.primitives import is_float
-from scalarscan.rewrites.fuse import Region, is_fusable
-from scalarscan.rewrites.kernels import as_kernel, is_along_axis, replace_all
+from scalarscan.rewrites.fuse import fuse_scalars, is_fusable
+from scalarscan.rewrites.kernels import is_along_axis, replace_all
 from scalarscan.targets.arrays import scan
 from scalarscan.targets.cuda.kernel import CudaKernel
 
@@ -57,27 +57,22 @@ def _is_shape_arithmetic(kernel: Apply) -> bool:
 def fuse_device_scalars(fgraph: FunctionGraph) -> None:
     """Put the `Elemwise` nodes on the device's scalars in kernels, as many in each as fit."""
     while waiting := _on_device_scalars(fgraph):
-        replacements = as_kernel(fgraph, waiting[0])
-        replace_all(fgraph, replacements)
-        region = Region(fgraph, fgraph.toposort(), next(iter(replacements.values())).owner)
-        for node in waiting[1:]:
-            region.join(node)
-        kernel = region.fuse()
-        replace_all(fgraph, dict(zip(kernel.outputs, CudaKernel.lower(kernel), strict=True)))
+        for kernel in fuse_scalars(fgraph, waiting, min_size=1):
+            replace_all(fgraph, dict(zip(kernel.outputs, CudaKernel.lower(kernel), strict=True)))
 
 
-def _on_device_scalars(fgraph: FunctionGraph) -> list[Apply]:
-    """The fusable nodes on one element that the device's results reach, in topological order.
+def _on_device_scalars(fgraph: FunctionGraph) -> set[Apply]:
+    """The fusable nodes on one element that the device's results reach.
 
     Those behind one of PyTensor's Ops are found once that Op's own operands are on the device.
     """
     on_device: set[Variable] = set()
-    found = []
+    found = set()
     for step in place(fgraph):
         node = step.node
         joins = is_fusable(node) and not on_device.isdisjoint(node.inputs)
         if joins and is_uniform(node.outputs[0]):
-            found.append(node)
+            found.add(node)
         if joins or step.on_device:
             on_device.update(node.outputs)
     return found

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import pytensor.tensor as pt
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan._compat import Apply, FunctionGraph, Variable, ps
 from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
 from scalarscan.kernel.description import Kernel
-from scalarscan.kernel.op import KernelOp
+from scalarscan.kernel.op import KernelOp, is_uniform
 from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.shapes import Shape
 from scalarscan.targets.cpu.along_axis.emitter import emit_along_axis
 from scalarscan.targets.cpu.linker import thread_count
 from scalarscan.targets.cpu.runtime.function import numba_function
@@ -26,6 +28,18 @@ def emit(kernel: Kernel, options: Options) -> Program:
 
 
 class CpuKernel(KernelOp):
+    """It takes and gives a value that has one element as a scalar, which needs no array.
+
+    Numba then compiles less around the kernel, and PyTensor keeps its neighbours in scalars too.
+    """
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return super().make_node(*map(_scalar_if_uniform, inputs))
+
+    def make_output(self, dtype: str, shape: Shape) -> Variable:
+        is_scalar = all(length == 1 for length in shape)
+        return ps.get_scalar_type(dtype)() if is_scalar else super().make_output(dtype, shape)
+
     def compiled(self, node: Apply) -> list[Part[Program]]:
         target = Target("cpu", host(), emit)
         return compile_kernel(self.kernel_for(node.inputs), target, self.options)
@@ -48,10 +62,16 @@ class CpuKernel(KernelOp):
         return target, slow
 
 
+def _scalar_if_uniform(var: Variable) -> Variable:
+    is_tensor = isinstance(var.type, pt.TensorType)
+    return pt.scalar_from_tensor(var.squeeze()) if is_tensor and is_uniform(var) else var
+
+
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    return CpuKernel.lower(node, threads=thread_count(fgraph))
+    pairs = zip(CpuKernel.lower(node, threads=thread_count(fgraph)), node.outputs, strict=True)
+    return [pt.atleast_Nd(pt.as_tensor_variable(new), n=old.ndim) for new, old in pairs]
 
 
 @register_funcify_and_cache_key(CpuKernel)
 def numba_funcify_CpuKernel(op: CpuKernel, node: Apply, **kwargs: Any) -> tuple[Any, str | None]:
-    return numba_function(node, op.compiled(node), op.options.threads)
+    return numba_function(node, op.compiled(node))

@@ -1,11 +1,11 @@
 """The part of a Numba function that checks shapes, allocates, and calls a kernel."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.np import arrayobj
 
-from scalarscan.kernel.access import Access
+from scalarscan.kernel.access import Access, Read
+from scalarscan.kernel.compile import Part
 from scalarscan.ops.shapes import Origin, ShapeMismatch
 from scalarscan.targets.cpu.schedule import tasks
 from scalarscan.targets.cpu.schedule.program import Program
@@ -39,80 +40,113 @@ def keep_freed_outputs() -> None:
     np.empty(KEPT_BYTES, "uint8")
 
 
-def check_shapes(
-    context: Any,
-    builder: ir.IRBuilder,
-    access: Access,
-    shapes: Sequence[Sequence[Value]],
-    origins: Sequence[Origin],
-) -> None:
-    """Make the call raise unless inputs of these `shapes` broadcast together."""
-    if pairs := [pair for lengths in access.lengths(shapes) for pair in pairwise(lengths)]:
-        differ = reduce(builder.or_, (builder.icmp_signed("!=", *pair) for pair in pairs))
-        with builder.if_then(differ, likely=False):
-            shown = [i for i, origin in enumerate(origins) if not all(origin.pattern)]
-            lengths = cgutils.pack_array(builder, [n for i in shown for n in shapes[i]])
-            context.call_conv.return_dynamic_user_exc(
-                builder,
-                ShapeMismatch,
-                (access.shape_rule, tuple(origins[i] for i in shown), lengths),
-                [types.UniTuple(types.intp, len(shown) * access.ndim)],
-            )
+def numba_type(dtype: str) -> types.Type:
+    return numba.from_dtype(np.dtype(dtype))
+
+
+class Argument(NamedTuple):
+    """An input or output as a kernel sees it."""
+
+    data: Value
+    shape: Sequence[Value]
+    strides: Sequence[Value]
+    #: Numba's value of an array that the call allocated.
+    array: Value | None = None
 
 
 @dataclass
 class Call:
-    """Emits, in a Numba function, one call of a kernel."""
+    """Emits, in a Numba function, the calls of the parts of one kernel."""
 
     context: Any
     builder: ir.IRBuilder
-    program: Program
-    symbol: str
+    #: PyTensor's Numba function for each Op that runs lane by lane.
+    functions: Mapping[Foreign, Any]
     #: That of `threads.runner`, or None for one thread.
     team_symbol: str | None
     threads: int
+    _allocated: list[tuple[types.Array, Value]] = field(default_factory=list)
+
+    def argument(self, read: Read, kind: types.Type, value: Value) -> Argument:
+        context, builder = self.context, self.builder
+        if isinstance(kind, types.Array):
+            return self._view(context.make_array(kind)(context, builder, value))
+        # Numba may have given a scalar a wider type than PyTensor's.
+        declared = numba_type(read.dtype)
+        value = context.cast(builder, value, kind, declared)
+        cell = cgutils.alloca_once_value(
+            builder, context.get_value_as_data(builder, declared, value)
+        )
+        return Argument(cell, (), [int64(0)] * len(read.pattern))
+
+    def _view(self, array: Any) -> Argument:
+        shape, strides = (
+            cgutils.unpack_tuple(self.builder, x) for x in (array.shape, array.strides)
+        )
+        return Argument(array.data, shape, strides)
+
+    def check_shapes(
+        self, access: Access, inputs: Sequence[Argument], origins: Mapping[int, Origin]
+    ) -> None:
+        """Make the call raise unless `inputs` broadcast together. The error names `origins`."""
+        builder, lengths = self.builder, access.lengths([x.shape for x in inputs])
+        if pairs := [pair for each in lengths for pair in pairwise(each)]:
+            differ = reduce(builder.or_, (builder.icmp_signed("!=", *pair) for pair in pairs))
+            with builder.if_then(differ, likely=False):
+                shown = [length for i in origins for length in inputs[i].shape]
+                self.context.call_conv.return_dynamic_user_exc(
+                    builder,
+                    ShapeMismatch,
+                    (access.shape_rule, (*origins.values(),), cgutils.pack_array(builder, shown)),
+                    [types.UniTuple(types.intp, len(shown))],
+                )
 
     def run(
-        self,
-        inputs: Sequence[Any],
-        access: Access,
-        shapes: Sequence[Sequence[Value]],
-        results: Sequence[types.Array],
-        functions: Sequence[Any],
-    ) -> list[Value]:
-        context, builder, convention = self.context, self.builder, self.context.call_conv
-        shape = access.shape(shapes, int64(1))
-        outputs = list(map(self._allocate, results, access.output_shapes(shape, int64(1))))
-        n_bytes = self.program.board_bytes + self.program.scratch_bytes
-        scratch_type = types.Array(types.uint8, 1, "C")
-        scratch = self._allocate(scratch_type, [int64(n_bytes)])
-        strides = [s for array in inputs for s in cgutils.unpack_tuple(builder, array.strides)]
-        thunks = [self._thunk(*pair) for pair in zip(self.program.foreign, functions, strict=True)]
+        self, symbol: str, part: Part[Program], inputs: list[Argument], kinds: Sequence[types.Type]
+    ) -> list[Argument]:
+        """Allocate outputs of these `kinds`, and fill them. If that fails, the call raises."""
+        context, builder, program = self.context, self.builder, part.code
+        shape = part.access.shape([x.shape for x in inputs], int64(1))
+        outputs = list(map(self._allocate, kinds, part.access.output_shapes(shape, int64(1))))
+        memory = context.nrt.allocate(builder, int64(program.board_bytes + program.scratch_bytes))
         tables = [
-            self._table(POINTER, [array.data for array in (*inputs, *outputs)]),
-            self._table(INT64, [*shape, *strides]),
-            self._table(POINTER, thunks),
+            self._table(POINTER, [x.data for x in (*inputs, *outputs)]),
+            self._table(INT64, [*shape, *(stride for x in inputs for stride in x.strides)]),
+            self._table(POINTER, list(map(self._thunk, program.foreign))),
         ]
-        status, failure = self._launch(tables, scratch.data)
-        context.nrt.decref(builder, scratch_type, scratch._getvalue())
+        status, failure = self._launch(symbol, program, tables, memory)
+        context.nrt.free(builder, memory)
 
-        values = [array._getvalue() for array in outputs]
         failed = builder.or_(status.is_error, builder.icmp_signed("!=", failure, int64(0)))
         with builder.if_then(failed, likely=False):
-            for kind, value in zip(results, values, strict=True):
-                context.nrt.decref(builder, kind, value)
-            for number, message in enumerate(self.program.messages, start=1):
+            self._release(kept=[])
+            for number, message in enumerate(program.messages, start=1):
                 with builder.if_then(builder.icmp_signed("==", failure, int64(number))):
-                    convention.return_user_exc(builder, RuntimeError, (message,))
-            convention.return_status_propagate(builder, status)
-        return values
+                    context.call_conv.return_user_exc(builder, RuntimeError, (message,))
+            context.call_conv.return_status_propagate(builder, status)
+        return outputs
 
-    def _launch(self, tables: list[Value], memory: Value) -> tuple[Any, Value]:
+    def finish(self, outputs: Sequence[Argument], kinds: Sequence[types.Type]) -> list[Value]:
+        """Numba's values of `outputs`. All other arrays that were allocated are freed."""
+        self._release(kept=[x.array for x in outputs])
+        return [
+            self.context.unpack_value(self.builder, kind, x.data) if x.array is None else x.array
+            for x, kind in zip(outputs, kinds, strict=True)
+        ]
+
+    def _release(self, kept: Sequence[Value]) -> None:
+        for kind, array in self._allocated:
+            if not any(array is each for each in kept):
+                self.context.nrt.decref(self.builder, kind, array)
+
+    def _launch(
+        self, symbol: str, program: Program, tables: list[Value], memory: Value
+    ) -> tuple[Any, Value]:
         """Call the kernel, with `memory` for its board and this thread's scratch space."""
-        builder, program = self.builder, self.program
+        builder = self.builder
         board, scratch = memory, builder.gep(memory, [int64(program.board_bytes)])
         tasks.reset(builder, board)
-        function = self._declare(self.symbol, N_KERNEL_ARGUMENTS)
+        function = self._declare(symbol, N_KERNEL_ARGUMENTS)
         arguments = [*tables, board, scratch, NULL]
         if self.team_symbol is not None:
             arguments = runner_arguments(
@@ -133,8 +167,10 @@ class Call:
         kind = self.context.call_conv.get_function_type(types.int64, [types.voidptr] * n_pointers)
         return cgutils.get_or_insert_function(self.builder.module, kind, symbol)
 
-    def _allocate(self, kind: types.Array, shape: Sequence[Value]) -> Any:
+    def _allocate(self, kind: types.Type, shape: Sequence[Value]) -> Argument:
         builder = self.builder
+        if not isinstance(kind, types.Array):
+            return Argument(cgutils.alloca_once(builder, self.context.get_data_type(kind)), (), ())
         array = arrayobj._empty_nd_impl(self.context, builder, kind, shape)
         if sys.platform == "linux" and shape:
             size = builder.mul(array.nitems, array.itemsize)
@@ -142,7 +178,8 @@ class Call:
                 page = builder.and_(builder.ptrtoint(array.data, INT64), int64(-PAGE))
                 start = builder.inttoptr(page, POINTER)
                 llvm_ir.call(builder, "madvise", INT32, start, size, INT32(MADV_HUGEPAGE))
-        return array
+        self._allocated.append((kind, value := array._getvalue()))
+        return self._view(array)._replace(array=value)
 
     def _table(self, kind: ir.Type, values: Sequence[Value]) -> Value:
         builder = self.builder
@@ -151,8 +188,8 @@ class Call:
             builder.store(builder.bitcast(value, kind), builder.gep(table, [int64(i)]))
         return builder.bitcast(table, POINTER)
 
-    def _thunk(self, foreign: Foreign, function: Any) -> Value:
-        """A function that applies `function` to values in 8-byte slots, and leaves its results."""
+    def _thunk(self, foreign: Foreign) -> Value:
+        """A function that applies the Op to values in 8-byte slots, and leaves its results there."""
         context, module = self.context, self.builder.module
         kind = context.call_conv.get_function_type(types.int64, [types.voidptr])
         thunk = ir.Function(module, kind, module.get_unique_name("lane"))
@@ -160,14 +197,13 @@ class Call:
         builder = ir.IRBuilder(thunk.append_basic_block())
         [slots] = context.call_conv.get_arguments(thunk)
         inputs, outputs = (
-            [numba.from_dtype(np.dtype(dtype)) for dtype in each]
-            for each in (foreign.inputs, foreign.outputs)
+            list(map(numba_type, each)) for each in (foreign.inputs, foreign.outputs)
         )
 
         def address(i: int, kind: types.Type) -> Value:
             return slot(builder, slots, i, context.get_data_type(kind))
 
-        dispatcher = types.Dispatcher(function)
+        dispatcher = types.Dispatcher(self.functions[foreign])
         signature = dispatcher.get_call_type(context.typing_context, inputs, {})
         args = [context.unpack_value(builder, t, address(i, t)) for i, t in enumerate(inputs)]
         if signature.args and isinstance(

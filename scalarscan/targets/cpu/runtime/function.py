@@ -1,24 +1,18 @@
-"""The Numba function of any CPU kernel."""
+"""The Numba function of a kernel."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from pytensor.link.numba.cache import compile_numba_function_src
-from pytensor.link.numba.dispatch.basic import (
-    numba_funcify_and_cache_key,
-    numba_njit,
-)
+from pytensor.link.numba.dispatch.basic import get_numba_type, numba_funcify_and_cache_key
 
 from scalarscan._compat import Apply
 from scalarscan.kernel.cache import digest, generator_digest
 from scalarscan.kernel.compile import Part
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.shapes import Origin
-from scalarscan.targets.cpu.runtime.call import Call, check_shapes, keep_freed_outputs
+from scalarscan.targets.cpu.runtime.call import Call, keep_freed_outputs, numba_type
 from scalarscan.targets.cpu.runtime.native import link
 from scalarscan.targets.cpu.schedule.program import Program
 from scalarscan.targets.cpu.schedule.threads import runner
@@ -26,62 +20,50 @@ from scalarscan.targets.cpu.simd.frame import Foreign
 from scalarscan.targets.cpu.simd.llvm_ir import Value
 
 
-def numba_function(
-    node: Apply, parts: list[Part[Program]], threads: int
-) -> tuple[Callable[..., Any], str | None]:
-    """The function that runs `parts` on the inputs of `node`, and its key in Numba's cache."""
+def numba_function(node: Apply, parts: list[Part[Program]]) -> tuple[Any, str | None]:
+    """The function that runs `parts` on the inputs of `node`, and its key in Numba's cache.
+
+    It is an intrinsic, since Numba would compile a jitted function once more before its caller.
+    """
     keep_freed_outputs()
-    origins = list(map(Origin.of, node.inputs))
-    names = [f"x{i}" for i in range(len(origins))]
-    lines, keys = [f"def cpu_kernel({', '.join(names)}):"], []
-    # An exception that holds lengths needs the function's environment, which Numba's cache
-    # restores only if it has the name of a module.
-    scope: dict[str, Any] = {"__name__": __name__}
-    for number, part in enumerate(parts):
-        checked = tuple(origins[i] for i in part.inputs if i < len(origins))
-        scope[f"launch{number}"], key = _launcher(part, checked, threads)
-        outputs = [f"x{len(names) + j}" for j in range(len(part.access.writes))]
-        inputs = "".join(f"{names[i]}, " for i in part.inputs)
-        lines.append(f"{', '.join(outputs)} = launch{number}(({inputs}))")
-        names += outputs
-        keys.append(key)
-    source = "\n    ".join([*lines, f"return {', '.join(outputs)}"])
-    function = numba_njit(compile_numba_function_src(source, "cpu_kernel", scope))
-    return function, None if None in keys else digest(source, keys, generator_digest())
-
-
-def _launcher(
-    part: Part[Program], origins: Sequence[Origin], threads: int
-) -> tuple[Any, str | None]:
-    """A Numba intrinsic that calls one part on a tuple of arrays, and a key for its code."""
-    program, access = part.code, part.access
-    symbol, team_symbol = link(program.source), link(runner()) if threads > 1 else None
-    foreign = [_lane_function(each) for each in program.foreign]
-    shapes = access.output_shapes([1] * access.ndim, 1)
-    results = [
-        types.Array(numba.from_dtype(np.dtype(dtype)), len(shape), "C")
-        for dtype, shape in zip(access.dtypes, shapes, strict=True)
-    ]
+    access, threads = node.op.kernel_for(node.inputs).access, node.op.options.threads
+    symbols = [link(part.code.source) for part in parts]
+    team_symbol = link(runner()) if threads > 1 else None
+    foreign = {each: _lane_function(each) for part in parts for each in part.code.foreign}
+    functions = {each: function for each, (function, _) in foreign.items()}
+    origins = {i: Origin.of(var) for i, var in enumerate(node.inputs) if var.ndim}
+    if all(None not in var.type.shape for var in node.inputs):
+        # Only a caller who misleads PyTensor can see this error, and equal kernels share the rest.
+        origins = {i: origin._replace(label="an input") for i, origin in origins.items()}
+    results = [get_numba_type(var.type, "C") for var in node.outputs]
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
-    @numba.extending.intrinsic
-    def launch(typing_context: Any, arrays: types.Type) -> Any:
-        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-            call = Call(context, builder, program, symbol, team_symbol, threads)
-            inputs = [
-                context.make_array(kind)(context, builder, value)
-                for kind, value in zip(arrays, cgutils.unpack_tuple(builder, args[0]), strict=True)
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        call = Call(context, builder, functions, team_symbol, threads)
+        values = cgutils.unpack_tuple(builder, args[0])
+        operands = list(map(call.argument, access.reads, signature.args[0], values))
+        call.check_shapes(access, operands, origins)
+        for part, symbol in zip(parts, symbols, strict=True):
+            arrays = [
+                types.Array(numba_type(each), access.ndim, "C") for each in part.access.dtypes
             ]
-            shapes = [cgutils.unpack_tuple(builder, array.shape) for array in inputs]
-            check_shapes(context, builder, access, shapes, origins)
-            outputs = call.run(inputs, access, shapes, results, [each for each, _ in foreign])
-            return outputs[0] if len(outputs) == 1 else context.make_tuple(builder, result, outputs)
+            kinds = results if part is parts[-1] else arrays
+            outputs = call.run(symbol, part, [operands[i] for i in part.inputs], kinds)
+            operands += outputs
+        values = call.finish(outputs, results)
+        return values[0] if len(values) == 1 else context.make_tuple(builder, result, values)
 
-        return result(arrays), codegen
+    @numba.extending.intrinsic
+    def cpu_kernel(typing_context: Any, *inputs: types.Type) -> Any:
+        return result(types.StarArgTuple.from_types(inputs)), codegen
 
-    keys = [key for _, key in foreign]
-    code = symbol, team_symbol, threads, program.board_bytes, program.scratch_bytes
-    return launch, None if None in keys else digest(code, access, origins, program.messages, keys)
+    keys = [key for _, key in foreign.values()]
+    calls = [
+        (p.access, p.inputs, p.code.board_bytes, p.code.scratch_bytes, p.code.messages)
+        for p in parts
+    ]
+    described = symbols, team_symbol, threads, calls, origins, str(result), keys
+    return cpu_kernel, None if None in keys else digest(*described, generator_digest())
 
 
 def _lane_function(foreign: Foreign) -> tuple[Any, str | None]:

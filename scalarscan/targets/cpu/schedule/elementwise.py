@@ -12,9 +12,10 @@ from scalarscan.targets.cpu.schedule.lines import copy_line
 from scalarscan.targets.cpu.schedule.program import Program, ProgramBuilder
 from scalarscan.targets.cpu.schedule.sums import column_sum
 from scalarscan.targets.cpu.schedule.tasks import Task
-from scalarscan.targets.cpu.schedule.tiles import Tile
+from scalarscan.targets.cpu.schedule.tiles import EVERY_LANE, Tile
 from scalarscan.targets.cpu.schedule.work import expected_cost
 from scalarscan.targets.cpu.simd import llvm_ir
+from scalarscan.targets.cpu.simd.group import Group
 from scalarscan.targets.cpu.simd.llvm_ir import BIT, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.simd.machine import TILE, host
 from scalarscan.targets.maths.legalize import legalize
@@ -25,6 +26,19 @@ def emit_elementwise(kernel: Kernel) -> Program:
     program = ProgramBuilder(access)
     builder, frame, scratch = program.builder, program.frame, program.scratch
     targets = [(column, j in access.totals) for j, column in enumerate(program.outputs)]
+
+    def only_element(index: Value) -> list[Value]:
+        lanes = Group(frame, 1, 64)
+        inputs = list(map(program.first_element, range(len(access.reads))))
+        for column, value in zip(
+            program.outputs, lanes.run(graph, inputs, EVERY_LANE), strict=True
+        ):
+            builder.store(lanes.to_memory(value, column.dtype), column.at(builder, int64(0)))
+        return []
+
+    if all(access.pattern) and not access.totals:
+        frame.widths.append(1)
+        return program.finish(int64(1), lambda: only_element, expected_cost(graph))
 
     def prepare() -> Task:
         operands: list[Operand] = []
