@@ -1,5 +1,8 @@
 import os
 
+from scalarscan.kernel.compile import PASSES
+from scalarscan.ops.verify import verify
+
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import numpy as np
@@ -10,6 +13,21 @@ from tests import cupy_on_host
 from tests.helpers import TARGETS, forget_kernels, mode_for
 
 pytensor.config.on_opt_error = "raise"
+
+
+def verifying(name, run):
+    """The pass `run`, which checks the graph that it is given and the one that it makes."""
+
+    def checked(kernel):
+        verify(kernel.graph)
+        kernel = run(kernel)
+        verify(kernel.graph, expanded=name == "expand")
+        return kernel
+
+    return checked
+
+
+PASSES.update({name: verifying(name, run) for name, run in PASSES.items()})
 
 SELECTABLE = [*TARGETS, "debug"]
 TARGET_PARAMETERS = ("mode", "kernel_mode", "fast_mode", "cupy", "target")

@@ -8,6 +8,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from pytensor.scan.op import Scan
+from pytensor.tensor.basic import TensorFromScalar
 
 import scalarscan as ss
 from scalarscan.ops.branch import Branch
@@ -151,7 +152,9 @@ class TestFuse:
     def test_work_before_and_after_and_a_sum_join_the_kernel(self, mode):
         y = pt.log1p(cosines(pt.sqrt(k), x + 1) ** 2) * x
         fused, apart = both("scalarscan_fuse", [k, x], [y.sum(), y])
-        assert len(fused.maker.fgraph.apply_nodes) == 1
+        # The total leaves the kernel as a scalar.
+        ops = [type(node.op) for node in fused.maker.fgraph.toposort()]
+        assert ops == [CpuKernel, TensorFromScalar]
         assert len(apart.maker.fgraph.apply_nodes) > 2
         expected = np.log1p(each(cosines_in_python, np.sqrt(K), X + 1)[0] ** 2) * X
         for total, elements in (apart(K, X), run([y.sum(), y], {k: K, x: X}, mode)):
@@ -179,7 +182,7 @@ class TestFuse:
         function = pytensor.function([shape, rate, t], [cost, *pt.grad(cost, [shape, rate])])
         assert len(kernels(function)) == 1
         outputs = [var for node in function.maker.fgraph.apply_nodes for var in node.outputs]
-        assert all(all(var.type.broadcastable) for var in outputs)
+        assert all(var.ndim == 0 for var in outputs)
         times = np.linspace(0.1, 9, 5000)  # Q(2, x) = (1 + x) exp(-x)
         value, _, in_rate = function(2.0, 1.5, times)
         close(value, np.sum(np.log1p(1.5 * times) - 1.5 * times))

@@ -189,7 +189,7 @@ class Call:
         return builder.bitcast(table, POINTER)
 
     def _thunk(self, foreign: Foreign) -> Value:
-        """A function that applies the Op to values in 8-byte slots, and leaves its results there."""
+        """A function that applies the Op to values in 8-byte slots, and leaves its results."""
         context, module = self.context, self.builder.module
         kind = context.call_conv.get_function_type(types.int64, [types.voidptr])
         thunk = ir.Function(module, kind, module.get_unique_name("lane"))
