@@ -79,8 +79,8 @@ class Bitcast(Primitive):
         self.dtype = dtype
         super().__init__()
 
-    def resolve_dtypes(self, input_dtypes: Dtypes) -> tuple[Dtypes, Dtypes]:
-        return input_dtypes, (self.dtype,)
+    def resolve_dtypes(self, input_dtypes: Sequence[Any]) -> tuple[Dtypes, Dtypes]:
+        return tuple(input_dtypes), (self.dtype,)
 
 
 class LibraryCall(Primitive):
