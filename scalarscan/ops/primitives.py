@@ -13,7 +13,7 @@ type Dtypes = tuple[str, ...]
 class Primitive(ScalarOp):
     """A scalar Op of ours without a body, whose result has the dtype of its last operand."""
 
-    def resolve_dtypes(self, input_dtypes: Sequence[Any]) -> tuple[Dtypes, Dtypes]:
+    def resolve_dtypes(self, input_dtypes: tuple[Any, ...]) -> tuple[Dtypes, Dtypes]:
         # A Python number, which is given by its class, is typed as it would be in a sum.
         dtypes = tuple(
             dtype if isinstance(dtype, str) else resolve_dtypes(ps.add, input_dtypes)[0][i]
