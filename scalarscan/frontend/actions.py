@@ -19,7 +19,7 @@ from pytensor.tensor.subtensor import (
 from scalarscan._compat import Scan, ps
 from scalarscan.kernel.axis_loop import AxisLoop
 
-#: The most telling come first. Those near the end are often added by PyTensor for another Op.
+#: An error names the first that applies. PyTensor often adds the last ones to serve another Op.
 _ACTIONS: dict[tuple[type, ...], str] = {
     (Scan, AxisLoop): "runs a loop along an axis",
     (RandomVariable,): "draws random numbers",

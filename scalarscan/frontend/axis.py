@@ -202,7 +202,7 @@ def _trace_combine(rows: Rows, combine: Binary, kinds: Sequence[Kind]) -> _Combi
     trace = rows.trace
 
     def both(pair: tuple[Any, Any]) -> tuple[Any, Any]:
-        """Both arguments must widen to hold the result, which may come back as either."""
+        """The result may be passed again as either argument, so both must widen to hold it."""
         result = trace.call("combine", combine, *pair)
         flatten_like(rows.element, result, trace.role("combine"), "result")
         return result, result

@@ -26,6 +26,8 @@ _SAME_IN_FLOATS = (
 
 
 class Kind(NamedTuple):
+    """The dtype in which a value is held, and whether it is weak."""
+
     dtype: str
     weak: bool = False
 
@@ -72,7 +74,8 @@ def signature(
         return own, list(map(kind_of, node.outputs))
     if isinstance(op, ps.Second):
         model, value = node.inputs
-        kind = kinds[0] if literal[1] and value.dtype == model.dtype else kinds[1]  # zeros_like
+        # The result of `zeros_like(model)` has the kind of `model`, weak or not.
+        kind = kinds[0] if literal[1] and value.dtype == model.dtype else kinds[1]
         return (own[0], kind.dtype), [kind]
 
     kinds, python = list(kinds), [False] * len(kinds)
@@ -136,7 +139,8 @@ def _resolve(
         operands, results = resolve_dtypes(op, tuple(kind.dtype for kind in kinds))
         return operands, [Kind.weak_like(dtype) for dtype in results]
 
-    adapts = any(map(is_float, strong)) or "uint64" in strong  # With int64 that would give a float.
+    # A weak integer adapts to uint64 too, since int64 and uint64 would promote to a float.
+    adapts = any(map(is_float, strong)) or "uint64" in strong
     dtypes = tuple(
         _python_type(kind.dtype)
         if kind.weak and (adapts or is_number or is_float(kind.dtype))

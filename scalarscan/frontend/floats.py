@@ -42,7 +42,7 @@ class TracedFunction:
 
     def __call__(self, *args: Any) -> Any:
         if self._op is None:
-            Context().run(self._trace, len(args))  # Apart from any trace that is under way.
+            Context().run(self._trace, len(args))  # A new context hides any trace under way.
         return unflatten(self._template, elemwise(self._op, *map(_as_float64, args)))
 
     def computes(self, var: Variable) -> bool:

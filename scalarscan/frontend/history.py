@@ -1,4 +1,4 @@
-"""What a nested construct found out the last time that the body around it was traced."""
+"""Remember the kinds that a nested loop's state reached when its outer body was last traced."""
 
 from collections import defaultdict
 from collections.abc import Hashable

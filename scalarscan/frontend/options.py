@@ -37,7 +37,7 @@ def integer(trace: Trace, value: Any, argument: str, *, signed: bool) -> Variabl
         raise ValueError(f"{role} cannot be negative, got {value}.")
     if var.dtype != "uint64":
         return var
-    if not signed:  # No loop reaches such a limit, so a lower one serves.
+    if not signed:  # No loop takes 2**63 steps, so a larger limit can be lowered to that.
         return pt.minimum(var, np.uint64(MAX_COUNT))
     if isinstance(var, Constant) and (var.data > MAX_COUNT).any():
         raise ValueError(too_large)

@@ -22,11 +22,12 @@ def overflowed(step: TracedStep, watched: Variable, final: Sequence[Variable]) -
     updates = dict(zip(step.state, step.update, strict=True))
     everything = list(ancestors([watched, *map(updates.get, _members_behind([watched], updates))]))
     divisors = _divisors(everything)
-    # Each test costs a result of the loop, so none is spent on what shows in the watched value.
+    # Testing a member costs an output of the loop. So a member is tested only if its overflow
+    # could leave the watched value finite.
     hidden = _members_behind([x for var in everything for x in _absorbed_by(var)], updates)
     [next_watched] = substitute([watched], updates)
     shown = _shown_in([next_watched])
-    # A member that is narrowed to divide can overflow there while it shows as finite.
+    # A divisor that is cast to float32 can overflow in the cast while the member stays finite.
     members = [
         x
         for x in hidden
@@ -64,7 +65,7 @@ def _absorbed_by(var: Variable) -> list[Variable]:
 
 
 def _shown_in(values: list[Variable]) -> set[Variable]:
-    """What cannot be infinite while all `values` are finite."""
+    """The variables that cannot be infinite while all `values` are finite."""
     return set(ancestors(values, [x for x in ancestors(values) if not _is_growing(x)]))
 
 

@@ -26,7 +26,7 @@ REWRITES = (
     "local_erf_neg_minus_one", "local_log_erfc", "local_log_iv", "local_log_kv",
 )  # fmt: skip
 
-#: Each of those patterns holds one of these.
+#: Each pattern that the rewrites match has one of these Ops, so other bodies are skipped.
 _TRIGGERS = {ps.Log, ps.Exp, ps.Sigmoid, ps.Erf, ps.Erfc}
 
 

@@ -32,7 +32,7 @@ class Trace:
     """The tracing of one construct, such as one call of `while_loop`.
 
     Tensors that existed before it began become inputs of the Op, so that `pt.grad` sees them, and
-    so do results of other than elementwise Ops. The elementwise nodes that it creates stay inside.
+    so do the results of Ops that the reader has no rule for. All other nodes stay inside.
     """
 
     def __init__(self, name: str) -> None:
@@ -147,12 +147,13 @@ class Trace:
         if not self._nested:
             outputs = [cast(var, kind.settled) for var, kind in zip(outputs, kinds, strict=True)]
         node, sources = outputs[0].owner, list(self.shape.sources)
+        # If the outputs are those of one Op that reads every source, that Op needs no wrapper.
         if not (
             node
             and isinstance(node.op, BodyOp)
             and all(var.owner is node for var in outputs)
             and all(var.owner is None for var in node.inputs)
-            # `pt.grad` builds a term for each float input, even one that is a number.
+            # A float constant is better wrapped, or `pt.grad` would build a term for it.
             and not any(isinstance(var, Constant) and is_float(var.dtype) for var in node.inputs)
             and Counter(x for x in node.inputs if x in sources) == Counter(sources)
         ):

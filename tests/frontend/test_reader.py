@@ -89,7 +89,7 @@ def test_a_check_of_parameters_stays_outside_the_loop():
     "use", [abs, pt.real, lambda z: abs(z)[:, None], lambda z: pt.eq(z.real, 1j)]
 )
 def test_a_complex_operand_is_refused_even_if_the_result_is_real(use):
-    with pytest.raises(TypeError, match="A value in `body` of fori_loop is complex"):
+    with pytest.raises(TypeError, match="`body` of fori_loop is complex"):
         ss.fori_loop(0, 3, lambda i, s: s + use(pt.zvector("z")), x)
 
 
