@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,9 @@ NEGATIVE_BINOMIAL = Family(
 class Regression:
     """Data of `size` rows, which repeat after `distinct` so that SciPy can check them quickly."""
 
-    def __init__(self, family: Family, size: int, distinct: int) -> None:
+    def __init__(self, family: Family, size: int, distinct: int, seed: int = 0) -> None:
         self.family, self.size = family, size
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
         self.z = rng.normal(size=min(size, distinct))
         truth = family.in_scipy(family.true_shape, 0.3 * self.z)
         self.y = truth.rvs(size=self.z.shape, random_state=rng)
@@ -69,12 +70,12 @@ class Regression:
             self.limit = float(np.median(self.y))
             self.y = np.minimum(self.y, self.limit)
 
-    def model(self) -> Any:
+    def model(self, name: str = "") -> Any:
         import pymc as pm
 
         family = self.family
         z, y = (np.resize(column, self.size) for column in (self.z, self.y))
-        with pm.Model() as model:
+        with pm.Model(name) as model:
             b0, b1 = pm.Normal("b0"), pm.Normal("b1")
             shape = pm.LogNormal("shape", np.log(family.true_shape), PRIOR_SCALES[-1])
             base = family.in_pymc(pm, shape, b0 + b1 * z)
@@ -99,14 +100,34 @@ class Regression:
         return [at(POINT), [(at(POINT + h) - at(POINT - h)) / 2e-5 for h in 1e-5 * np.eye(3)]]
 
 
+class Regressions:
+    """Several in one model, each with data and parameters of its own."""
+
+    def __init__(self, family: Family, size: int, count: int) -> None:
+        self.parts = [Regression(family, size // count, size, seed) for seed in range(count)]
+        self.family, self.size = replace(family, name=f"{count} of {family.name}"), size
+
+    def model(self) -> Any:
+        import pymc as pm
+
+        with pm.Model() as model:
+            for number, part in enumerate(self.parts):
+                part.model(f"part{number}")
+        return model
+
+    def expected(self) -> list[Any]:
+        values, gradients = zip(*(part.expected() for part in self.parts), strict=True)
+        return [sum(values), np.concatenate(gradients)]
+
+
 def _point_of(model: Any) -> dict[str, np.ndarray]:
-    return {var.name: np.array(x) for var, x in zip(model.value_vars, POINT, strict=True)}
+    return {var.name: np.array(x) for var, x in zip(model.value_vars, cycle(POINT))}
 
 
 def _logp_and_gradient(model: Any) -> Call:
     function = model.logp_dlogp_function(ravel_inputs=True, initial_point=_point_of(model))
     function.set_extra_values({})
-    return partial(function, POINT)
+    return partial(function, np.resize(POINT, len(model.value_vars)))
 
 
 def _gradient(model: Any, **options: Any) -> Call:
@@ -115,7 +136,7 @@ def _gradient(model: Any, **options: Any) -> Call:
 
 
 def _compare(
-    data: Regression, ours: Callable[[Any], Call], peer: Callable[[Any], Call]
+    data: Regression | Regressions, ours: Callable[[Any], Call], peer: Callable[[Any], Call]
 ) -> Workload:
     import pymc  # noqa: F401  So that no contender pays for it.
 
@@ -142,6 +163,10 @@ def on_cpu(family: Family, size: int = 10_000) -> Workload:
     return _compare(Regression(family, size, 10_000), _logp_and_gradient, _logp_and_gradient)
 
 
+def several(family: Family, size: int = 800) -> Workload:
+    return _compare(Regressions(family, size, 4), _logp_and_gradient, _logp_and_gradient)
+
+
 def on_gpu(family: Family, size: int = 1_000_000) -> Workload:
     data = Regression(family, size, 1_000_000)
     workload = _compare(data, partial(_gradient, mode=ss.mode("cuda")), _gradient)
@@ -151,6 +176,7 @@ def on_gpu(family: Family, size: int = 1_000_000) -> Workload:
 
 WORKLOADS = {
     "censored-gamma": partial(on_cpu, GAMMA),
+    "censored-four": partial(several, GAMMA),
     "censored-t": partial(on_cpu, STUDENT_T),
     "censored-beta": partial(on_cpu, BETA),
     "truncated-counts": partial(on_cpu, NEGATIVE_BINOMIAL),

@@ -10,6 +10,7 @@ import pytest
 import scalarscan as ss
 from tests.helpers import run
 
+NO_PASSES = "from scalarscan.kernel import compile; compile.optimize = None"
 SCRIPT = """
 import sys, pytensor, pytensor.tensor as pt, scalarscan as ss
 x = pt.dvector()
@@ -20,19 +21,20 @@ print(f([1.0])[0], sum(f.vm.jit_fn.stats.cache_hits.values()))
 
 
 def test_disk_cache(tmp_path):
-    def process(factor):
+    def process(factor, without_passes=False):
         environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path}"}
-        command = [sys.executable, "-c", SCRIPT, str(factor)]
+        command = [sys.executable, "-c", NO_PASSES * without_passes + SCRIPT, str(factor)]
         value, hits = subprocess.check_output(command, env=environment).split()
         return float(value), int(hits)
 
     assert process(2) == (15, 0)
-    [kernel] = (tmp_path / "scalarscan").iterdir()
-    written = kernel.stat().st_mtime_ns
-    assert process(2) == (15, 1)
-    assert kernel.stat().st_mtime_ns == written
+    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "scalarscan").iterdir()}
+    assert sorted(path.suffix for path in written) == [".cpu", ".o"]
+    assert process(2, without_passes=True) == (15, 1)
+    assert written == {path: path.stat().st_mtime_ns for path in written}
     assert process(3) == (40, 0)
-    kernel.write_bytes(kernel.read_bytes()[:-100])
+    for path in written:
+        path.write_bytes(path.read_bytes()[:-100])
     assert process(2) == (15, 1)
 
 

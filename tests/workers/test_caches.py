@@ -49,7 +49,7 @@ def finish(*processes):
 def test_processes_fill_one_cold_cache_at_once(tmp_path):
     assert finish(*(start(tmp_path, steps) for steps in (2, 2, 3))) == [[12, 8], [12, 8], [24, 8]]
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "scalarscan").iterdir()}
-    assert [path.suffix for path in written] == [".o"] * 3
+    assert sorted(path.suffix for path in written) == [".cpu"] * 3 + [".o"] * 3
     assert finish(start(tmp_path, 2), start(tmp_path, 3)) == [[12, 8], [24, 8]]
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
