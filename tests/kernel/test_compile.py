@@ -78,7 +78,7 @@ def test_the_derivative_of_a_users_op_is_never_served_from_disk():
             def pullback(self, inputs, outputs, grads):
                 return [slope * grads[0]]
 
-        op = Elemwise(Mine(ps.same_out))
+        op = Elemwise(Mine(ps.basic.same_out))
         return pt.grad(ss.cond(x > 0, lambda: op(x), lambda: x).sum(), x)
 
     assert fingerprint(kernel_of(with_slope(2.0))) is None
