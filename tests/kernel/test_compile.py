@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytensor
-import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
+from scalarscan._compat import ScalarOp
 from scalarscan.kernel.cache import fingerprint
 from scalarscan.kernel.compile import Options, Target, compile_kernel
 from tests.helpers import close, kernels
@@ -71,14 +71,19 @@ def test_the_derivative_of_a_users_op_is_never_served_from_disk():
     """Its class may be edited between two processes, and keep its name."""
 
     def with_slope(slope):
-        class Mine(ps.UnaryScalarOp):
+        class Mine(ScalarOp):
+            nin = 1
+
+            def resolve_dtypes(self, dtypes):
+                return dtypes, dtypes
+
             def impl(self, value):
                 return value
 
             def pullback(self, inputs, outputs, grads):
                 return [slope * grads[0]]
 
-        op = Elemwise(Mine(ps.basic.same_out))
+        op = Elemwise(Mine())
         return pt.grad(ss.cond(x > 0, lambda: op(x), lambda: x).sum(), x)
 
     assert fingerprint(kernel_of(with_slope(2.0))) is None
