@@ -1,6 +1,7 @@
 """The workloads by name."""
 
-from benchmarks import axis, elementwise, loops, models, series, special
+from benchmarks import axis, elementwise, loops, models, never_worse, series, special
 
 CPU = special.WORKLOADS | loops.WORKLOADS | axis.WORKLOADS | models.WORKLOADS | series.WORKLOADS
+CPU |= never_worse.WORKLOADS
 GPU = special.GPU_WORKLOADS | elementwise.GPU_WORKLOADS | axis.GPU_WORKLOADS | models.GPU_WORKLOADS

@@ -62,6 +62,7 @@ _SEQUENCE = [
     ("broadcast", for_each_kernel(request("broadcast")), OPTIONAL),
     ("cuda", _lowering("link.cuda.rewrites"), CUDA),
     ("cpu", _lowering("targets.cpu.kernel"), NUMBA),
+    ("cpu_from_c", _lowering("targets.cpu.from_c"), (*OPTIONAL, "cxx_only")),
     ("scan", _lowering("targets.arrays.scan"), REQUIRED),
 ]
 

@@ -77,10 +77,13 @@ def kernels(function):
     return [node for node in function.maker.fgraph.toposort() if isinstance(node.op, KernelOp)]
 
 
+def taken_over(outputs):
+    """A copy of `outputs` with our loops in place of the scans that the default mode takes over."""
+    return rewrite_graph(list(outputs), [TAKE_OVER, "scalarscan_scan_gradients"], clone=True)
+
+
 def scans_left(outputs):
-    """How many of PyTensor's `Scan`s `outputs` need once ours have been taken over."""
-    outputs = rewrite_graph(list(outputs), [TAKE_OVER, "scalarscan_scan_gradients"], clone=True)
-    return sum(isinstance(node.op, Scan) for node in toposort(outputs))
+    return sum(isinstance(node.op, Scan) for node in toposort(taken_over(outputs)))
 
 
 def inner_ops(graph, kind):

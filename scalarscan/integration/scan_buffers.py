@@ -30,6 +30,14 @@ def initial_values(buffer: Variable, count: int) -> Variable:
     return rows if _literal(stop) == count else CheckRows(count, message).of(rows)
 
 
+def has_initial_values(node: Apply) -> bool:
+    """Whether the buffers of a `Scan` are known to be given a row for each step back."""
+    op = node.op
+    buffers = [*op.outer_mitsot(node.inputs), *op.outer_sitsot(node.inputs)]
+    counts = [-min(taps) for taps in op.info.tap_array]
+    return [_literal(_rows_given(buffer)) for buffer in buffers] == counts
+
+
 def holds_every_step(node: Apply, outputs: Iterable[int]) -> bool:
     """Whether these outputs of a `Scan` have a row for each step. A rewrite may shorten them."""
     op, n_steps = node.op, _terms(node.inputs[0])

@@ -4,6 +4,7 @@ That depends on the mode, and `pt.grad` runs before there is one.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -41,8 +42,13 @@ class ScanPullback(Op):
         self.scan: Scan = getattr(of, "scan", of)
 
     def make_node(self, *inputs: Variable) -> Apply:
-        wanted = (inputs[i] for i in self.wanted)
-        return Apply(self, inputs, [x.type.clone(dtype=_gradient_dtype(x))() for x in wanted])
+        outputs = []
+        for i in self.wanted:
+            shape = inputs[i].type.shape
+            if i <= self.scan.info.n_seqs + self.scan.n_tap_outs:
+                shape = (None, *shape[1:])  # A `Scan` gives no static length to what it steps over.
+            outputs.append(pt.tensor(dtype=_gradient_dtype(inputs[i]), shape=shape))
+        return Apply(self, inputs, outputs)
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [shapes[i] for i in self.wanted]
@@ -128,6 +134,15 @@ def expansion(op: Scan | ScanPullback, types: tuple[Type, ...], *, in_kernel: bo
         node = op.make_node(*(each() for each in types))
         return _as_loop(node) if in_kernel else Expansion(node.inputs, node.outputs, {})
 
+    if not in_kernel:
+        # PyTensor lacks some of our gradients, and fails to build a few through integer states.
+        with suppress(TypeError, ValueError):
+            if not any(map(is_null, (graph := _gradients(op, types, in_kernel=False)).outputs)):
+                return graph
+    return _gradients(op, types, in_kernel=True)
+
+
+def _gradients(op: ScanPullback, types: tuple[Type, ...], *, in_kernel: bool) -> Expansion:
     forward = expansion(op.of, types[: -len(op.seeded)], in_kernel=in_kernel)
     seeds = {j: each() for j, each in zip(op.seeded, types[-len(op.seeded) :], strict=True)}
     wrt = [forward.inputs[i] for i in op.wanted]

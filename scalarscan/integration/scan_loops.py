@@ -17,8 +17,13 @@ from scalarscan.kernel.body import Body
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.primitives import is_float
 
+#: A kernel carries every value back to the oldest tap, where PyTensor indexes a buffer. With about
+#: 45 values that no step reads, a gradient takes as long to compile as PyTensor's.
+MAX_UNREAD_VALUES = 32
+
 
 def check_options(op: Scan) -> None:
+    """Raise unless a kernel can run `op`, and would pay, as far as that shows outside its step."""
     if op.info.n_untraced_sit_sot:
         raise LeftAlone(
             "it has updates or untraced state, such as a random generator; draw the noise "
@@ -32,6 +37,11 @@ def check_options(op: Scan) -> None:
         raise LeftAlone("it is being profiled; leave out `profile`")
     if op.info.n_mit_mot:
         raise LeftAlone("it is PyTensor's gradient of a scan; differentiate under ss.enable()")
+    if (unread := sum(-min(taps) - len(taps) for taps in op.info.tap_array)) > MAX_UNREAD_VALUES:
+        raise LeftAlone(
+            f"its taps skip over {unread} values, and a kernel that carries over "
+            f"{MAX_UNREAD_VALUES} such takes longer to compile; only shorter taps change that"
+        )
 
 
 def loop_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variable]:

@@ -4,7 +4,7 @@
 `ScanPullback` that they suit, and a second makes PyTensor's gradient of any other `ScanPullback`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial, wraps
 from typing import Any
 
@@ -15,15 +15,19 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import (
     MergeOptimizer,
     dfs_rewriter,
-    get_active_mode,
     graph_rewriter,
 )
 from pytensor.link.basic import Linker
+from pytensor.tensor.basic import infer_static_shape
 from pytensor.tensor.blockwise import Blockwise
 
 from scalarscan._compat import Apply, FunctionGraph, OpFromGraph, Scan, toposort
 from scalarscan.integration import state
-from scalarscan.integration.scan_buffers import holds_every_step, local_read_part_of_buffer
+from scalarscan.integration.scan_buffers import (
+    has_initial_values,
+    holds_every_step,
+    local_read_part_of_buffer,
+)
 from scalarscan.integration.scan_gradients import (
     ScanPullback,
     Variables,
@@ -37,7 +41,7 @@ from scalarscan.integration.scan_gradients import (
 from scalarscan.integration.scan_loops import check_options
 from scalarscan.integration.scan_steps import LeftAlone
 from scalarscan.kernel.axis_loop import AxisLoop
-from scalarscan.rewrites.kernels import replace_all
+from scalarscan.rewrites.kernels import is_for_jax, replace_all
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
 _upstream_init, _upstream_pushforward = Scan.__init__, Scan.pushforward
@@ -63,7 +67,7 @@ def _is_offered(op: Op) -> bool:
 
 def _pullback(self: Scan, inputs: Variables, outputs: Variables, grads: Variables) -> Variables:
     upstream = partial(upstream_pullback, self, inputs, outputs, grads)
-    if not _is_offered(self) or _why_not(outputs[0].owner, None):
+    if not _is_offered(self) or _why_not(outputs[0].owner):
         return upstream()
     terms = recorded_pullback(self, inputs, outputs, grads)
     if any(map(is_null, terms)) and not hasattr(self, "built_while_enabled"):
@@ -72,7 +76,7 @@ def _pullback(self: Scan, inputs: Variables, outputs: Variables, grads: Variable
 
 
 def _pushforward(self: Scan, inputs: Variables, outputs: Variables, tangents: Variables) -> Any:
-    if not _is_offered(self) or _why_not(outputs[0].owner, None):
+    if not _is_offered(self) or _why_not(outputs[0].owner):
         return _upstream_pushforward(self, inputs, outputs, tangents)
     return recorded_pushforward(self, inputs, tangents)
 
@@ -98,8 +102,8 @@ def _is_ours_to_run(node: Apply) -> bool:
     return isinstance(_op(node), ScanPullback) or _is_offered(_op(node))
 
 
-def _why_not(node: Apply, linker: Linker | None) -> str | None:
-    """Why our loops should not run the scan of `node` under `linker`, or with None under any."""
+def _why_not(node: Apply) -> str | None:
+    """Why no kernel should run the scan of `node`, in any mode."""
     node, scan = _core(node), _scan(node)
     try:
         check_options(scan)
@@ -112,8 +116,6 @@ def _why_not(node: Apply, linker: Linker | None) -> str | None:
 def _expanded(node: Apply, *, in_kernel: bool) -> Variables:
     core = _core(node)
     graph = expansion(core.op, types_of(core.inputs), in_kernel=in_kernel)
-    if any(map(is_null, graph.outputs)):  # Only our loops have this gradient.
-        return _expanded(node, in_kernel=True)
     if core is node:
         return graph.bind(node.inputs)
     inputs = dict(zip(graph.inputs, node.inputs, strict=True))
@@ -159,29 +161,46 @@ def _replace_scans(
     rewrite_inner_graph(fgraph, holds_scans, rewrite)
 
 
+def _suits_jax(node: Apply, differentiated: Collection[Scan]) -> bool:
+    """Whether PyTensor's own `lax.scan` can run the scan of `node`.
+
+    Ours would be about as fast, and up to ten times slower under `jax.grad`. But PyTensor's fails
+    unless it knows the length of the initial values, and for its gradient the number of steps.
+    """
+    scan = _scan(node)
+    if isinstance(node.op, Blockwise) or scan.info.n_mit_mot:
+        return False
+    _, [n_steps] = infer_static_shape([node.inputs[0]])
+    is_known = n_steps is not None or scan not in differentiated
+    return is_known and has_initial_values(scan.make_node(*node.inputs[: scan.n_outer_inputs]))
+
+
 @graph_rewriter
 def take_over_scans(fgraph: FunctionGraph) -> None:
-    linker = get_active_mode(fgraph).linker
+    if not (nodes := list(_scan_nodes(fgraph.outputs))):
+        return
+    differentiated = {_scan(node) for node in nodes if isinstance(_op(node), ScanPullback)}
 
     def taken_over(graph: FunctionGraph, node: Apply) -> Variables | None:
         used = [j for j, var in enumerate(node.outputs) if graph.clients[var]]
-        reason = _why_not(node, linker)
-        if isinstance(node.op, Scan) and not (reason or holds_every_step(node, used)):
+        if is_for_jax(fgraph) and _suits_jax(node, differentiated):
+            reason = "JAX runs PyTensor's scan as fast as ours; only the other modes have kernels"
+        elif not (reason := _why_not(node)):
+            if not isinstance(node.op, Scan) or holds_every_step(node, used):
+                return _expanded(node, in_kernel=True)
             reason = "a rewrite has changed its buffers; compile the graph as it was built"
-        if reason:
-            _note(fgraph, node, reason)
-        return None if reason else _expanded(node, in_kernel=True)
+        _note(fgraph, node, reason)
+        return None
 
-    if any(_scan_nodes(fgraph.outputs)):
-        MergeOptimizer().rewrite(fgraph)  # Equal lengths must be one variable, to be compared.
-        _replace_scans(fgraph, taken_over)
+    MergeOptimizer().rewrite(fgraph)  # Equal lengths must be one variable, to be compared.
+    _replace_scans(fgraph, taken_over)
 
 
 @graph_rewriter
 def give_back_gradients(fgraph: FunctionGraph) -> None:
     if not hasattr(fgraph, "scans_left_alone"):  # `take_over_scans` has left none, or did not run.
         for node in _scan_nodes(fgraph.outputs):
-            _note(fgraph, node, "this mode has no kernels; use the default mode, or mode='JAX'")
+            _note(fgraph, node, "this mode has no kernels; use the default mode")
 
     def given_back(graph: FunctionGraph, node: Apply) -> Variables | None:
         return _expanded(node, in_kernel=False) if isinstance(_op(node), ScanPullback) else None

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import lru_cache
+from importlib.util import find_spec
 
 import numpy as np
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
@@ -27,12 +28,16 @@ def check(expectation, mode):
     upstream = upstream_of(expectation) if case.kind == "scan" else None
     with settings(enable=bool(upstream)):
         graph = _graph_for(expectation, mode)
+        wanted = [i for i in case.in_integers if (i,) in upstream.gradients]
+        # These come first, as a rewrite may change PyTensor's gradient in an integer.
+        in_integers = {(i,): var for i, var in graph.gradients_in_integers(wanted).items()}
+        if upstream and find_spec("pymc") and case.random("route").random() < 0.5:
+            graph.rewrite_as_pymc_does()
         outputs = graph.outputs
         _compare_each("dtype", outputs, case.outputs)
         _compare_each("ndim", outputs, expectation.shapes)
         gradients = dict(zip(case.derivatives, graph.derivatives(case.derivatives), strict=True))
-        wanted = [i for i in case.in_integers if (i,) in upstream.gradients]
-        gradients |= {(i,): var for i, var in graph.gradients_in_integers(wanted).items()}
+        gradients |= in_integers
         results = _run(graph, [*outputs, *gradients.values()], mode)
     values = results[: len(outputs)]
     gradients = dict(zip(gradients, results[len(outputs) :], strict=True))

@@ -8,10 +8,12 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.gradient import NullTypeGradError
+from pytensor.graph.replace import clone_replace
+from pytensor.link.jax.linker import JAXLinker
 
 import scalarscan as ss
 from tests.differential.writer.expressions import FLOATS
-from tests.helpers import scans_left
+from tests.helpers import scans_left, taken_over
 
 
 @contextmanager
@@ -46,7 +48,15 @@ class Graph:
         """How many scans are not taken over."""
         return scans_left(self.outputs)
 
+    def rewrite_as_pymc_does(self):
+        """PyMC simplifies a log-density, and the steps of its scans, before it differentiates."""
+        from pymc.pytensorf import rewrite_pregrad
+
+        self.outputs = rewrite_pregrad(clone_replace(self.outputs))
+
     def compile(self, outputs, mode):
+        if isinstance(mode.linker, JAXLinker):  # It would leave a scan of a static length alone.
+            outputs = taken_over(outputs)
         return pytensor.function(list(self.feed), outputs, mode, on_unused_input="ignore")
 
     def compile_plainly(self, outputs, optimizer=None):

@@ -1,0 +1,83 @@
+"""What `enable` would slow down compiles to the graph that it has without."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+import scipy.special
+from pytensor.compile.mode import get_mode
+from pytensor.graph.fg import FunctionGraph
+
+import scalarscan as ss
+from benchmarks import never_worse
+from tests.helpers import close, kernels, mode_for, scans_left
+
+pytestmark = pytest.mark.float64
+
+A = pt.dscalar("a")
+
+
+def rewritten(name, mode, context, *, gradient=True):
+    """The text of a model's graph as `mode` would compile it."""
+    pm = pytest.importorskip("pymc")
+    describe, _ = never_worse.MODELS[name]
+    with context():
+        model, _ = describe(size=30)
+        outputs = [pm.pytensorf.rewrite_pregrad(model.logp()) if gradient else model.logp()]
+        outputs += pt.grad(outputs[0], model.value_vars) if gradient else []
+        fgraph = FunctionGraph(model.value_vars, outputs)
+        mode.including("local_check_parameter_to_ninf_switch").optimizer.rewrite(fgraph)
+    return pytensor.dprint(fgraph, file="str")
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("regression-counts", "cpu"),
+        ("hmm-3", "cpu"),
+        ("seasonal-52", "cpu"),
+        ("seasonal-12", "jax"),
+        ("generative", "jax"),
+    ],
+)
+def test_a_model_that_would_not_gain_has_pymcs_own_graph(name, target):
+    mode = mode_for(target).excluding("inplace")
+    assert rewritten(name, mode, ss.enable) == rewritten(name, mode, nullcontext)
+
+
+def seasons(depth, n_steps=200):
+    """Each step scales the value `depth` steps before it, and all start at 1."""
+    with ss.enable():
+        start = {"initial": pt.ones(depth), "taps": [-depth]}
+        return pytensor.scan(lambda s: A * s, None, start, n_steps=n_steps, return_updates=False)
+
+
+def test_a_long_tap_is_left_alone_and_explained():
+    assert not scans_left([seasons(33)])
+    last = seasons(168)[-1]
+    function = pytensor.function([A], [last, pt.grad(last, A)], ss.mode("scan"))
+    close(function(3.0), [9, 6])
+    assert ss.explain(function).count("its taps skip over 167 values") == 2
+
+
+@pytest.mark.parametrize("target", ["jax"])
+def test_jax_gets_a_kernel_only_where_pytensors_scan_would_fail(target):
+    u, mode = pt.dvector("u"), mode_for(target)
+    for n_steps, expected in ((4, "as fast as ours"), (u.shape[0], "Kernel 1: JAX")):
+        total = seasons(2, n_steps).sum()
+        function = pytensor.function([A, u], pt.grad(total, A), mode, on_unused_input="ignore")
+        assert expected in ss.explain(function)
+        close(function(3.0, np.ones(4)), 2 + 4 * 3)
+
+
+@pytest.mark.skipif(not pytensor.config.cxx, reason="needs a C compiler")
+def test_a_c_linker_calls_the_kernel_of_a_special_function():
+    k = pt.dvector("k")
+    with ss.enable():
+        total = pt.gammaincc(k, 1.75).sum()
+        function = pytensor.function([k], [total, pt.grad(total, k)], get_mode("CVM"))
+    assert kernels(function) and "Scan" not in ss.explain(function)
+    value, slope = function([2.5])
+    close([value, *slope], [scipy.special.gammaincc(2.5, 1.75), 0.268941112825706], rtol=1e-10)
