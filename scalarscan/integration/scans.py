@@ -185,10 +185,12 @@ def take_over_scans(fgraph: FunctionGraph) -> None:
         used = [j for j, var in enumerate(node.outputs) if graph.clients[var]]
         if is_for_jax(fgraph) and _suits_jax(node, differentiated):
             reason = "JAX runs PyTensor's scan as fast as ours; only the other modes have kernels"
-        elif not (reason := _why_not(node)):
-            if not isinstance(node.op, Scan) or holds_every_step(node, used):
-                return _expanded(node, in_kernel=True)
+        elif obstacle := _why_not(node):
+            reason = obstacle
+        elif isinstance(node.op, Scan) and not holds_every_step(node, used):
             reason = "a rewrite has changed its buffers; compile the graph as it was built"
+        else:
+            return _expanded(node, in_kernel=True)
         _note(fgraph, node, reason)
         return None
 

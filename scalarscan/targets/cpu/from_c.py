@@ -9,34 +9,41 @@ from typing import Any
 
 import numpy as np
 import pytensor
+from pytensor.compile import Function
 from pytensor.compile.mode import Mode
 from pytensor.graph.rewriting.basic import get_active_mode
 from pytensor.graph.type import Type
 from pytensor.link.c.basic import OpWiseCLinker
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
-from scalarscan.targets.cpu.kernel import CpuKernel
 
 #: A smaller body becomes a `Scan`. The smallest special function has several hundred nodes.
 MAX_NODES_IN_C = 100
 
 
-class CalledKernel(CpuKernel):
-    """A `CpuKernel` that is a Numba function of its own."""
+class CalledKernel(KernelOp):
+    """Runs its kernel as a function of its own, which PyTensor's Numba backend compiles."""
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
         self.shape(node.inputs, [array.shape for array in inputs])  # An error names the user's own.
-        function = _compiled(self, tuple(var.type for var in node.inputs))
-        for cell, output in zip(storage, function(*inputs), strict=True):
+        for cell, output in zip(storage, self._function(node).vm.jit_fn(*inputs), strict=True):
             cell[0] = np.asarray(output)
+
+    def describe(self, node: Apply) -> tuple[str, list[str]]:
+        nodes = self._function(node).maker.fgraph.toposort()
+        return next(each.op.describe(each) for each in nodes if isinstance(each.op, KernelOp))
+
+    def _function(self, node: Apply) -> Function:
+        return _compiled(self, tuple(var.type for var in node.inputs))
 
 
 @lru_cache(maxsize=128)
-def _compiled(op: CalledKernel, types: tuple[Type, ...]) -> Any:
+def _compiled(op: CalledKernel, types: tuple[Type, ...]) -> Function:
     inputs = [each() for each in types]
-    outputs = CpuKernel(op.kernel, op.sources, op.options).make_node(*inputs).outputs
-    return pytensor.function(inputs, outputs, Mode("numba", None)).vm.jit_fn
+    outputs = KernelOp(op.kernel, op.sources, op.options).make_node(*inputs).outputs
+    return pytensor.function(inputs, outputs, Mode("numba", None))
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
