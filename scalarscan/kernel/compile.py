@@ -1,6 +1,8 @@
 """From the description of a kernel to a target's code, by named passes and through the caches."""
 
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -74,12 +76,25 @@ def compile_kernel[T](kernel: Kernel, target: Target[T], options: Options) -> li
 def _compile[T](
     kernel: Kernel, target: Target[T], options: Options, flags: object
 ) -> list[Part[T]]:
+    @_without_collection()
     def generate() -> list[Part[T]]:
         parts = optimize(kernel, options.passes)
         return [Part(target.emit(each, options), access, inputs) for each, access, inputs in parts]
 
     key = fingerprint(kernel, target.machine, options, flags)
     return generate() if key is None else cached(f"{key}.{target.name}", generate)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Passes make many nodes that soon die, and each full collection walks the whole process."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @lru_cache(maxsize=256)

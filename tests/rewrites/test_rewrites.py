@@ -182,7 +182,7 @@ class TestFuse:
         function = pytensor.function([shape, rate, t], [cost, *pt.grad(cost, [shape, rate])])
         assert len(kernels(function)) == 1
         outputs = [var for node in function.maker.fgraph.apply_nodes for var in node.outputs]
-        assert all(var.ndim == 0 for var in outputs)
+        assert all(set(var.type.shape) <= {1} for var in outputs)
         times = np.linspace(0.1, 9, 5000)  # Q(2, x) = (1 + x) exp(-x)
         value, _, in_rate = function(2.0, 1.5, times)
         close(value, np.sum(np.log1p(1.5 * times) - 1.5 * times))

@@ -39,6 +39,8 @@ def numba_function(node: Apply, parts: list[Part[Program]]) -> tuple[Any, str | 
     result = results[0] if len(results) == 1 else types.Tuple(results)
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        # Inlined, the call would be optimised again in each function around it, for each use.
+        builder.function.attributes.add("noinline")
         call = Call(context, builder, functions, team_symbol, threads)
         values = cgutils.unpack_tuple(builder, args[0])
         operands = list(map(call.argument, access.reads, signature.args[0], values))
