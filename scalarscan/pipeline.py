@@ -3,13 +3,15 @@
 from pkgutil import resolve_name
 
 from pytensor.compile import optdb
-from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter
+from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter, graph_rewriter, in2out
+from pytensor.graph.rewriting.db import SequenceDB
 
 from scalarscan.autodiff.expand import merge_scalar_derivatives
 from scalarscan.integration.scans import give_back_gradients, take_over_scans
+from scalarscan.integration.takeover import local_give_back, local_polygamma_kernel, local_take_over
+from scalarscan.kernel.compile import BROADCAST, PASSES
 from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
-from scalarscan.rewrites import OPTIONAL, REQUIRED, rewrites
 from scalarscan.rewrites.axis import local_axis_kernel, local_last_state, prune_axis_loops
 from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse, fuse_scalars_beside_kernels
 from scalarscan.rewrites.kernels import (
@@ -24,6 +26,8 @@ from scalarscan.rewrites.kernels import (
 )
 from scalarscan.rewrites.merge import merge_derivatives
 
+OPTIONAL = ("fast_run", "fast_compile")
+REQUIRED = (*OPTIONAL, "minimum_compile")
 NUMBA, JAX = ("numba",), ("jax",)
 #: `CudaLinker` asks for its rewrites by name.
 CUDA = ()
@@ -35,7 +39,15 @@ def _lowering(module: str) -> GraphRewriter:
     return for_each_kernel(lambda fgraph, node: resolve_name(name)(fgraph, node))
 
 
+def _for_cuda(name: str) -> GraphRewriter:
+    """A rewrite of the GPU's linker, which is imported only when a mode asks for it."""
+    name = f"scalarscan.link.cuda.rewrites:{name}"
+    return graph_rewriter(lambda fgraph: resolve_name(name).rewrite(fgraph))
+
+
+_PASS_TAGS = {"axis_products": NUMBA, "expand": REQUIRED}
 _SEQUENCE = [
+    ("give_back", dfs_rewriter(local_give_back), REQUIRED),
     ("last_state", dfs_rewriter(local_last_state), OPTIONAL),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
@@ -43,6 +55,7 @@ _SEQUENCE = [
     ("axis_lazy_switch", for_each_kernel(lazy_step, is_along_axis), OPTIONAL),
     ("merge", merge_derivatives, OPTIONAL),
     ("kernels", dfs_rewriter(local_make_kernel), REQUIRED),
+    ("polygamma", dfs_rewriter(local_polygamma_kernel), NUMBA),
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
     ("cuda_elemwise", elemwise_as_kernels, CUDA),
     ("fuse", fuse(is_over_elements), OPTIONAL),
@@ -52,30 +65,39 @@ _SEQUENCE = [
     # In a `Scan` the neighbours would run one step at a time, so only generated kernels take them.
     ("axis_fuse", fuse(is_along_axis), NUMBA),
     ("scalars", fuse_scalars_beside_kernels, NUMBA),
-    ("axis_products", for_each_kernel(request("axis_products")), NUMBA),
-    ("expand", for_each_kernel(request("expand")), REQUIRED),
-    ("prune", for_each_kernel(request("prune")), OPTIONAL),
-    ("lazy_bodies", for_each_kernel(request("lazy_bodies")), OPTIONAL),
-    ("hoist", for_each_kernel(request("hoist")), OPTIONAL),
+    *((name, for_each_kernel(request(name)), _PASS_TAGS.get(name, OPTIONAL)) for name in PASSES),
     # The first lowering that a mode includes takes the kernels. JAX broadcasts lazily by itself.
     ("jax", _lowering("targets.arrays.jax"), JAX),
-    ("broadcast", for_each_kernel(request("broadcast")), OPTIONAL),
+    (BROADCAST, for_each_kernel(request(BROADCAST)), OPTIONAL),
     ("cuda", _lowering("link.cuda.rewrites"), CUDA),
     ("cpu", _lowering("targets.cpu.kernel"), NUMBA),
     ("cpu_from_c", _lowering("targets.cpu.from_c"), (*OPTIONAL, "cxx_only")),
     ("scan", _lowering("targets.arrays.scan"), REQUIRED),
 ]
 
-for position, (name, rewriter, tags) in enumerate(_SEQUENCE, start=1):
+rewrites = SequenceDB()
+for position, (name, rewriter, tags) in enumerate(_SEQUENCE):
     rewrites.register(f"scalarscan_{name}", rewriter, *tags, position=position)
 
-# These precede the first merge, so that a scan and its gradient share their forward loop. Modes
-# that have no kernels lack the tags of the first, and `ss.mode` includes it by name.
-optdb.register("scalarscan_take_over_scans", take_over_scans, *NUMBA, *JAX, position=-0.008)
-optdb.register("scalarscan_scan_gradients", give_back_gradients, *REQUIRED, position=-0.007)
-# Before any constant folding, and after `inline_ofg_expansion` at -0.01.
-optdb.register("scalarscan_mark", dfs_rewriter(local_mark_dummy), *OPTIONAL, position=-0.005)
-# After the algebra has settled, and before PyTensor's fusion at 48 and 49 takes the neighbours.
-optdb.register("scalarscan", rewrites, *REQUIRED, position=47)
-# From the import on, as a function compiled before any for the GPU may overwrite what that reads.
-optdb.register("scalarscan_note_updates", note_in_place_updates, "fast_run", "inplace", position=50)
+#: The places of the others, and of that sequence, among PyTensor's own rewrites.
+IN_OPTDB = {
+    # These precede the first merge, so that a scan and its gradient share their forward loop.
+    # Modes that have no kernels lack the tags of the first, and `ss.mode` includes it by name.
+    "scalarscan_take_over_scans": (take_over_scans, (*NUMBA, *JAX), -0.008),
+    "scalarscan_scan_gradients": (give_back_gradients, REQUIRED, -0.007),
+    # These precede any constant folding, and follow `inline_ofg_expansion` at -0.01.
+    "scalarscan_take_over": (in2out(local_take_over), OPTIONAL, -0.006),
+    "scalarscan_mark": (dfs_rewriter(local_mark_dummy), OPTIONAL, -0.005),
+    # By now no copies or new axes stand between a probability and its logarithm.
+    "scalarscan_take_over_again": (in2out(local_take_over), OPTIONAL, 1.4),
+    # The rewrites that know an `OpFromGraph` by its name have run.
+    "scalarscan_cuda_inline": (_for_cuda("inline_inner_graphs"), CUDA, 46.9),
+    # The algebra has settled, and PyTensor's fusion at 48 and 49 has not yet taken the neighbours.
+    "scalarscan": (rewrites, REQUIRED, 47),
+    # A function that is compiled before any for the GPU may overwrite what that one will read.
+    "scalarscan_note_updates": (note_in_place_updates, ("fast_run", "inplace"), 50),
+    # This must see where every other node will run.
+    "scalarscan_cuda_scalars": (_for_cuda("fuse_device_scalars"), CUDA, 99),
+}
+for name, (rewriter, tags, place) in IN_OPTDB.items():
+    optdb.register(name, rewriter, *tags, position=place)

@@ -44,7 +44,7 @@ def test_notebook_runs_and_is_stored_with_its_figures(path):
 
 
 def test_every_rewrite_is_documented():
-    from scalarscan.rewrites import rewrites
+    from scalarscan.pipeline import IN_OPTDB, rewrites
 
     page = (ROOT / "docs" / "architecture.md").read_text()
-    assert [name for name in rewrites._names if f"`{name}`" not in page] == []
+    assert [name for name in (*rewrites._names, *IN_OPTDB) if f"`{name}`" not in page] == []

@@ -6,8 +6,7 @@ derivatives.
 
 from typing import Any
 
-from pytensor.compile import optdb
-from pytensor.graph.rewriting.basic import dfs_rewriter, get_active_mode, in2out, node_rewriter
+from pytensor.graph.rewriting.basic import get_active_mode, node_rewriter
 from pytensor.link.mlx.linker import MLXLinker
 from pytensor.link.pytorch.linker import PytorchLinker
 from pytensor.tensor.elemwise import Elemwise
@@ -17,7 +16,6 @@ from scalarscan.integration import state
 from scalarscan.integration.counterparts import counterpart, original
 from scalarscan.integration.logarithms import log_form
 from scalarscan.ops.elemwise import LoopElemwise
-from scalarscan.rewrites import OPTIONAL, REQUIRED, rewrites
 from scalarscan.rewrites.fuse import is_fusable
 from scalarscan.rewrites.kernels import as_kernel
 
@@ -65,12 +63,3 @@ def local_give_back(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None
     """These backends have no `Scan`, and so no lowering of ours."""
     cannot_loop = isinstance(get_active_mode(fgraph).linker, PytorchLinker | MLXLinker)
     return original(node) if cannot_loop else None
-
-
-rewrites.register("scalarscan_give_back", dfs_rewriter(local_give_back), *REQUIRED, position=0.5)
-optdb.register("scalarscan_take_over", in2out(local_take_over), *OPTIONAL, position=-0.006)
-# Again once copies and new axes between a probability and its logarithm are out of the way.
-optdb.register("scalarscan_take_over_again", in2out(local_take_over), *OPTIONAL, position=1.4)
-rewrites.register(
-    "scalarscan_polygamma", dfs_rewriter(local_polygamma_kernel), "numba", position=7.5
-)

@@ -6,7 +6,7 @@ import scipy.special
 
 import scalarscan as ss
 from scalarscan.kernel.access import Write
-from scalarscan.rewrites import rewrites
+from scalarscan.pipeline import rewrites
 from tests.axis import reference
 from tests.helpers import close, kernels, loops, mode_for
 

@@ -9,7 +9,6 @@ from pytensor.link.basic import JITLinker
 from pytensor.tensor.type import TensorType
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
-from scalarscan.link.cuda import rewrites as _rewrites  # noqa: F401  Registers them.
 from scalarscan.link.cuda.arguments import ArgumentType, borrow
 from scalarscan.link.cuda.schedule import write_function
 from scalarscan.link.cuda.threads import HOST_STATE, ArgumentContainer, ThreadCell

@@ -1,6 +1,5 @@
 """Rewrites that spare transfers: shapes stay on the host, and what comes of data on the device."""
 
-from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import (
     dfs_rewriter,
     graph_rewriter,
@@ -26,8 +25,7 @@ def local_inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return inline_ofg_node(node)
 
 
-# After PyTensor's rewrites that know these Ops by name, and before kernels are formed.
-optdb.register("scalarscan_cuda_inline", dfs_rewriter(local_inline), position=46.9)
+inline_inner_graphs = dfs_rewriter(local_inline)
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
@@ -76,7 +74,3 @@ def _on_device_scalars(fgraph: FunctionGraph) -> set[Apply]:
         if joins or step.on_device:
             on_device.update(node.outputs)
     return found
-
-
-# Late, since it must see where every other node will run.
-optdb.register("scalarscan_cuda_scalars", fuse_device_scalars, position=99)
