@@ -14,7 +14,7 @@ from scalarscan.kernel.compile import Part, run_parts
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.shapes import Origin, mismatch_message
 from scalarscan.targets.arrays.scan_loops import Tensors
-from scalarscan.targets.stages import drifts
+from scalarscan.targets.phases import drifts
 
 type Bindings = dict[Variable, Variable]
 

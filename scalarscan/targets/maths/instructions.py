@@ -167,7 +167,7 @@ def rounder(dtype: str) -> float:
 
 
 def evaluate_polynomial(coefficients: Sequence[float], x: Variable) -> Variable:
-    """Use Horner's rule, on the even and odd halves of a long polynomial so they run at once."""
+    """Use Horner's rule. The even and odd terms of a long polynomial form two parallel chains."""
     if len(coefficients) > 8:
         square, rest = call(ps.mul, x, x), coefficients[2:]
         tail = madd(_horner(rest[1::2], square), x, _horner(rest[::2], square))

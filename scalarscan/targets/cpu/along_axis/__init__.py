@@ -1,1 +1,1 @@
-"""How the rows of a kernel along an axis are grouped, cut into blocks and stepped through."""
+"""The CPU kernel along an axis: rows form bands, bands are cut into panels, and panels stepped."""

@@ -9,7 +9,7 @@ from scalarscan.targets.cpu.simd.shuffles import deal
 #: A larger square is no faster for float32, and for float64 it does not fit the registers.
 SIDE = 8
 
-#: The address of the first of some dense lines, and the bytes to each next one.
+#: The address of the first of several dense lines, and the stride between the lines in bytes.
 type Plane = tuple[Value, Value]
 
 
@@ -25,8 +25,8 @@ def transpose(
 ) -> None:
     """Copy between a line for each row and a line for each step.
 
-    The `counts` of rows and of steps must be at least `SIDE`. The rows are too many for the
-    processor to follow, so their memory is asked for `ahead` bytes in advance.
+    The `counts` of rows and of steps must be at least `SIDE`. There are too many rows for the
+    hardware's prefetcher to follow, so each row is prefetched `ahead` bytes in advance.
     """
     function = _transposer(builder.module, llvm_ir.bits(dtype), to_rows)
     builder.call(function, [*rows, *steps, *counts, ahead])
@@ -36,9 +36,7 @@ def _transposer(module: ir.Module, bits: int, to_rows: bool) -> ir.Function:
     if (name := f"transpose_{bits}_to_{'rows' if to_rows else 'steps'}") in module.globals:
         return module.globals[name]
     signature = ir.FunctionType(ir.VoidType(), [POINTER, INT64] * 2 + [INT64] * 3)
-    function = ir.Function(module, signature, name)
-    function.linkage = "internal"
-    builder = ir.IRBuilder(function.append_basic_block())
+    function, builder = llvm_ir.define(module, name, signature)
     rows, steps = function.args[:2], function.args[2:4]
     n_rows, n_steps, ahead = function.args[4:]
     vector = ir.VectorType(ir.IntType(bits), SIDE)
@@ -50,10 +48,10 @@ def _transposer(module: ir.Module, bits: int, to_rows: bool) -> ir.Function:
         return [builder.bitcast(builder.gep(address, [at]), vector.as_pointer()) for at in lines]
 
     def within(first: Value, count: Value) -> Value:
-        """The last square overlaps the one before it, so nothing is left over."""
+        """Move the last square back to overlap the one before, so that no remainder is left."""
         return llvm_ir.minimum(builder, first, builder.sub(count, int64(SIDE)))
 
-    def one_band(row: Value) -> None:
+    def one_strip(row: Value) -> None:
         row = within(row, n_rows)
 
         def one_square(step: Value) -> None:
@@ -68,6 +66,6 @@ def _transposer(module: ir.Module, bits: int, to_rows: bool) -> ir.Function:
 
         llvm_ir.for_range(builder, n_steps, one_square, stride=SIDE)
 
-    llvm_ir.for_range(builder, n_rows, one_band, stride=SIDE)
+    llvm_ir.for_range(builder, n_rows, one_strip, stride=SIDE)
     builder.ret_void()
     return function

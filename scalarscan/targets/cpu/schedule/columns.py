@@ -12,6 +12,8 @@ from scalarscan.targets.cpu.simd.llvm_ir import POINTER, Value, int64
 from scalarscan.targets.cpu.simd.machine import TILE
 
 CACHE_LINE = 64
+#: The number of partial sums in a tile. It is fixed, so a sum has the same bits on every processor.
+SUM_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,24 @@ class Column:
         addresses = (builder.bitcast(column.address, POINTER) for column in (other, self))
         return Column(builder.select(condition, *addresses), self.dtype)
 
+    def sum(self, builder: ir.IRBuilder, count: Value) -> Value:
+        """Add up the first `count` values in float64."""
+        lanes = Lanes(builder, SUM_LANES, 64)
+        zero = lanes.spread(lanes.zero("float64"))
+
+        def add(start: Value, partial: Value) -> list[Value]:
+            terms = lanes.cast(self.load(lanes, start), self.dtype, "float64")
+            return [builder.fadd(partial, lanes.select(lanes.in_range(start, count), terms, zero))]
+
+        [partial] = llvm_ir.for_range(builder, count, add, [zero], stride=SUM_LANES)
+        terms = [builder.extract_element(partial, int64(lane)) for lane in range(SUM_LANES)]
+        while len(terms) > 1:
+            terms = [builder.fadd(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
+        return terms[0]
+
 
 class Scratch:
-    """A stack of columns in one block of memory."""
+    """A thread's working memory, in which columns are allocated as on a stack."""
 
     def __init__(self, builder: ir.IRBuilder, base: Value) -> None:
         self.builder, self.base = builder, base
@@ -50,7 +67,7 @@ class Scratch:
 
     def column(self, dtype: str) -> Column:
         address = self.builder.gep(self.base, [int64(self.top)], inbounds=True)
-        # The extra line keeps columns from sharing the same sets of the cache.
+        # An extra cache line keeps the columns from all mapping to the same sets of the cache.
         self.top += TILE * llvm_ir.bits(dtype) // 8 + CACHE_LINE
         self.size = max(self.size, self.top)
         return Column(address, dtype)

@@ -10,13 +10,12 @@ from scalarscan.ops.graph import captured
 from scalarscan.targets.cpu.schedule.columns import Column, Operand
 from scalarscan.targets.cpu.schedule.lines import copy_line
 from scalarscan.targets.cpu.schedule.program import Program, ProgramBuilder
-from scalarscan.targets.cpu.schedule.sums import column_sum
 from scalarscan.targets.cpu.schedule.tasks import Task
-from scalarscan.targets.cpu.schedule.tiles import EVERY_LANE, Tile
+from scalarscan.targets.cpu.schedule.tiles import Tile
 from scalarscan.targets.cpu.schedule.work import expected_cost
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.group import Group
-from scalarscan.targets.cpu.simd.llvm_ir import BIT, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.simd.llvm_ir import INT64, POINTER, TRUE, Value, int64
 from scalarscan.targets.cpu.simd.machine import TILE, host
 from scalarscan.targets.maths.legalize import legalize
 
@@ -28,11 +27,8 @@ def emit_elementwise(kernel: Kernel) -> Program:
     targets = [(column, j in access.totals) for j, column in enumerate(program.outputs)]
 
     def only_element(index: Value) -> list[Value]:
-        lanes = Group(frame, 1, 64)
-        inputs = list(map(program.first_element, range(len(access.reads))))
-        for column, value in zip(
-            program.outputs, lanes.run(graph, inputs, EVERY_LANE), strict=True
-        ):
+        lanes, inputs = Group(frame), list(map(program.first_element, range(len(access.reads))))
+        for column, value in zip(program.outputs, lanes.run(graph, inputs), strict=True):
             builder.store(lanes.to_memory(value, column.dtype), column.at(builder, int64(0)))
         return []
 
@@ -65,14 +61,14 @@ def emit_elementwise(kernel: Kernel) -> Program:
                     in_place = Column(target.at(builder, start), target.dtype)
                     results[i] = results[i].unless(builder, is_full, in_place)
             tile.run(results, count)
-            parts = []
+            terms = []
             for result, (target, summed) in zip(results, targets, strict=True):
                 if summed:
-                    parts.append(column_sum(frame, result, count))
+                    terms.append(result.sum(builder, count))
                     continue
                 with builder.if_then(builder.not_(is_full)):
                     _copy(builder, target.at(builder, start), result.address, result.dtype, count)
-            return parts
+            return terms
 
         return one_tile
 
@@ -96,15 +92,17 @@ class _Array:
     dtype: str
 
     def tile(self, own: Column, start: Value, count: Value, is_full: Value) -> Column:
-        """`count` elements from `start` on: where they lie if that serves, or copied to `own`."""
+        """The column of `count` elements from `start` on.
+
+        A full tile of a dense array is read in place. Any other tile is copied to `own`.
+        """
         builder = self.builder
         step = itemsize = llvm_ir.itemsize(self.dtype)
-        is_dense = ir.Constant(BIT, 1)
+        is_dense = TRUE
         for length, stride in reversed(list(zip(self.shape, self.strides, strict=True))):
             fits = builder.icmp_signed("==", stride, step)
-            is_dense = builder.and_(
-                is_dense, builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
-            )
+            fits = builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
+            is_dense = builder.and_(is_dense, fits)
             step = builder.mul(step, length)
         dense = Column(builder.gep(self.data, [builder.mul(start, itemsize)]), self.dtype)
         with builder.if_else(is_dense) as (contiguous, strided):
@@ -122,19 +120,17 @@ class _Array:
             start = builder.udiv(start, length)
         index.insert(0, start)
 
-        def one_row(carried: list[Value]) -> tuple[list[Value], Value]:
-            done, *index = carried
+        def one_row(done: Value, *position: Value) -> tuple[list[Value], Value]:
+            index = list(position)
             row = self.data
             for i, stride in zip(index, self.strides, strict=True):
                 row = builder.gep(row, [builder.mul(i, stride)])
             rest = builder.sub(self.shape[-1], index[-1])
             length = llvm_ir.minimum(builder, rest, builder.sub(count, done))
-            target = (
-                builder.bitcast(column.at(builder, done), POINTER),
-                llvm_ir.itemsize(self.dtype),
-            )
+            address = builder.bitcast(column.at(builder, done), POINTER)
+            target = address, llvm_ir.itemsize(self.dtype)
             copy_line(builder, target, (row, self.strides[-1]), self.dtype, length)
-            index[-1], carry = int64(0), ir.Constant(BIT, 1)
+            index[-1], carry = int64(0), TRUE
             for axis in reversed(range(len(index) - 1)):
                 advanced = builder.add(index[axis], builder.zext(carry, INT64))
                 carry = builder.icmp_signed("==", advanced, self.shape[axis])
@@ -142,4 +138,4 @@ class _Array:
             copied = builder.add(done, length)
             return [copied, *index], builder.icmp_signed("<", copied, count)
 
-        llvm_ir.repeat(builder, ir.Constant(BIT, 1), [int64(0), *index], one_row)
+        llvm_ir.repeat(builder, TRUE, [int64(0), *index], one_row)

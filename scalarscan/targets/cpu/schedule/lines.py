@@ -8,10 +8,10 @@ from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.simd.shuffles import shuffle
 
-#: A cache line. LLVM splits it among narrower registers.
+#: A copy moves a cache line at a time. LLVM splits such a vector among narrower registers.
 VECTOR_BYTES = 64
 
-#: The address of a line's first element, and the bytes to each next one.
+#: The address of a line's first element, and the stride between its elements in bytes.
 type Line = tuple[Value, Value]
 
 
@@ -46,9 +46,7 @@ def _vector_copier(module: ir.Module, element: ir.IntType) -> ir.Function:
     if (name := f"copy_line_{element.width}") in module.globals:
         return module.globals[name]
     signature = ir.FunctionType(INT64, [POINTER, INT64, POINTER, INT64, INT64])
-    function = ir.Function(module, signature, name)
-    function.linkage = "internal"
-    builder = ir.IRBuilder(function.append_basic_block())
+    function, builder = llvm_ir.define(module, name, signature)
     target, source, count = function.args[:2], function.args[2:4], function.args[4]
     itemsize, width = element.width // 8, _width(element)
     vector = ir.VectorType(element, width)
@@ -71,12 +69,11 @@ def _vector_copier(module: ir.Module, element: ir.IntType) -> ir.Function:
         builder.store(shuffle(builder, values, values, order), lowest, align=1)
 
     with builder.if_then(strides_are(1, 1)):
-        llvm_ir.call(
-            builder, "memcpy", POINTER, target[0], source[0], builder.mul(count, target[1])
-        )
+        size = builder.mul(count, target[1])
+        llvm_ir.call(builder, "memcpy", POINTER, target[0], source[0], size)
         builder.ret(count)
     whole = builder.and_(count, int64(-width))
-    for strides in ((1, -1), (-1, 1), (1, 0)):  # Reversed, or one value repeated.
+    for strides in ((1, -1), (-1, 1), (1, 0)):  # These copies reverse, or repeat one value.
         with builder.if_then(strides_are(*strides)):
             llvm_ir.for_range(builder, whole, partial(one_vector, *strides), stride=width)
             builder.ret(whole)

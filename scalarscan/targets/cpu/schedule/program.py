@@ -1,4 +1,4 @@
-"""The function that any CPU kernel compiles to: independent tasks, shared among its callers."""
+"""The function that every CPU kernel compiles to. The threads that call it share out its tasks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ from scalarscan.targets.cpu.simd.machine import host
 
 @dataclass(frozen=True)
 class Program:
-    """LLVM IR of ``ENTRY(arrays, layout, functions, board, scratch, team)``, called as Numba's are.
+    """The LLVM IR of ``ENTRY(arrays, layout, functions, board, scratch, team)``.
 
-    `arrays` points to the data of the inputs, then of the C-ordered outputs. `layout` holds the
-    broadcast shape, then each input's strides in bytes. The threads of one call share a `Board`,
-    and each has its own `scratch`. `team` is null unless this call may start the others. The result
-    is 0, or the number of a message.
+    The function follows Numba's calling convention. `arrays` points to the data of the inputs, then
+    of the C-ordered outputs. `layout` holds the broadcast shape, then each input's strides in
+    bytes. The threads of one call share a `Board`, and each has its own `scratch`. `team` is null
+    unless this thread may start the others. The result is 0, or the number of an error message.
     """
 
     source: str
@@ -32,17 +32,17 @@ class Program:
     messages: tuple[str, ...]
     foreign: tuple[Foreign, ...]
     widths: tuple[int, ...]
-    #: Of one element, in multiplications. It decides how many threads a call is worth.
+    #: The cost of one element, in multiplications. It decides how many threads a call is worth.
     cost: int
 
 
 class ProgramBuilder:
-    """Emits what every kernel begins and ends with."""
+    """Emits the prologue and the loop over tasks, which all kernels have in common."""
 
     def __init__(self, access: Access) -> None:
         self.access = access
         function = ir.Function(ir.Module(), numba_function_type(N_KERNEL_ARGUMENTS), ENTRY)
-        # Unless told, LLVM spills vectors wherever the caller left the stack, across cache lines.
+        # Without an aligned stack, the vectors that LLVM spills would straddle cache lines.
         function.attributes.alignstack = host().register_bits // 8
         failure, exception, arrays, self._layout, functions, *rest = function.args
         self._board, memory, self._team = rest
@@ -67,17 +67,15 @@ class ProgramBuilder:
         return [builder.load(llvm_ir.element_pointer(builder, table, kind, i)) for i in indices]
 
     def strides(self, i: int) -> list[Value]:
-        """Those of input `i` in bytes, 0 along the axes where it is broadcast."""
+        """The strides of input `i` in bytes. They are 0 along the axes where it is broadcast."""
         ndim = len(self.shape)
         strides = self._read(self._layout, INT64, (i + 1) * ndim, ndim)
         pattern = zip(self.access.reads[i].pattern, strides, strict=True)
         return [int64(0) if broadcast else stride for broadcast, stride in pattern]
 
     def first_element(self, i: int) -> Value:
-        """That of input `i`, which must not be empty, as a scalar that all lanes share."""
-        column = self.inputs[i]
-        value = self.builder.load(column.at(self.builder, int64(0)), align=1)
-        return Group(self.frame, 1, 64).from_memory(value, column.dtype)
+        """Load the first element of input `i`, which must not be empty, as a scalar."""
+        return self.inputs[i].load(Group(self.frame), int64(0))
 
     def finish(self, n_tasks: Value, prepare: Callable[[], Task], cost: int) -> Program:
         """Emit the rest of the kernel.
@@ -85,12 +83,13 @@ class ProgramBuilder:
         Parameters
         ----------
         n_tasks
-            With totals it must not depend on the number of threads, or their bits would.
+            If the kernel has totals, this must not depend on the number of threads, because the
+            tasks decide the order of the additions.
         prepare
-            Emits what each thread does once, and returns the emitter of a task. Neither's code is
-            reached if there are no tasks.
+            Emits the code that each thread runs once, and returns the emitter of a task. If there
+            are no tasks, neither piece of code runs.
         cost
-            That of one element of the broadcast shape, in multiplications.
+            The cost of one element of the broadcast shape, in multiplications.
         """
         builder = self.builder
         board = Board(builder, self._board, n_tasks, [self.outputs[j] for j in self.access.totals])

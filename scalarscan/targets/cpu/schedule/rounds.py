@@ -17,13 +17,14 @@ from scalarscan.targets.cpu.schedule.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.schedule.selection import ByPosition, select
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.group import Group
-from scalarscan.targets.cpu.simd.llvm_ir import BIT, INT32, Value, int64
+from scalarscan.targets.cpu.simd.llvm_ir import FALSE, INT32, TRUE, Value, int64
 from scalarscan.targets.cpu.simd.machine import host
 
-#: Most iterations that converge have done so by then, and are never regrouped. Each later round
+#: Most converging loops end within this many steps, and are never regrouped. Each later round
 #: doubles the steps taken, so rounds are few and no element waits for longer than it has worked.
 FIRST_ROUND_STEPS = 32
-#: For the last few elements, or a small array. So few registers take no longer than one.
+#: The last few elements, or a small array, run in a narrow group of this many registers for each
+#: value. A step on so few registers takes no longer than a step on one.
 NARROW_REGISTERS = 2
 
 
@@ -34,7 +35,7 @@ def needs_rounds(loop: Apply, varying: Container[Variable]) -> bool:
 
 
 class Rounds:
-    """Emits a stage of `nodes`: a loop, after those that give its step count."""
+    """Emits a stage in rounds. The last of `nodes` is the loop; any others give its step count."""
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Rounds:
         ]
         members_vary, _ = loop_varies(self.loop.op, varies)
 
-        # Each holds the unfinished elements, from the second round on.
+        # From the second round on, these columns hold the unfinished elements, packed together.
         self.state = {
             j: scratch.column(var.dtype) for j, var in enumerate(self.init) if members_vary[j]
         }
@@ -68,10 +69,11 @@ class Rounds:
 
     def run(self, count: Value) -> None:
         shared = [self.operands[var] for j, var in enumerate(self.init) if j not in self.state]
-        llvm_ir.repeat(self.builder, BIT(1), [int64(0), count, *shared], self._round)
+        llvm_ir.repeat(self.builder, TRUE, [int64(0), count, *shared], self._round)
 
-    def _round(self, carried: list[Value]) -> tuple[list[Value], Value]:
-        builder, (first, count, *shared) = self.builder, carried
+    def _round(self, first: Value, count: Value, *shared: Value) -> tuple[list[Value], Value]:
+        """Run `count` elements from step `first`. `shared` is the scalar part of the state."""
+        builder = self.builder
         is_first = builder.icmp_signed("==", first, int64(0))
         pause = builder.select(is_first, int64(FIRST_ROUND_STEPS), builder.add(first, first))
         whole = {**self.operands, **self.results}
@@ -80,26 +82,26 @@ class Rounds:
         }
 
         def one_group(lanes: Group, start: Value, *so_far: Value) -> list[Value]:
-            mask = lanes.first(builder.sub(count, start))
+            mask = lanes.in_range(start, count)
             state = self._read_state(lanes, start, is_first, shared)
             unfinished, state = self._advance(lanes, start, mask, columns, state, first, pause)
 
             def save() -> list[Value]:
                 for j, column in self.state.items():
                     column.store(lanes, start, state[j])
-                return [BIT(1), *(x for j, x in enumerate(state) if j not in self.state)]
+                return [TRUE, *(x for j, x in enumerate(state) if j not in self.state)]
 
             self.unfinished.store(lanes, start, unfinished)
             return llvm_ir.choose(builder, lanes.any(unfinished), save, lambda: so_far)
 
-        goes_on, *shared = self._each_group(count, one_group, [BIT(0), *shared])
+        goes_on, *next_shared = self._each_group(count, one_group, [FALSE, *shared])
         with builder.if_then(builder.not_(is_first)):
             pairs = [(column, self.packed[var]) for var, column in self.results.items()]
             ByPosition(builder, self.origins, count).scatter(pairs)
         [count] = llvm_ir.choose(
             builder, goes_on, lambda: [self._regroup(columns, count, is_first)], lambda: [count]
         )
-        return [pause, count, *shared], goes_on
+        return [pause, count, *next_shared], goes_on
 
     def _each_group(
         self, count: Value, body: Callable[..., list[Value]], init: list[Value]
@@ -163,9 +165,8 @@ class Rounds:
 
         def number(start: Value) -> None:
             offsets = ir.Constant(lanes.vector(INT32), list(range(lanes.width)))
-            self.origins.store(
-                lanes, start, builder.add(lanes.spread(builder.trunc(start, INT32)), offsets)
-            )
+            positions = builder.add(lanes.spread(builder.trunc(start, INT32)), offsets)
+            self.origins.store(lanes, start, positions)
 
         with builder.if_then(is_first):
             llvm_ir.for_range(builder, count, number, stride=lanes.width)

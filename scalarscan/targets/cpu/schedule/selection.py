@@ -1,6 +1,9 @@
-"""Pack some of a tile's elements to the front of other columns, and put results back."""
+"""Pack some of a tile's elements to the front of other columns, and put results back.
 
-from abc import ABC, abstractmethod
+A selection has `size` elements. Its `gather` copies them from the full column of each pair to the
+packed one, which may be the same column. Its `scatter` copies them the other way.
+"""
+
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
@@ -11,32 +14,19 @@ from scalarscan.targets.cpu.simd.lanes import Lanes
 from scalarscan.targets.cpu.simd.llvm_ir import BIT, BYTE, INT32, INT64, Value, int64
 from scalarscan.targets.cpu.simd.machine import host
 
-#: Columns with a value for every element, each with one for the selected elements alone.
+#: Each pair is a full column, and a packed column that holds only the selected elements.
 type Pairs = Sequence[tuple[Column, Column]]
-
-
-class Selection(ABC):
-    """Some of the elements of a tile, `size` in number."""
-
-    size: Value
-
-    @abstractmethod
-    def gather(self, pairs: Pairs) -> None:
-        """Copy the first of each pair to the second, which may be the same column."""
-
-    @abstractmethod
-    def scatter(self, pairs: Pairs) -> None:
-        """Copy the second of each pair to the first."""
+type Selection = ByPosition | ByMask
 
 
 def select(scratch: Scratch, flags: Column, wanted: bool, count: Value) -> Selection:
-    """Those of the first `count` elements whose flag is `wanted`."""
+    """Select, among the first `count` elements, each one whose flag equals `wanted`."""
     kind = ByMask if host().has_mask_registers else ByPosition.of
     return kind(scratch, flags, wanted, count)
 
 
-class ByPosition(Selection):
-    """A list of int32 indices. Elements move one at a time."""
+class ByPosition:
+    """A selection held as a list of int32 indices. Its elements move one at a time."""
 
     def __init__(self, builder: ir.IRBuilder, positions: Column, size: Value) -> None:
         self.builder, self.positions, self.size = builder, positions, size
@@ -54,26 +44,26 @@ class ByPosition(Selection):
         return cls(builder, positions, *llvm_ir.for_range(builder, count, append, [int64(0)]))
 
     def gather(self, pairs: Pairs) -> None:
-        self._move(pairs, 1)
+        self._move(pairs, to_packed=True)
 
     def scatter(self, pairs: Pairs) -> None:
-        self._move(pairs, -1)
+        self._move(pairs, to_packed=False)
 
-    def _move(self, pairs: Pairs, direction: int) -> None:
+    def _move(self, pairs: Pairs, *, to_packed: bool) -> None:
         builder = self.builder
 
         def one(i: Value) -> None:
             position = builder.zext(builder.load(self.positions.at(builder, i)), INT64)
             for full, packed in pairs:
                 places = full.at(builder, position), packed.at(builder, i)
-                source, target = places if direction > 0 else reversed(places)
+                source, target = places if to_packed else reversed(places)
                 builder.store(builder.load(source, align=1), target, align=1)
 
         llvm_ir.for_range(builder, self.size, one)
 
 
-class ByMask(Selection):
-    """A bit for each element. AVX-512 moves the elements of one byte of them at once."""
+class ByMask:
+    """A selection held as a bit for each element. AVX-512 moves eight elements at a time."""
 
     def __init__(self, scratch: Scratch, flags: Column, wanted: bool, count: Value) -> None:
         self.builder = builder = scratch.builder
@@ -81,11 +71,9 @@ class ByMask(Selection):
         lanes = Lanes(builder, 64, 8)
 
         def one_word(start: Value, size: Value) -> list[Value]:
-            flag = flags.load(lanes, start)
-            present = lanes.first(builder.sub(count, start))
-            word = builder.bitcast(
-                lanes.both(present, flag if wanted else lanes.invert(flag)), INT64
-            )
+            flag, present = flags.load(lanes, start), lanes.in_range(start, count)
+            chosen = lanes.both(present, flag if wanted else lanes.invert(flag))
+            word = builder.bitcast(chosen, INT64)
             builder.store(word, builder.bitcast(self._byte(start), INT64.as_pointer()))
             return [builder.add(size, builder.ctpop(word))]
 
@@ -105,9 +93,8 @@ class ByMask(Selection):
 
         def move(full: Value, packed: Value, chosen: Value) -> None:
             values = avx512.expand(builder, builder.load(packed, align=1), chosen)
-            builder.store(
-                builder.select(chosen, values, builder.load(full, align=1)), full, align=1
-            )
+            merged = builder.select(chosen, values, builder.load(full, align=1))
+            builder.store(merged, full, align=1)
 
         self._move(pairs, move)
 

@@ -1,7 +1,7 @@
 """How the threads of one call share a kernel's tasks, and add up their sums in a fixed order.
 
 Consecutive tasks form a chunk, and each thread claims the next chunk until none is left. The chunks
-depend on the number of tasks alone, so a sum has the same bits whoever computes them.
+depend on the number of tasks alone, so a sum has the same bits on any number of threads.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,30 +10,27 @@ from llvmlite import ir
 
 from scalarscan.targets.cpu.schedule.columns import Column
 from scalarscan.targets.cpu.simd import llvm_ir
-from scalarscan.targets.cpu.simd.llvm_ir import INT64, Value, int64
+from scalarscan.targets.cpu.simd.frame import slot
+from scalarscan.targets.cpu.simd.llvm_ir import Value, int64
 
 #: Emits the task of the given number, and returns its float64 term of each sum.
 type Task = Callable[[Value], Sequence[Value] | None]
 
-#: It bounds the memory of the partial sums, and with it the number of threads.
+#: This bounds the memory for the partial sums. It also bounds the number of threads.
 MAX_CHUNKS = 256
 
 _CLAIMED, _FINISHED, _PARTIAL_SUMS = range(3)
 
 
-def _slot(builder: ir.IRBuilder, board: Value, index: int) -> Value:
-    return llvm_ir.element_pointer(builder, board, INT64, int64(index))
-
-
 def reset(builder: ir.IRBuilder, board: Value) -> None:
     """Make every chunk of `board` available."""
     for counter in (_CLAIMED, _FINISHED):
-        builder.store(int64(0), _slot(builder, board, counter))
+        builder.store(int64(0), slot(builder, board, counter))
 
 
 def cancel(builder: ir.IRBuilder, board: Value) -> None:
     """Let no thread claim another chunk of `board`."""
-    builder.atomic_rmw("add", _slot(builder, board, _CLAIMED), int64(MAX_CHUNKS), "monotonic")
+    builder.atomic_rmw("add", slot(builder, board, _CLAIMED), int64(MAX_CHUNKS), "monotonic")
 
 
 class Board:
@@ -49,20 +46,19 @@ class Board:
         )
         self.n_chunks = llvm_ir.divide_up(builder, n_tasks, self.chunk_length)
         self.partial_sums = [
-            Column(_slot(builder, address, _PARTIAL_SUMS + MAX_CHUNKS * i), "float64")
+            Column(slot(builder, address, _PARTIAL_SUMS + MAX_CHUNKS * i), "float64")
             for i in range(len(sums))
         ]
 
     def work(self, task: Task) -> None:
-        """Run chunks while there are any. The thread that finishes the last stores the totals."""
+        """Run chunks until none is left. The thread that finishes the last one stores the sums."""
         builder = self.builder
 
         def claim() -> tuple[list[Value], Value]:
             chunk = self._count(_CLAIMED)
             return [chunk], builder.icmp_signed("<", chunk, self.n_chunks)
 
-        def one_chunk(carried: list[Value]) -> tuple[list[Value], Value]:
-            [chunk] = carried
+        def one_chunk(chunk: Value) -> tuple[list[Value], Value]:
             first = builder.mul(chunk, self.chunk_length)
             length = llvm_ir.minimum(builder, self.chunk_length, builder.sub(self.n_tasks, first))
             totals = self._add_up(length, lambda i: task(builder.add(first, i)))
@@ -87,8 +83,8 @@ class Board:
             builder.store(rounded, target.at(builder, int64(0)))
 
     def _count(self, counter: int) -> Value:
-        """Add one to `counter`, and return what it was."""
-        address = _slot(self.builder, self.address, counter)
+        """Increment `counter` atomically, and return its previous value."""
+        address = slot(self.builder, self.address, counter)
         return self.builder.atomic_rmw("add", address, int64(1), "acq_rel")
 
     def _add_up(self, count: Value, terms: Task) -> list[Value]:

@@ -1,8 +1,8 @@
 """Run a kernel on several POSIX threads, which exist only for the length of the call.
 
-With no pool there is no state for a fork to break, for concurrent calls to share, or to be missing
-when Numba loads a function from its cache. The calling thread works too. It starts its helpers
-from inside the kernel, which alone knows how many tasks there are.
+A pool would be state that a fork can break, that concurrent calls share, and that is missing when
+Numba loads a function from its cache. The calling thread takes tasks too. It starts its helpers
+from inside the kernel, because only the kernel knows how many tasks there are.
 """
 
 import sys
@@ -14,12 +14,12 @@ from llvmlite import ir
 
 from scalarscan.targets.cpu.schedule import tasks
 from scalarscan.targets.cpu.simd import llvm_ir
-from scalarscan.targets.cpu.simd.frame import ENTRY, numba_function_type
-from scalarscan.targets.cpu.simd.llvm_ir import BIT, INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.simd.frame import ENTRY, numba_function_type, slot
+from scalarscan.targets.cpu.simd.llvm_ir import FALSE, INT32, INT64, POINTER, TRUE, Value, int64
 
-#: In multiplications: several times what it takes to start and join a thread.
+#: The least work, in multiplications, for a thread: several times the cost of starting and joining.
 MIN_WORK_PER_THREAD = 10_000_000
-#: How often to look whether a helper has ended before sleeping: for some hundred microseconds.
+#: The caller polls a helper this many times, for some hundred microseconds, before it sleeps.
 MAX_POLLS = 1000
 
 N_KERNEL_ARGUMENTS = 6
@@ -29,14 +29,14 @@ NULL = ir.Constant(POINTER, None)
 
 
 class _Team(IntEnum):
-    """The 8-byte fields of what the threads of a call share. From `KERNEL` on they are given."""
+    """The 8-byte fields that the threads of a call share. `KERNEL` and the later are arguments."""
 
     RECRUIT, N_HELPERS, HELPERS, PYTHON_STATE, FAILED = range(5)
     KERNEL, ARRAYS, LAYOUT, FUNCTIONS, BOARD, SCRATCH_BYTES, THREADS, MAY_NEED_GIL = range(5, 13)
 
 
 class _Helper(IntEnum):
-    """The 8-byte fields of a started thread's own memory. Its scratch space is the rest."""
+    """The 8-byte fields of a helper's own memory. Its scratch space runs from the last field on."""
 
     THREAD, TEAM, SCRATCH = range(3)
 
@@ -46,8 +46,7 @@ class _Record:
         self.builder, self.address = builder, address
 
     def at(self, field: int, kind: ir.Type = POINTER) -> Value:
-        address = llvm_ir.element_pointer(self.builder, self.address, INT64, int64(int(field)))
-        return self.builder.bitcast(address, kind.as_pointer())
+        return slot(self.builder, self.address, int(field), kind)
 
     def get(self, field: int, kind: ir.Type = POINTER) -> Value:
         return self.builder.load(self.at(field, kind))
@@ -62,7 +61,7 @@ def elements_per_thread(cost: int) -> int:
 
 
 def recruit(builder: ir.IRBuilder, team: Value, n_chunks: Value, size: Value, cost: int) -> None:
-    """In a kernel: start as many threads as `size` elements are worth, if there is a `team`."""
+    """Start as many threads as `size` elements are worth, unless the kernel's `team` is null."""
     worth = builder.udiv(size, int64(elements_per_thread(cost)))
     with builder.if_then(_is_set(builder, team)):
         function = _Record(builder, team).get(_Team.RECRUIT, _RECRUIT.as_pointer())
@@ -77,7 +76,7 @@ def runner_arguments(
     threads: int,
     may_need_gil: bool,
 ) -> list[Value]:
-    """Those of `runner`, from the `arguments` that `kernel` would get on one thread."""
+    """Turn the `arguments` that `kernel` would get on one thread into the arguments of `runner`."""
     *shared, scratch, _ = arguments
     numbers = scratch_bytes, min(threads, tasks.MAX_CHUNKS), int(may_need_gil)
     fields = [builder.inttoptr(int64(number), POINTER) for number in numbers]
@@ -88,12 +87,12 @@ def runner_arguments(
 def runner() -> str:
     """The source of the function that runs a kernel on several threads.
 
-    It is called as Numba's are, with `runner_arguments`, and returns what the kernel does on
-    one thread.
+    The function follows Numba's calling convention and takes `runner_arguments`. It returns what
+    the kernel would return on one thread.
     """
     module = ir.Module()
     given = [field for field in _Team if field >= _Team.KERNEL]
-    function, builder = _define(module, ENTRY, numba_function_type(1 + len(given)))
+    function, builder = llvm_ir.define(module, ENTRY, numba_function_type(1 + len(given)), "")
     failure, exception, scratch, *arguments = function.args
     team = _Record(builder, builder.bitcast(builder.alloca(INT64, len(_Team)), POINTER))
     helpers = builder.bitcast(builder.alloca(POINTER, tasks.MAX_CHUNKS), POINTER)
@@ -118,8 +117,8 @@ def runner() -> str:
         llvm_ir.call(builder, "PyEval_RestoreThread", ir.VoidType(), state)
         with builder.if_then(failed):
             llvm_ir.call(builder, "PyErr_Clear", ir.VoidType())
-    # Which thread fails first is chance, and a Python exception dies with its thread. Alone, this
-    # one meets the error of the first failing task, and in the place where it must be raised.
+    # Which thread fails first is chance, and a Python exception is lost with its thread. So the
+    # caller repeats the work alone, and meets the error of the first failing task itself.
     with builder.if_then(failed):
         tasks.reset(builder, team.get(_Team.BOARD))
         builder.ret(_take_part(team, failure, exception, scratch, NULL))
@@ -127,31 +126,23 @@ def runner() -> str:
     return str(module)
 
 
-def _define(
-    module: ir.Module, name: str, kind: ir.FunctionType
-) -> tuple[ir.Function, ir.IRBuilder]:
-    function = ir.Function(module, kind, name)
-    function.linkage = "" if name == ENTRY else "internal"
-    return function, ir.IRBuilder(function.append_basic_block())
-
-
 def _is_set(builder: ir.IRBuilder, value: Value) -> Value:
     return builder.icmp_unsigned("!=", value, ir.Constant(value.type, None))
 
 
 def _join(builder: ir.IRBuilder, thread: Value) -> None:
-    """Wait for `thread`, which is at its last chunk. That ends sooner than a sleeper wakes."""
+    """Wait for `thread` by polling, since its last chunk ends sooner than a sleeper would wake."""
 
-    def poll(carried: list[Value]) -> tuple[list[Value], Value]:
-        polls = builder.add(carried[0], int64(1))
+    def poll(polls: Value, _: Value) -> tuple[list[Value], Value]:
+        polls = builder.add(polls, int64(1))
         runs = _is_set(builder, llvm_ir.call(builder, "pthread_tryjoin_np", INT32, thread, NULL))
         with builder.if_then(runs):
             llvm_ir.call(builder, "sched_yield", INT32)
         return [polls, runs], builder.and_(runs, builder.icmp_signed("<", polls, int64(MAX_POLLS)))
 
-    runs = BIT(1)
+    runs = TRUE
     if sys.platform == "linux":
-        _, runs = llvm_ir.repeat(builder, BIT(1), [int64(0), runs], poll)
+        _, runs = llvm_ir.repeat(builder, TRUE, [int64(0), runs], poll)
     with builder.if_then(runs):
         llvm_ir.call(builder, "pthread_join", INT32, thread, NULL)
 
@@ -159,21 +150,23 @@ def _join(builder: ir.IRBuilder, thread: Value) -> None:
 def _take_part(
     team: _Record, failure: Value, exception: Value, scratch: Value, led: Value
 ) -> Value:
-    """Call the kernel and return its status. If it fails, the other threads stop soon."""
+    """Call the kernel and return its status. A failure cancels the chunks not yet claimed.
+
+    `led` is the team's address if this call should start the helpers, and null otherwise.
+    """
     builder = team.builder
     shared = map(team.get, (_Team.ARRAYS, _Team.LAYOUT, _Team.FUNCTIONS, _Team.BOARD))
     kernel = team.get(_Team.KERNEL, _KERNEL.as_pointer())
     status = builder.call(kernel, [failure, exception, *shared, scratch, led])
-    with builder.if_then(
-        builder.or_(_is_set(builder, status), _is_set(builder, builder.load(failure)))
-    ):
+    failed = builder.or_(_is_set(builder, status), _is_set(builder, builder.load(failure)))
+    with builder.if_then(failed):
         builder.atomic_rmw("or", team.at(_Team.FAILED, INT64), int64(1), "monotonic")
         tasks.cancel(builder, team.get(_Team.BOARD))
     return status
 
 
 def _define_helper(module: ir.Module) -> ir.Function:
-    function, builder = _define(module, "helper", ir.FunctionType(POINTER, [POINTER]))
+    function, builder = llvm_ir.define(module, "helper", ir.FunctionType(POINTER, [POINTER]))
     helper = _Record(builder, function.args[0])
     failure, exception = builder.alloca(INT64), builder.bitcast(builder.alloca(POINTER), POINTER)
     scratch = builder.bitcast(helper.at(_Helper.SCRATCH), POINTER)
@@ -184,20 +177,19 @@ def _define_helper(module: ir.Module) -> ir.Function:
 
 def _define_recruit(module: ir.Module) -> ir.Function:
     """``recruit(team, n_threads)``. If the system refuses a thread, the others do its share."""
-    function, builder = _define(module, "recruit", _RECRUIT)
+    function, builder = llvm_ir.define(module, "recruit", _RECRUIT)
     team, wanted = _Record(builder, function.args[0]), function.args[1]
     wanted = builder.sub(llvm_ir.minimum(builder, wanted, team.get(_Team.THREADS, INT64)), int64(1))
     any_wanted = builder.icmp_signed(">", wanted, int64(0))
 
-    # A helper that needs the interpreter would wait for ever for the thread that is joining it.
+    # The caller releases the GIL, or a helper that needs it would deadlock with the caller's join.
     with (
         builder.if_then(builder.and_(any_wanted, _is_set(builder, team.get(_Team.MAY_NEED_GIL)))),
         builder.if_then(_is_set(builder, llvm_ir.call(builder, "PyGILState_Check", INT32))),
     ):
         team.set(_Team.PYTHON_STATE, llvm_ir.call(builder, "PyEval_SaveThread", POINTER))
 
-    def start(carried: list[Value]) -> tuple[list[Value], Value]:
-        [count] = carried
+    def start(count: Value) -> tuple[list[Value], Value]:
         size = builder.add(team.get(_Team.SCRATCH_BYTES, INT64), int64(8 * _Helper.SCRATCH))
         helper = _Record(builder, llvm_ir.call(builder, "malloc", POINTER, size))
 
@@ -210,7 +202,7 @@ def _define_recruit(module: ir.Module) -> ir.Function:
             return [builder.not_(refused)]
 
         has_memory = _is_set(builder, helper.address)
-        [started] = llvm_ir.choose(builder, has_memory, create, lambda: [BIT(0)])
+        [started] = llvm_ir.choose(builder, has_memory, create, lambda: [FALSE])
         entry = llvm_ir.element_pointer(builder, team.get(_Team.HELPERS), POINTER, count)
         builder.store(helper.address, entry)
         count = builder.add(count, builder.zext(started, INT64))

@@ -6,8 +6,6 @@ and runs each arm on a dense tile of its own, so that no group of lanes runs bot
 
 from collections.abc import Mapping, Sequence
 
-from llvmlite import ir
-
 from scalarscan._compat import Apply, Constant, Graph, Variable, toposort
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch, Unlikely
@@ -21,14 +19,12 @@ from scalarscan.targets.cpu.schedule.selection import Selection, select
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Frame
 from scalarscan.targets.cpu.simd.group import Group, is_cheap, is_gated_limit
-from scalarscan.targets.cpu.simd.llvm_ir import BIT, Value, int64
+from scalarscan.targets.cpu.simd.lanes import EVERY_LANE
+from scalarscan.targets.cpu.simd.llvm_ir import Value, int64
 from scalarscan.targets.cpu.simd.machine import element_bits, host, registers_per_value
 
-#: A cheaper branch computes both arms in registers, which beats moving its elements.
+#: A branch that costs less than this computes both arms in registers, which beats moving elements.
 MIN_SORTED_COST = 120
-
-
-EVERY_LANE = ir.Constant(BIT, 1)
 
 
 class Tile:
@@ -37,12 +33,12 @@ class Tile:
     def __init__(
         self, frame: Frame, scratch: Scratch, graph: Graph, inputs: Sequence[Operand]
     ) -> None:
-        """Emit, at once, the work that all elements share."""
+        """Emit the work that all elements share. The rest of the graph is left for `run`."""
         self.frame, self.builder, self.scratch, self.graph = frame, frame.builder, scratch, graph
         self.used = used_variables(graph)
         self.varying = per_element(graph, tuple(isinstance(x, Column) for x in inputs))
         self.values: dict[Variable, Operand] = dict(zip(graph.inputs, inputs, strict=True))
-        self.scalars = Group(frame, 1, 64)
+        self.scalars = Group(frame)
         self.destination: dict[Variable, Column] = {}
         self.pending = []
         for node in graph.toposort():
@@ -54,7 +50,7 @@ class Tile:
                 self.pending.append(node)
 
     def relocate(self, columns: Mapping[Column, Column]) -> None:
-        """Read these inputs from other columns."""
+        """Read each input whose column is a key of `columns` from the column that it maps to."""
         for var in self.graph.inputs:
             if isinstance(operand := self.values[var], Column):
                 self.values[var] = columns.get(operand, operand)
@@ -77,7 +73,7 @@ class Tile:
         self._stage(self._producers(self.graph.outputs), count, copies)
 
     def _place_of(self, output: Variable) -> Operand | None:
-        """Where `output` is, or where its last stage will put it. A constant is nowhere."""
+        """Where `output` is now, or where its stage will put it. None for a constant."""
         if output in self.values:
             return self.values[output]
         return self.destination[output] if output.owner else None
@@ -95,7 +91,7 @@ class Tile:
         return source if only_counts and source in self.pending and is_gated_limit(source) else None
 
     def _columns_for(self, nodes: Sequence[Apply]) -> dict[Variable, Column]:
-        """Take `nodes` off the list, and find columns for their results that are read later."""
+        """Remove `nodes` from `pending`, and find a column for each result that is read later."""
         done = set(nodes)
         self.pending = [node for node in self.pending if node not in done]
         later = {*self.graph.outputs, *(var for node in self.pending for var in node.inputs)}
@@ -109,7 +105,7 @@ class Tile:
     def _stage(
         self, nodes: list[Apply], count: Value, copies: Sequence[tuple[Variable, Column]] = ()
     ) -> None:
-        """One pass over the tile, a group of lanes at a time, that computes `nodes`."""
+        """Compute `nodes` in one pass over the tile, a group of lanes at a time."""
         results = self._columns_for(nodes)
         stores = [*results.items(), *copies]
         if not stores:
@@ -126,7 +122,7 @@ class Tile:
                     registers[var] = operand.load(lanes, start) if is_column else operand
                 return registers[var]
 
-            mask = lanes.first(self.builder.sub(count, start))
+            mask = lanes.in_range(start, count)
             for node in nodes:
                 values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
                 registers.update(zip(node.outputs, values, strict=True))
@@ -177,10 +173,10 @@ class Tile:
         if not isinstance(pred, Column):
             llvm_ir.choose(builder, pred, lambda: dense(arms[0]), lambda: dense(arms[1]))
         else:
-            # A cheap arm runs for every element, and the other one overwrites its own.
-            for taken, arm in sorted(
-                zip((True, False), arms, strict=True), key=lambda a: not is_cheap(a[1])
-            ):
+            # A cheap arm runs first, for every element. The other arm then overwrites the results
+            # of the elements that take it.
+            cases = zip((True, False), arms, strict=True)
+            for taken, arm in sorted(cases, key=lambda case: not is_cheap(case[1])):
                 if is_cheap(arm):
                     dense(arm)
                     continue

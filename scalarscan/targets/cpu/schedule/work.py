@@ -1,4 +1,4 @@
-"""A guess at the time that one element takes, by which a kernel decides if it is worth threads."""
+"""Estimate the cost of one element, in multiplications, to decide how many threads to start."""
 
 from scalarscan._compat import Apply, Constant, Graph
 from scalarscan.ops.branch import Branch, Unlikely
@@ -6,16 +6,16 @@ from scalarscan.ops.cost import UNBOUNDED, op_cost
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.targets.maths.instructions import LibraryCall
 
-#: For a loop whose length is known only at run time.
+#: The steps assumed for a loop whose length is known only at run time.
 TYPICAL_STEPS = 16
-#: In multiplications of one lane, as are all costs here: a function that runs lane by lane.
+#: The cost of a function that runs lane by lane.
 CALL_COST = 1000
-#: Reading or writing one element of an array that does not fit the nearest caches.
+#: The cost of reading or writing one element of an array that does not fit the nearest caches.
 MEMORY_COST = 4
 
 
 def expected_cost(graph: Graph) -> int:
-    """That of one element of a legalised `graph`, with its inputs and outputs."""
+    """The cost of one element of a legalised `graph`, including its loads and stores."""
     return MEMORY_COST * (len(graph.inputs) + len(graph.outputs)) + _graph_cost(graph)
 
 

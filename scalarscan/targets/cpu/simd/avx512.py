@@ -25,18 +25,18 @@ OPS = frozenset({*_INSTRUCTIONS, Lookup})
 
 
 def apply(builder: ir.IRBuilder, op: ps.ScalarOp, dtype: str, operands: Sequence[Value]) -> Value:
-    """One of `OPS`, on scalars or on vectors of any one length."""
+    """Emit one of `OPS`. The operands are all scalars, or all vectors of the same length."""
     if not is_vector(operands[0]):
         empty = ir.Constant(ir.VectorType(operands[0].type, 1), None)
         vectors = [builder.insert_element(empty, x, INT32(0)) for x in operands]
         return builder.extract_element(apply(builder, op, dtype, vectors), INT32(0))
 
     count, width = operands[0].type.count, REGISTER_BITS // llvm_ir.bits(dtype)
-    parts = [
+    registers = [
         _on_register(builder, op, dtype, [lanes_of(builder, x, i, width) for x in operands])
         for i in range(0, count, width)
     ]
-    return lanes_of(builder, concatenate(builder, parts), 0, count)
+    return lanes_of(builder, concatenate(builder, registers), 0, count)
 
 
 def _on_register(builder: ir.IRBuilder, op: ps.ScalarOp, dtype: str, xs: list[Value]) -> Value:
@@ -46,12 +46,9 @@ def _on_register(builder: ir.IRBuilder, op: ps.ScalarOp, dtype: str, xs: list[Va
             ir.Constant(kind, op.entries[at])
             for at in (slice(kind.count), slice(-kind.count, None))
         )
-        indices = builder.bitcast(
-            xs[0], llvm_ir.shaped_like(xs[0], ir.IntType(llvm_ir.bits(dtype)))
-        )
-        return llvm_ir.call(
-            builder, f"llvm.x86.avx512.vpermi2var.{suffix}", kind, low, indices, high
-        )
+        integers = llvm_ir.shaped_like(xs[0], ir.IntType(llvm_ir.bits(dtype)))
+        arguments = [low, builder.bitcast(xs[0], integers), high]
+        return llvm_ir.call(builder, f"llvm.x86.avx512.vpermi2var.{suffix}", kind, *arguments)
     instruction, immediates = _INSTRUCTIONS[type(op)]
     every_lane = ir.IntType(kind.count)(-1)
     arguments = [*xs, *immediates, xs[0], every_lane, _CURRENT_ROUNDING]
@@ -70,9 +67,10 @@ def expand(builder: ir.IRBuilder, vector: Value, chosen: Value) -> Value:
 
 def _permute(builder: ir.IRBuilder, instruction: str, vector: Value, chosen: Value) -> Value:
     element = vector.type.element
-    if isinstance(element, ir.IntType) and element.width < 32:  # Those would need VBMI2.
+    if isinstance(element, ir.IntType) and element.width < 32:  # Narrow lanes need VBMI2.
         wide = builder.zext(vector, llvm_ir.shaped_like(vector, INT32))
         return builder.trunc(_permute(builder, instruction, wide, chosen), vector.type)
     name = f"llvm.x86.avx512.mask.{instruction}.{llvm_ir.suffix(vector.type)}"
-    # Merging with `vector` avoids the zeroing form, which on Zen waits for its destination.
+    # The other lanes are filled from `vector`, since on Zen the zeroing form waits for its
+    # destination register.
     return llvm_ir.call(builder, name, vector.type, vector, vector, chosen)

@@ -9,7 +9,7 @@ from scalarscan.ops.primitives import Dtypes
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64
 
-#: The function that a source offers. It is renamed after the source when it is loaded.
+#: The name of a module's entry point. Loading replaces it with a name unique to the source.
 ENTRY = "scalarscan_kernel"
 
 
@@ -32,10 +32,10 @@ class Frame:
     """The kernel function under construction, and what its caller must provide."""
 
     builder: ir.IRBuilder
-    #: Where to put the number of the failed check, counted from 1.
+    #: The address that receives the number of a failed check, counted from 1.
     failure: Value
     exception: Value
-    #: An array of functions, one for each of `foreign`, that work on 8-byte slots.
+    #: An array with a function for each of `foreign`. Each passes its values in 8-byte slots.
     functions: Value
     messages: list[str] = field(default_factory=list)
     foreign: list[Foreign] = field(default_factory=list)
@@ -44,6 +44,7 @@ class Frame:
     n_rare_branches: int = 0
 
 
-def slot(builder: ir.IRBuilder, slots: Value, index: int, kind: ir.Type) -> Value:
+def slot(builder: ir.IRBuilder, slots: Value, index: int, kind: ir.Type = INT64) -> Value:
+    """A pointer to the `kind` that lies in 8-byte slot number `index`."""
     address = llvm_ir.element_pointer(builder, slots, INT64, int64(index))
     return builder.bitcast(address, kind.as_pointer())

@@ -3,7 +3,7 @@
 Code is only reached while at least one lane is active, so what all lanes share needs no mask.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -18,23 +18,23 @@ from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import RaiseIf
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Foreign, Frame, numba_function_type, slot
-from scalarscan.targets.cpu.simd.lanes import NATIVE, Lanes
+from scalarscan.targets.cpu.simd.lanes import EVERY_LANE, NATIVE, Lanes
 from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64, is_vector
 from scalarscan.targets.cpu.simd.machine import MAX_REGISTERS_PER_VALUE, host
 from scalarscan.targets.cpu.simd.shuffles import concatenate, lanes_of
 
-#: An arm that costs less is computed without first asking whether any lane takes it.
+#: An arm that costs less than this is computed without first asking whether any lane takes it.
 MIN_SKIPPED_COST = 16
-#: LLVM is told of this many rare branches. Allocating registers is quadratic in their number.
+#: At most this many branches are marked as rare, since register allocation is quadratic in them.
 MAX_WEIGHTED_BRANCHES = 100
 
 
 class Progress(NamedTuple):
-    """Where a loop stands."""
+    """How far the lanes of a group have come in a loop."""
 
-    #: Those of the Op, for the lanes that have finished.
+    #: The outputs of the loop. They are valid in the lanes that have finished.
     outputs: list[Value]
-    #: That from which the others go on.
+    #: The state from which the unfinished lanes resume.
     state: list[Value]
     unfinished: Value
 
@@ -42,21 +42,22 @@ class Progress(NamedTuple):
 class Group(Lanes):
     """`Lanes` with control flow: loops, branches, checks and calls back to Numba, under a mask."""
 
-    def __init__(self, frame: Frame, width: int, element_bits: int) -> None:
+    def __init__(self, frame: Frame, width: int = 1, element_bits: int = 64) -> None:
         super().__init__(frame.builder, width, element_bits)
         self.frame = frame
-        #: For each ``switch(starts, limit, 0)``, the scalar limit: a lane that starts has that one.
+        #: Maps the id of each ``switch(starts, limit, 0)`` to its scalar `limit`. Every lane that
+        #: starts the loop has that step count, so the loop can test a scalar.
         self._limits: dict[int, Value] = {}
 
-    def run(self, graph: Graph, inputs: Sequence[Value], mask: Value) -> list[Value]:
+    def run(self, graph: Graph, inputs: Sequence[Value], mask: Value = EVERY_LANE) -> list[Value]:
         used = used_variables(graph)
         return walk(graph, inputs, lambda node, xs: self.visit(node, xs, mask, used), self.literal)
 
     def _run_in_halves(self, graph: Graph, inputs: Sequence[Value], mask: Value) -> list[Value]:
-        """`run`, for one half of a wide group after the other.
+        """Run `graph` on one half of a wide group, and then on the other.
 
-        The processor overlaps the halves, one dividing while the other multiplies, say, and only
-        one's temporaries need registers at a time.
+        The processor overlaps the halves: one may divide while the other multiplies. Only the
+        temporaries of one half need registers at a time.
         """
         if self.width < host().lanes(self.element_bits, MAX_REGISTERS_PER_VALUE):
             return self.run(graph, inputs, mask)
@@ -69,8 +70,8 @@ class Group(Lanes):
             )
             halves.append(half.run(graph, xs, active))
         return [
-            concatenate(builder, parts) if is_vector(parts[0]) else parts[0]
-            for parts in zip(*halves, strict=True)
+            concatenate(builder, pair) if is_vector(pair[0]) else pair[0]
+            for pair in zip(*halves, strict=True)
         ]
 
     def visit(
@@ -83,7 +84,8 @@ class Group(Lanes):
                 self._limits[id(result)] = operands[1]
             return [result]
         if isinstance(op, ScalarLoop):
-            return self._loop(op, operands, mask, [var in used for var in node.outputs])
+            is_used = [var in used for var in node.outputs]
+            return self.steps(op, operands, mask, is_used, int64(0), None).outputs
         if isinstance(op, Branch):
             return self._branch(op, operands, mask)
         if isinstance(op, RaiseIf):
@@ -93,11 +95,6 @@ class Group(Lanes):
 
     def _widen(self, values: Sequence[Value], vary: Sequence[bool]) -> list[Value]:
         return [self.spread(x) if varies else x for x, varies in zip(values, vary, strict=True)]
-
-    def _loop(
-        self, op: ScalarLoop, operands: list[Value], mask: Value, used: list[bool]
-    ) -> list[Value]:
-        return self.steps(op, operands, mask, used, int64(0), None).outputs
 
     def steps(
         self,
@@ -114,17 +111,12 @@ class Group(Lanes):
         init = self._widen(init, state_varies)
         builder, n = self.builder, op.n_state
 
-        def body(state: list[Value], active: Value) -> tuple[list[Value], Value]:
-            update, until = op.split_outputs(
-                self._run_in_halves(op.fgraph, state + constant, active)
-            )
-            return self._widen(update, state_varies), until
-
         def before(i: Value, limit: Value) -> Value:
             return self.from_bits(builder.icmp_signed("<", *self.alike(i, limit)))
 
-        # A finished lane keeps its results. The rest of its state runs on, unseen, so that a
-        # counter stays a scalar; one that is also a result gets a copy for each lane.
+        # A finished lane keeps the members of its state that are used as results. The other members
+        # go on changing, so that a counter stays a scalar. A scalar member that is also a result
+        # gets a copy in each lane.
         kept = [j for j in range(n) if used[j] and length_varies]
         copied = [j for j in kept if not state_varies[j]]
         running = before(int64(0), n_steps)
@@ -136,10 +128,11 @@ class Group(Lanes):
         def has_steps_left(i: Value, running: Value) -> Value:
             return self.both(running, before(i, n_steps)) if is_vector(n_steps) else running
 
-        def step(carried: list[Value]) -> tuple[list[Value], Value]:
-            i, running, *state = carried
+        def step(i: Value, running: Value, *state: Value) -> tuple[list[Value], Value]:
             active = has_steps_left(i, running)
-            update, until = body(state[:n], active if length_varies else mask)
+            inputs, inner_mask = [*state[:n], *constant], active if length_varies else mask
+            update, until = op.split_outputs(self._run_in_halves(op.fgraph, inputs, inner_mask))
+            update = self._widen(update, state_varies)
             copies = [
                 self.select(active, update[j], x) for j, x in zip(copied, state[n:], strict=True)
             ]
@@ -226,8 +219,32 @@ class Group(Lanes):
             return [builder.load(slot(builder, slots, i, kind)) for i, kind in enumerate(results)]
 
         stored = [self.to_memory(x, t) for x, t in zip(operands, foreign.inputs, strict=True)]
-        values = self.lane_by_lane(compute, stored, results, mask)
+        values = self._lane_by_lane(compute, stored, results, mask)
         return [self.from_memory(x, t) for x, t in zip(values, foreign.outputs, strict=True)]
+
+    def _lane_by_lane(
+        self,
+        function: Callable[..., list[Value]],
+        operands: Sequence[Value],
+        results: Sequence[ir.Type],
+        mask: Value,
+    ) -> list[Value]:
+        """Apply a function of scalars, in their memory types, to each lane that `mask` allows."""
+        if not any(map(is_vector, operands)):
+            return function(*operands)
+        builder, active = self.builder, self.to_memory(self.spread(mask), "bool")
+
+        def one_lane(lane: Value, *partial: Value) -> list[Value]:
+            def compute() -> list[Value]:
+                args = [builder.extract_element(x, lane) if is_vector(x) else x for x in operands]
+                pairs = zip(partial, function(*args), strict=True)
+                return [builder.insert_element(vector, value, lane) for vector, value in pairs]
+
+            wanted = builder.trunc(builder.extract_element(active, lane), llvm_ir.BIT)
+            return llvm_ir.choose(builder, wanted, compute, lambda: partial)
+
+        zeros = [llvm_ir.filled(self.vector(kind), 0) for kind in results]
+        return llvm_ir.for_range(builder, int64(self.width), one_lane, zeros)
 
 
 def is_gated_limit(node: Apply) -> bool:

@@ -1,23 +1,12 @@
 """Instructions on a group of lanes. A value is a vector, or a scalar if all lanes share it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from llvmlite import ir
 
 from scalarscan._compat import Apply, Constant, ps
 from scalarscan.ops.algebra import constant, is_constant
 from scalarscan.ops.primitives import is_float
 from scalarscan.targets.cpu.simd import avx512, llvm_ir
-from scalarscan.targets.cpu.simd.llvm_ir import (
-    BIT,
-    INT32,
-    Value,
-    filled,
-    int64,
-    is_vector,
-    shaped_like,
-)
+from scalarscan.targets.cpu.simd.llvm_ir import BIT, Value, filled, int64, is_vector, shaped_like
 from scalarscan.targets.cpu.simd.machine import host
 from scalarscan.targets.cpu.simd.shuffles import lanes_of
 from scalarscan.targets.maths import instructions as machine_ops
@@ -52,22 +41,23 @@ _OTHERS = (ps.Invert, ps.Switch, ps.Cast, machine_ops.Bitcast, machine_ops.Libra
 
 NATIVE = frozenset({*_INSTRUCTIONS, *_INTRINSICS, *_COMPARISONS, *_OTHERS, *avx512.OPS})
 
+EVERY_LANE = llvm_ir.TRUE
+
 
 class Lanes:
     """Emits the operations of `width` elements at once. No instruction has fast-math flags.
 
-    Without mask registers a boolean vector is held as integers of `element_bits`, all ones for
-    true, as the hardware compares them; LLVM would pack a vector of bits between basic blocks.
+    With a width of 1, every value is a scalar. Without mask registers, a boolean vector is held
+    as the hardware's comparisons give it: as integers of `element_bits`, all ones for true. LLVM
+    would pack and unpack a vector of bits between basic blocks.
     """
 
     def __init__(self, builder: ir.IRBuilder, width: int, element_bits: int) -> None:
-        self.builder = builder
-        self.width = width
-        self.element_bits = element_bits
+        self.builder, self.width, self.element_bits = builder, width, element_bits
         self.mask_type = self.vector(BIT if host().has_mask_registers else ir.IntType(element_bits))
 
     def vector(self, element: ir.Type) -> ir.Type:
-        return ir.VectorType(element, self.width)
+        return ir.VectorType(element, self.width) if self.width > 1 else element
 
     def literal(self, var: Constant) -> Value:
         kind = BIT if var.dtype == "bool" else llvm_ir.stored_type(var.dtype)
@@ -77,8 +67,8 @@ class Lanes:
         return self.literal(constant(0, dtype))
 
     def spread(self, value: Value) -> Value:
-        """`value` as a vector."""
-        if is_vector(value):
+        """Give every lane its own copy of a scalar `value`."""
+        if is_vector(value) or self.width == 1:
             return value
         builder = self.builder
         if value.type == BIT != self.mask_type.element:
@@ -89,8 +79,8 @@ class Lanes:
         if isinstance(value, ir.Constant):
             return filled(kind, value.constant)
         undefined = ir.Constant(kind, ir.Undefined)
-        first = builder.insert_element(undefined, value, ir.Constant(INT32, 0))
-        return builder.shuffle_vector(first, undefined, ir.Constant(self.vector(INT32), None))
+        first = builder.insert_element(undefined, value, llvm_ir.INT32(0))
+        return builder.shuffle_vector(first, undefined, self.vector(llvm_ir.INT32)(None))
 
     def alike(self, *values: Value) -> list[Value]:
         return list(map(self.spread, values) if any(map(is_vector, values)) else values)
@@ -136,8 +126,11 @@ class Lanes:
             return builder.bitcast(builder.trunc(ones, ir.IntType(self.width)), self.mask_type)
         limit = self.spread(builder.trunc(count, index))
         positions = ir.Constant(self.vector(index), list(range(self.width)))
-        below = builder.icmp_signed("<", positions, limit)
-        return self.from_bits(below)
+        return self.from_bits(builder.icmp_signed("<", positions, limit))
+
+    def in_range(self, start: Value, stop: Value) -> Value:
+        """The mask of the lanes before `stop`, in the group that begins at element `start`."""
+        return self.first(self.builder.sub(stop, start)) if self.width > 1 else EVERY_LANE
 
     def from_memory(self, value: Value, dtype: str) -> Value:
         if dtype != "bool":
@@ -160,7 +153,7 @@ class Lanes:
         operands = self.alike(*operands)
         x = operands[0]
         if kind is machine_ops.FastFma and host().has_spare_adders:
-            # Multipliers are what most bodies wait for, and doubling is as exact without one.
+            # Most bodies are limited by the multipliers, and an adder doubles just as exactly.
             for factor, other in zip(node.inputs, operands[1::-1], strict=False):
                 if is_constant(factor, 2):
                     return builder.fadd(builder.fadd(other, other), operands[2])
@@ -185,40 +178,40 @@ class Lanes:
         return self._in_library(op.name_for(dtype), operands)
 
     def _safe_divisor(self, divisor: Value, dtype: str) -> Value:
-        """1 in the lanes that would trap. The graph's own guard may never have seen spare ones."""
+        """Replace each divisor that would trap by 1.
+
+        The graph has its own guard, but lanes past the last element may never have passed it.
+        """
         for trap in (0, -1) if dtype.startswith("int") else (0,):
             traps = self.builder.icmp_signed("==", divisor, filled(divisor.type, trap))
             divisor = self.builder.select(traps, filled(divisor.type, 1), divisor)
         return divisor
 
     def _in_library(self, name: str, operands: list[Value]) -> Value:
-        """A C function of each lane, through one loop in the module for all its uses.
+        """Call a C function for each lane, through one looping helper that all its uses share.
 
-        With a loop at each use, allocating registers takes time quadratic in their number.
+        With a loop at each use, allocating registers takes time quadratic in the number of uses.
         """
         builder, kind, n = self.builder, operands[0].type, len(operands)
         if (symbol := f"{name}_of_{self.width}") not in builder.module.globals:
             signature = ir.FunctionType(ir.VoidType(), [kind.element.as_pointer()])
-            function = ir.Function(builder.module, signature, symbol)
-            function.linkage = "internal"
-            inner = ir.IRBuilder(function.append_basic_block())
+            function, inner = llvm_ir.define(builder.module, symbol, signature)
 
             def one_lane(lane: Value) -> None:
-                offsets = (inner.add(lane, llvm_ir.int64(i * self.width)) for i in range(n))
+                offsets = (inner.add(lane, int64(i * self.width)) for i in range(n))
                 places = [inner.gep(function.args[0], [offset]) for offset in offsets]
                 result = llvm_ir.call(inner, name, kind.element, *map(inner.load, places))
                 inner.store(result, places[0])
 
-            llvm_ir.for_range(inner, llvm_ir.int64(self.width), one_lane)
+            llvm_ir.for_range(inner, int64(self.width), one_lane)
             inner.ret_void()
 
         with builder.goto_block(builder.function.entry_basic_block):
             slots = builder.alloca(kind, n)
         for i, value in enumerate(operands):
-            builder.store(value, builder.gep(slots, [llvm_ir.int64(i)]))
-        builder.call(
-            builder.module.globals[symbol], [builder.bitcast(slots, kind.element.as_pointer())]
-        )
+            builder.store(value, builder.gep(slots, [int64(i)]))
+        first = builder.bitcast(slots, kind.element.as_pointer())
+        builder.call(builder.module.globals[symbol], [first])
         return builder.load(slots)
 
     def _compare(self, relation: str, dtype: str, a: Value, b: Value) -> Value:
@@ -243,30 +236,3 @@ class Lanes:
         if is_float(source):
             return (builder.fptosi if target.startswith("int") else builder.fptoui)(x, kind)
         return ((builder.sext if signed else builder.zext) if grows else builder.trunc)(x, kind)
-
-    def lane_by_lane(
-        self,
-        function: Callable[..., Sequence[Value]],
-        operands: Sequence[Value],
-        results: Sequence[ir.Type],
-        mask: Value | None = None,
-    ) -> list[Value]:
-        """Apply a function of scalars, in their memory types, to each lane that `mask` allows."""
-        if not any(map(is_vector, operands)):
-            return list(function(*operands))
-        builder = self.builder
-        active = None if mask is None else self.to_memory(self.spread(mask), "bool")
-
-        def one_lane(lane: Value, *partial: Value) -> list[Value]:
-            def compute() -> list[Value]:
-                args = [builder.extract_element(x, lane) if is_vector(x) else x for x in operands]
-                pairs = zip(partial, function(*args), strict=True)
-                return [builder.insert_element(vector, value, lane) for vector, value in pairs]
-
-            if active is None:
-                return compute()
-            wanted = builder.trunc(builder.extract_element(active, lane), BIT)
-            return llvm_ir.choose(builder, wanted, compute, lambda: partial)
-
-        zeros: list[Any] = [filled(self.vector(kind), 0) for kind in results]
-        return llvm_ir.for_range(builder, int64(self.width), one_lane, zeros)

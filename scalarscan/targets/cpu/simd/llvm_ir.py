@@ -11,6 +11,7 @@ type Value = Any
 
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 POINTER = BYTE.as_pointer()
+TRUE, FALSE = BIT(1), BIT(0)
 
 
 def bits(dtype: str) -> int:
@@ -20,9 +21,8 @@ def bits(dtype: str) -> int:
 @lru_cache
 def stored_type(dtype: str) -> ir.Type:
     """The type of `dtype` in memory, where a bool is a byte."""
-    return {"float32": ir.FloatType(), "float64": ir.DoubleType()}.get(dtype) or ir.IntType(
-        bits(dtype)
-    )
+    floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+    return floats.get(dtype) or ir.IntType(bits(dtype))
 
 
 def is_vector(value: Value) -> bool:
@@ -64,6 +64,15 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Val
     return builder.call(function, args)
 
 
+def define(
+    module: ir.Module, name: str, kind: ir.FunctionType, linkage: str = "internal"
+) -> tuple[ir.Function, ir.IRBuilder]:
+    """Add a function to `module`, and return it with a builder for its body."""
+    function = ir.Function(module, kind, name)
+    function.linkage = linkage
+    return function, ir.IRBuilder(function.append_basic_block())
+
+
 def suffix(kind: ir.Type) -> str:
     """The part of an overloaded intrinsic's name that says which type it is for."""
     if isinstance(kind, ir.VectorType):
@@ -76,7 +85,7 @@ def element_pointer(builder: ir.IRBuilder, base: Value, element: ir.Type, index:
 
 
 def prefetch(builder: ir.IRBuilder, pointer: Value, ahead: Value) -> None:
-    """Ask for the memory `ahead` bytes on, in every cache. It need not exist."""
+    """Prefetch the address `ahead` bytes past `pointer`, which may be invalid, into every cache."""
     address = builder.gep(builder.bitcast(pointer, POINTER), [ahead])
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(INT32, (0, 3, 1)))
 
@@ -132,15 +141,15 @@ def repeat(
     builder: ir.IRBuilder,
     enter: Value,
     init: Sequence[Value],
-    step: Callable[[list[Value]], tuple[Sequence[Value], Value]],
+    step: Callable[..., tuple[Sequence[Value], Value]],
 ) -> list[Value]:
-    """If `enter`, ``state, again = step(state)`` for as long as `again`; returns the state."""
+    """If `enter`, do ``state, again = step(*state)`` while `again`. Return the final state."""
     before = builder.block
     body, after = builder.append_basic_block("loop"), builder.append_basic_block("endloop")
     builder.cbranch(enter, body, after)
     builder.position_at_end(body)
     state = _merge(builder, (before, init))
-    update, again = step(state)
+    update, again = step(*state)
     last = builder.block
     for phi, value in zip(state, update, strict=True):
         phi.add_incoming(value, last)
@@ -158,9 +167,9 @@ def for_range(
 ) -> list[Value]:
     """``for i in range(0, stop, stride): state = body(i, *state)``; returns the state."""
 
-    def step(carried: list[Value]) -> tuple[list[Value], Value]:
-        update = body(*carried) or ()
-        following = builder.add(carried[0], int64(stride))
+    def step(i: Value, *state: Value) -> tuple[list[Value], Value]:
+        update = body(i, *state) or ()
+        following = builder.add(i, int64(stride))
         return [following, *update], builder.icmp_signed("<", following, stop)
 
     return repeat(builder, builder.icmp_signed(">", stop, int64(0)), [int64(0), *init], step)[1:]

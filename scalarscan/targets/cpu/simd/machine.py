@@ -10,11 +10,11 @@ from scalarscan.ops.primitives import is_float
 from scalarscan.targets.cpu.simd.llvm_ir import bits
 from scalarscan.targets.maths import SCALING, VECTOR, Definitions
 
-#: Elements in a tile. It is large so that a rare arm of a branch still fills its groups of lanes.
+#: The number of elements in a tile. It is large so that a rare arm still fills its groups of lanes.
 TILE = 2048
-#: Every lane count divides this, so buffers padded to it hold whole groups.
+#: Every lane count divides this number, so a buffer padded to it holds whole groups of lanes.
 MAX_LANES = 128
-#: The most that `registers_per_value` gives.
+#: The largest result of `registers_per_value`.
 MAX_REGISTERS_PER_VALUE = 8
 
 
@@ -42,7 +42,7 @@ class Machine:
 
     @property
     def definitions(self) -> Definitions:
-        """What to `legalize` a graph with."""
+        """The definitions of mathematical Ops that `legalize` should use for this processor."""
         return SCALING if self.has("avx512vl") else VECTOR
 
     @property
@@ -87,5 +87,5 @@ def registers_per_value(size: int, state: int, lockstep: bool) -> int:
 
 
 def element_bits(dtypes: Collection[str]) -> int:
-    """The width of a lane, and of its masks. Floats decide, as they do most of the arithmetic."""
+    """The bits in a lane and in its mask. Floats decide, as they do most of the arithmetic."""
     return max([32, *map(bits, list(filter(is_float, dtypes)) or dtypes)])

@@ -21,7 +21,7 @@ def lanes_of(builder: ir.IRBuilder, vector: Value, first: int, count: int) -> Va
 
 
 def concatenate(builder: ir.IRBuilder, vectors: Sequence[Value]) -> Value:
-    """`vectors`, a power of two of them, as one."""
+    """Join `vectors` into one. Their number must be a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     half = len(vectors) // 2
@@ -30,7 +30,7 @@ def concatenate(builder: ir.IRBuilder, vectors: Sequence[Value]) -> Value:
 
 
 def deal(builder: ir.IRBuilder, vectors: Sequence[Value]) -> list[Value]:
-    """From `n` consecutive vectors, `n` of which the k-th has every n-th value from the k-th on."""
+    """Deinterleave `n` consecutive vectors: result `k` has values ``k, k + n, k + 2n, ...``."""
     width = vectors[0].type.count
     for _ in range(len(vectors).bit_length() - 1):
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))

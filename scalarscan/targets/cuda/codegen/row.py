@@ -17,7 +17,7 @@ from scalarscan.targets.cuda.codegen.arguments import (
 )
 from scalarscan.targets.cuda.codegen.axis_plan import SHARED_BYTES, WARP, Strategy, Traits
 from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, Writer
-from scalarscan.targets.stages import Stages, cost_of
+from scalarscan.targets.phases import Phases, cost_of
 
 type Names = Mapping[Variable, str]
 
@@ -30,15 +30,15 @@ class RowWriter:
 
     def __init__(self, kernel: Kernel) -> None:
         self._access, self.writer = kernel.access, Writer()
-        self._stages = stages = Stages(kernel, DEFINITIONS)
-        self._body = stages.body
-        self._fixed = [*stages.shared, *stages.per_row]
-        emitted, second_pass = [*stages.emitted.values()], [*stages.second_pass.values()]
-        known = {*self._fixed, *stages.prepared, *stages.carried}
-        extra = [x for x in captured(emitted, known) if x in stages.running and x not in known]
-        self._prepared = [*stages.prepared, *extra]
-        read = captured([*self._prepared, *second_pass], {*self._fixed, *stages.settled})
-        self._elements = [x for x in stages.running if x in read]
+        self._phases = phases = Phases(kernel, DEFINITIONS)
+        self._body = phases.body
+        self._fixed = [*phases.shared, *phases.per_row]
+        emitted, second_pass = [*phases.emitted.values()], [*phases.second_pass.values()]
+        known = {*self._fixed, *phases.prepared, *phases.carried}
+        extra = [x for x in captured(emitted, known) if x in phases.running and x not in known]
+        self._prepared = [*phases.prepared, *extra]
+        read = captured([*self._prepared, *second_pass], {*self._fixed, *phases.settled})
+        self._elements = [x for x in phases.running if x in read]
 
         self._write_types()
         with self.writer.block("struct Row"):
@@ -48,14 +48,14 @@ class RowWriter:
         self.writer.line(";")
 
     def traits(self) -> Traits:
-        body, stages = self._body, self._stages
+        body, phases = self._body, self._phases
         stored = [*body.results_of(Write.DENSE, Write.SECOND_PASS).values(), *self._elements]
         state_bytes, summary_bytes = _bytes(body.state), _bytes(body.summary.lifted)
         fits = max(state_bytes, summary_bytes) * WARP <= SHARED_BYTES
-        parallel = Strategy.SCAN if stages.emitted else Strategy.REDUCE
+        parallel = Strategy.SCAN if phases.emitted else Strategy.REDUCE
         return Traits(
             parallel if body.summary and fits else Strategy.IN_ORDER,
-            bool(stages.second_pass),
+            bool(phases.second_pass),
             max(cost_of([*body.update, *body.results], self._fixed), 1),
             max((_bytes([var]) for var in stored), default=1),
             max(_bytes(self._elements), _bytes(self._prepared)),
@@ -64,15 +64,15 @@ class RowWriter:
         )
 
     def _write_types(self) -> None:
-        body, stages, line = self._body, self._stages, self.writer.line
+        body, phases, line = self._body, self._phases, self.writer.line
         for name, members in {
             "State": body.state,
             "Summary": body.summary.lifted,
             "Element": self._elements,
             "Prepared": self._prepared,
             "Emitted": body.results_of(Write.DENSE).values(),
-            "Settled": stages.settled,
-            "Finished": stages.second_pass.values(),
+            "Settled": phases.settled,
+            "Finished": phases.second_pass.values(),
         }.items():
             fields = "".join(f"{C_TYPES[var.dtype]} m{i}; " for i, var in enumerate(members))
             line(f"struct {name} {{ {fields}}};")
@@ -152,7 +152,7 @@ class RowWriter:
             self.writer.line(f"return {{{', '.join(self._evaluate(results, names))}}};")
 
     def _write_steps(self) -> None:
-        body, summary, stages, write = self._body, self._body.summary, self._stages, self._function
+        body, summary, phases, write = self._body, self._body.summary, self._phases, self._function
         write("State init()", body.init)
         write("Prepared prepare(Element x)", self._prepared, x=self._elements)
         write("Summary lift(Prepared x)", summary.lifted, x=self._prepared)
@@ -163,10 +163,10 @@ class RowWriter:
             b=summary.later,
         )
         write("State apply(State s, Summary b)", summary.applied, s=body.state, b=summary.later)
-        write("Settled settle(State s)", stages.settled, s=body.state)
-        second_pass = [*stages.second_pass.values()]
+        write("Settled settle(State s)", phases.settled, s=body.state)
+        second_pass = [*phases.second_pass.values()]
         write(
-            "Finished finish(Settled s, Element x)", second_pass, s=stages.settled, x=self._elements
+            "Finished finish(Settled s, Element x)", second_pass, s=phases.settled, x=self._elements
         )
 
         line = self.writer.line
@@ -191,7 +191,7 @@ class RowWriter:
         for verb, kind, arrays in (
             ("load", "Element", map(body.operands.index, self._elements)),
             ("store", "Emitted", map(self._output, body.results_of(Write.DENSE))),
-            ("store", "Finished", map(self._output, self._stages.second_pass)),
+            ("store", "Finished", map(self._output, self._phases.second_pass)),
         ):
             parameter, argument = (", bool is_last", ", is_last") if verb == "load" else ("", "")
             head = f"void {verb}(long long step, int count, {kind} (&items)[ITEMS]{parameter})"

@@ -1,6 +1,6 @@
 """Split a kernel along an axis into the work that must wait for the state, and the rest."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from scalarscan._compat import Variable, ancestors, toposort
 from scalarscan.kernel.access import Write
@@ -12,21 +12,21 @@ from scalarscan.targets.maths import Definitions
 from scalarscan.targets.maths.legalize import legalize
 
 
-class Stages:
-    """The legalised body of a kernel, and the variables that pass between its stages.
+class Phases:
+    """The legalised body of a kernel, and the variables that pass between the phases of its work.
 
     Attributes
     ----------
     shared
-        The same for all elements of all rows.
+        The variables that are the same for all elements of all rows.
     per_row
-        The same all along a row. They may be computed from `shared`.
+        The variables that are the same all along a row. They may be computed from `shared`.
     prepared
-        What the update and the summary read of one element. None depends on the state.
+        The variables of one element that the update and the summary read. None needs the state.
     carried
-        What the DENSE and TOTAL results read of the state and of the update's own work.
+        The variables that depend on the state, and that the steps hand to DENSE and TOTAL results.
     settled
-        What the SECOND_PASS results read that is the same all along a row, once the state is final.
+        The variables of a row's final state that the SECOND_PASS results read.
     """
 
     def __init__(self, kernel: Kernel, definitions: Definitions) -> None:
@@ -60,6 +60,10 @@ def _frontier(expressions: Sequence[Variable], inner: Collection[Variable]) -> l
     """The variables outside `inner` from which the rest of `expressions` is computed."""
     outer = {var for var in ancestors(expressions) if var not in inner}
     return [var for var in captured(expressions, outer) if var in outer]
+
+
+def bind[T](variables: Iterable[Variable], values: Iterable[T]) -> dict[Variable, T]:
+    return dict(zip(variables, values, strict=True))
 
 
 def drifts(summary: Summary) -> bool:
