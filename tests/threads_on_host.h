@@ -15,7 +15,7 @@ static void __syncwarp() {}
 static unsigned __match_any_sync(unsigned, int) { return 1; }
 static void atomicMax(int* at, int value) { if (value > *at) *at = value; }
 
-template <class Kernel> static void launch(int blocks, int, Kernel kernel) {
+static void launch(int blocks, int, void (*kernel)(long long*), long long* arguments) {
   gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) kernel();
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) kernel(arguments);
 }
