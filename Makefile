@@ -14,7 +14,9 @@ ARM_PYTHON := PYTHONPATH=$(ARM)/packages \
   $(ARM)/qemu/bin/qemu-execve-aarch64 -cpu neoverse-n1 \
   -L $(ARM)/python/aarch64-conda-linux-gnu/sysroot $(ARM)/python/bin/python
 
-PYTEST := $(BIN)/python -m pytest -n auto
+# Neighbouring tests share compiled functions, and this way of dealing them keeps them together.
+PARALLEL := -n auto --dist=worksteal
+PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 
 # What each configuration of test-portability runs. For all of it: make test-generic TESTS=tests
 SEMANTICS := tests/ops tests/autodiff tests/frontend \
@@ -67,7 +69,7 @@ test-debugmode: .venv/.dev
 	$(PYTEST) --target=debug -k debug $(or $(TESTS),$(SEMANTICS))
 
 test-oldest: .venv-oldest/.installed
-	$(OLDEST_BIN)/python -m pytest -n auto --target=cpu $(or $(TESTS),$(UPSTREAM))
+	$(OLDEST_BIN)/python -m pytest $(PARALLEL) --target=cpu $(or $(TESTS),$(UPSTREAM))
 
 test-aarch64: .venv-aarch64/.installed
 	$(ARM_PYTHON) -c 'from scalarscan.targets.cpu.simd.machine import host; print(host())'

@@ -1,4 +1,6 @@
+import gc
 import os
+from functools import cache
 
 from scalarscan.kernel.compile import PASSES
 from scalarscan.ops.verify import verify
@@ -13,6 +15,10 @@ from tests import cupy_on_host
 from tests.helpers import TARGETS, forget_kernels, mode_for
 
 pytensor.config.on_opt_error = "raise"
+
+# The compilers keep millions of objects alive, and each full collection would walk them all. So
+# collections are rare during a test, and skip whatever has outlived an earlier one.
+gc.set_threshold(100_000, 50, 100)
 
 
 def verifying(name, run):
@@ -59,6 +65,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(DEBUG_MODE_FILTER)
 
 
+def pytest_runtest_logstart():
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _float64_where_assumed(request):
     if pytensor.config.floatX == "float64" or not request.node.get_closest_marker("float64"):
@@ -85,22 +96,26 @@ def rng():
     return np.random.default_rng(0)
 
 
+#: A target keeps one mode, so that a test can use it as the key of a compiled function.
+shared_mode = cache(mode_for)
+
+
 @pytest.fixture(params=SELECTABLE)
 def mode(request):
     """Every target. "cuda" needs a GPU; "cuda-on-host" runs the same source without one."""
-    return mode_for(request.param)
+    return shared_mode(request.param)
 
 
 @pytest.fixture(params=["cpu", "cuda-on-host", "cuda"])
 def kernel_mode(request):
     """The targets that generate their own code."""
-    return mode_for(request.param)
+    return shared_mode(request.param)
 
 
 @pytest.fixture(params=["cpu", "jax", "cuda"])
 def fast_mode(request):
     """The targets that can run millions of steps in a test."""
-    return mode_for(request.param)
+    return shared_mode(request.param)
 
 
 @pytest.fixture(params=["cuda-on-host", "cuda"])

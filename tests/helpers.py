@@ -48,14 +48,23 @@ def mode_for(target):
         pytest.skip(str(missing))
 
 
-def run(outputs, values, mode=None):
-    """`outputs`, one tensor or a sequence, at `values`, a dict from inputs to arrays."""
+def compiled(inputs, outputs, mode=None):
+    """A function that gives `outputs`, one tensor or a sequence, as arrays of their dtypes."""
     single = not isinstance(outputs, list | tuple)
     outputs = [outputs] if single else list(outputs)
-    function = pytensor.function(list(values), outputs, mode=mode, on_unused_input="ignore")
-    results = [np.asarray(result) for result in function(*values.values())]
-    assert [result.dtype for result in results] == [var.dtype for var in outputs]
-    return results[0] if single else results
+    function = pytensor.function(list(inputs), outputs, mode=mode, on_unused_input="ignore")
+
+    def call(*values):
+        results = [np.asarray(result) for result in function(*values)]
+        assert [result.dtype for result in results] == [var.dtype for var in outputs]
+        return results[0] if single else results
+
+    return call
+
+
+def run(outputs, values, mode=None):
+    """`outputs` at `values`, a dict from inputs to arrays."""
+    return compiled(values, outputs, mode)(*values.values())
 
 
 def each(function, *arrays):

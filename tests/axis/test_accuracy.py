@@ -1,5 +1,7 @@
 """Reductions keep their digits on any axis, in float32, far from zero and at a dominant element."""
 
+from functools import cache
+
 import mpmath
 import numpy as np
 import pytensor
@@ -8,7 +10,7 @@ import pytest
 import scipy.special
 
 import scalarscan as ss
-from tests.helpers import close, run
+from tests.helpers import close, compiled, run
 
 LAYOUTS = pytest.mark.parametrize(
     ("axis", "order"), [(0, "C"), (0, "F"), (1, "C"), (1, "F")], ids=str
@@ -20,11 +22,17 @@ def laid_out(columns, axis, order):
     return np.array(np.moveaxis(columns, 0, axis), order=order)
 
 
+@cache
+def logsumexp(mode, axis):
+    x = pt.fmatrix("x")
+    return compiled([x], ss.special.logsumexp(x, axis=axis), mode)
+
+
 @LAYOUTS
 def test_float32_logsumexp_of_a_million_equal_terms(fast_mode, axis, order):
-    x, value = pt.fmatrix("x"), np.full((1_000_000, 16), -2.25, "float32")
+    value = np.full((1_000_000, 16), -2.25, "float32")
     value[0] = 0
-    got = run(ss.special.logsumexp(x, axis=axis), {x: laid_out(value, axis, order)}, fast_mode)
+    got = logsumexp(fast_mode, axis)(laid_out(value, axis, order))
     close(got, [11.5655190456641] * 16, rtol=1e-6)
 
 
@@ -63,25 +71,36 @@ def test_a_float32_reduction_at_the_edges_of_its_tree(mode, rng):
         close(function(signs.astype("float32"), terms.astype("float32")), expected, rtol=0)
 
 
+@cache
+def moments(mode, axis):
+    x = pt.dmatrix("x")
+    mean, variance = ss.mean_var(x, axis=axis)
+    return compiled([x], [mean, variance, pt.grad(variance.sum(), x)], mode)
+
+
 @LAYOUTS
 @pytest.mark.parametrize("offset", [1.7e9, -1e12])
 def test_the_variance_far_from_zero(mode, offset, axis, order):
-    x, steps = pt.dmatrix("x"), np.tile(np.arange(600)[:, None] % 5 / 1024, 3)
-    mean, variance = ss.mean_var(x, axis=axis)
-    outputs = [mean, variance, pt.grad(variance.sum(), x)]
-    mean, variance, slope = run(outputs, {x: laid_out(offset + steps, axis, order)}, mode)
+    steps = np.tile(np.arange(600)[:, None] % 5 / 1024, 3)
+    mean, variance, slope = moments(mode, axis)(laid_out(offset + steps, axis, order))
     close(mean, [offset + 2 / 1024] * 3, rtol=1e-16)
     close(variance, [1.9073486328125e-6] * 3, rtol=1e-10)
     close(slope, laid_out(2 * (steps - 2 / 1024) / 600, axis, order), rtol=1e-8, atol=1e-15)
 
 
+@cache
+def slopes_of_an_element(mode, name):
+    x, top = pt.dvector("x"), pt.lscalar("top")
+    y = getattr(ss.special, name)(x)
+    slope = pt.grad(y[top] if y.ndim else y, x)
+    return compiled([x, top], [slope, pt.grad(slope[top], x)], mode)
+
+
 @pytest.mark.parametrize("top", [0, 1, 2])
 @pytest.mark.parametrize("name", ["log_softmax", "softmax", "logsumexp"])
 def test_derivatives_at_a_dominant_element(mode, name, top):
-    x, value = pt.dvector("x"), np.roll([0.0, -45, -50], top)
-    y = getattr(ss.special, name)(x)
-    slope = pt.grad(y[top] if y.ndim else y, x)
-    got = run([slope, pt.grad(slope[top], x)], {x: value}, mode)
+    value = np.roll([0.0, -45, -50], top)
+    got = slopes_of_an_element(mode, name)(value, top)
 
     def exact(*x):
         total = mpmath.log(sum(map(mpmath.exp, x)))

@@ -1,5 +1,5 @@
 import math
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate
 
 import mpmath
@@ -83,19 +83,28 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_gradient_and_hessian(mode, case, rng):
-    ours, exact = CASES[case]
-    point, direction = rng.uniform(0.5, 1.5, (2, LENGTH + 1))
-    point[:2] = point[:LENGTH].max()  # A tie for the maximum.
-    p = pt.dvector("p")
-    y = ours(p[:-1], p[-1])
-    gradient = pt.grad(pt.sin(y).sum(), p)
-    outputs = [gradient, pt.grad(gradient @ direction, p)]
-    expected = reference.exact_derivatives(
-        lambda p: sum(map(mpmath.sin, exact(p[:-1], p[-1]))), point, direction
+#: Each holds a row and then the parameter.
+POINT, DIRECTION = np.random.default_rng(0).uniform(0.5, 1.5, (2, LENGTH + 1))
+POINT[:2] = POINT[:LENGTH].max()  # A tie for the maximum.
+
+
+@cache
+def exact_derivatives(case):
+    _, exact = CASES[case]
+    return reference.exact_derivatives(
+        lambda p: sum(map(mpmath.sin, exact(p[:-1], p[-1]))), POINT, DIRECTION
     )
-    close(run(outputs, {p: point}, mode), expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradient_and_hessian(mode, case):
+    ours, _ = CASES[case]
+    x, k, dx, dk = pt.dvector("x"), pt.dscalar("k"), pt.dvector("dx"), pt.dscalar("dk")
+    in_x, in_k = pt.grad(pt.sin(ours(x, k)).sum(), [x, k])
+    again = pt.grad(None, [x, k], known_grads={in_x: dx, in_k: dk})
+    values = {x: POINT[:-1], k: POINT[-1], dx: DIRECTION[:-1], dk: DIRECTION[-1]}
+    got = np.hstack(run([in_x, in_k, *again], values, mode))
+    close(got, np.hstack(exact_derivatives(case)), rtol=1e-10, atol=1e-12)
 
 
 def test_long_rows_and_shared_parameters(kernel_mode, rng):
