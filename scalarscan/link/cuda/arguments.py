@@ -17,12 +17,12 @@ class Borrowed:
     """Another library's device array, seen as CuPy's."""
 
     array: Any
-    #: Call it after queueing work, so that the owner cannot free or overwrite the memory first.
+    #: Call this after queueing work, so that the owner cannot free or overwrite the memory first.
     hand_back: Callable[[], None]
 
 
 def borrow(value: Any) -> Borrowed | None:
-    """`value`, if it is a device array. The current stream waits for the work that fills it."""
+    """Borrow `value` if it is a device array. The current stream waits until it is filled."""
     import cupy
 
     if isinstance(value, Borrowed):
@@ -40,7 +40,7 @@ def borrow(value: Any) -> Borrowed | None:
 
 
 def _from_torch(tensor: Any, torch: Any, cupy: Any) -> Borrowed:
-    """By address, since PyTorch's side of DLPack takes several times as long as a launch."""
+    """Borrow by address, since PyTorch's side of DLPack takes several times as long as a launch."""
     tensor, device = tensor.resolve_neg().resolve_conj(), tensor.get_device()
     if (name := str(tensor.dtype).removeprefix("torch.")) not in np.sctypeDict:
         raise TypeError(f"PyTensor has no dtype {name}. Cast the tensor, as with `.float()`.")
@@ -91,7 +91,7 @@ class ArgumentType(TensorType):
                 f"{self._current_device()}. Call the function inside `with cupy.cuda.Device(...)`."
             )
         if data.shape != self._valid_shape:
-            # PyTensor's own checks of the shape, on a host array that takes no memory.
+            # PyTensor checks the shape itself, on a host array that takes no memory.
             super().filter(np.broadcast_to(np.zeros((), self.dtype), data.shape))
             self._valid_shape = data.shape
         if data.dtype == self._dtype:

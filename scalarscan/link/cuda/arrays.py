@@ -29,18 +29,18 @@ from scalarscan.targets.cuda.requirements import require_cublas
 from scalarscan.targets.cuda.runtime import DeviceFunction
 
 #: Builds, from an Op, its node and the CuPy module, a function that returns one array or a list.
-type Builder = Callable[[Any, Apply, Any], Callable[..., Any]]
+type Factory = Callable[[Any, Apply, Any], Callable[..., Any]]
 
-#: Their device functions also take NumPy arrays, so a device scalar passes through with no copy.
+#: The device functions of these Ops take NumPy arrays too, so their operand need not move.
 ANYWHERE = (DimShuffle, SpecifyShape, DeepCopyOp)
-#: These read only the shape, which the host knows wherever the elements are.
+#: These Ops read only the shape, which the host knows wherever the elements are.
 MEASURES = (Shape, Shape_i)
 
 _library_ops: list[type] = []
 
 
 def is_library_op(op: Any) -> bool:
-    """Whether `op` is implemented here, and so runs as well on the host."""
+    """Whether `op` is one of PyTensor's Ops in this module, which the host can also run."""
     return isinstance(op, tuple(_library_ops))
 
 
@@ -48,20 +48,18 @@ def _implements(
     kind: type,
     data: slice | Callable[[Apply], Sequence[bool]] = slice(None),
     only_if: Callable[[Apply], bool] = lambda node: True,
-) -> Callable[[Builder], Builder]:
-    """Register a builder for `kind`. The inputs that `data` does not pick stay on the host."""
+) -> Callable[[Factory], Factory]:
+    """Register a `Factory` for `kind`. The inputs that `data` does not pick stay on the host."""
 
     def places(op: Any, node: Apply) -> list[Place] | None:
         positions = range(len(node.inputs))
-        picked = (
-            [i in positions[data] for i in positions] if isinstance(data, slice) else data(node)
-        )
+        picked = data(node) if callable(data) else [i in positions[data] for i in positions]
         arrays = [var for var, is_data in zip(node.inputs, picked, strict=True) if is_data]
         if not (all(map(_fits_device, [*arrays, *node.outputs])) and only_if(node)):
             return None
         return [Place.DEVICE if is_data else Place.HOST for is_data in picked]
 
-    def register(build: Builder) -> Builder:
+    def register(build: Factory) -> Factory:
         def function(op: Any, node: Apply) -> DeviceFunction:
             import cupy
 

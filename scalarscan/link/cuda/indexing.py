@@ -17,7 +17,7 @@ from scalarscan.targets.cuda.codegen.source import C_TYPES
 from scalarscan.targets.cuda.runtime import bind_launch, load
 
 FAN_IN = 32
-ENTRY = "scalarscan_add_runs"
+ENTRY = "scalarscan_add_segments"
 
 
 def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[..., Any]:
@@ -46,7 +46,7 @@ def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[.
 
 
 def _extremes(var: Variable, cupy: Any) -> Callable[[Any], Sequence[int]]:
-    """A function for the least and greatest index. It waits for the device, but for a constant."""
+    """A function for the least and greatest index. Unless `var` is constant, it awaits the GPU."""
     if isinstance(var, Constant):
         known = [int(var.data.min()), int(var.data.max())] if var.data.size else []
         return lambda index: known
@@ -55,12 +55,12 @@ def _extremes(var: Variable, cupy: Any) -> Callable[[Any], Sequence[int]]:
     return lambda index: cupy.stack([index.min(), index.max()]).tolist() if index.size else []
 
 
-class _Runs(NamedTuple):
-    """The terms of a scatter, sorted into runs that have one target each."""
+class _Segments(NamedTuple):
+    """The terms of a scatter, sorted into segments that have one target each."""
 
     shape: tuple[int, ...]
     order: Any
-    #: For each sorted term, its flat position in the result, and its place in its run.
+    #: For each sorted term, its flat position in the result, and its rank in its segment.
     targets: Any
     ranks: Any
 
@@ -72,9 +72,9 @@ def scatter(node: Apply) -> Callable[..., Any]:
     op, variables, dtype = node.op, node.inputs[2:], node.outputs[0].dtype
     take = gather(op.idx_list, variables)
     is_fixed = all(isinstance(var, Constant) for var in variables)
-    latest: dict[Any, _Runs] = {}
+    latest: dict[Any, _Segments] = {}
 
-    def sort(x: Any, indices: Sequence[Any]) -> _Runs:
+    def sort(x: Any, indices: Sequence[Any]) -> _Segments:
         key = x.shape, cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
         if known := latest.get(key):
             return known
@@ -82,33 +82,34 @@ def scatter(node: Apply) -> Callable[..., Any]:
         order = cupy.argsort(positions.ravel(), kind="stable")
         targets = positions.ravel()[order]
         ranks = cupy.arange(targets.size) - cupy.searchsorted(targets, targets)
-        runs = _Runs(positions.shape, order, targets, ranks)
+        segments = _Segments(positions.shape, order, targets, ranks)
         if is_fixed:
             latest.clear()
-            latest[key] = runs
-        return runs
+            latest[key] = segments
+        return segments
 
     def put(x: Any, y: Any, *indices: Any) -> Any:
         op._check_runtime_broadcast_of_vector_index(node, x, y, indices[0])
-        runs, result = sort(x, indices), x.copy(order="C")
-        terms = cupy.broadcast_to(y, runs.shape).ravel()[runs.order].astype(dtype, copy=False)
+        segments, result = sort(x, indices), x.copy(order="C")
+        terms = cupy.broadcast_to(y, segments.shape).ravel()[segments.order]
+        terms = terms.astype(dtype, copy=False)
         if not terms.size:
             return result
         if op.set_instead_of_inc or op.ignore_duplicates:
-            flat = result.reshape(-1)
-            last = terms[cupy.searchsorted(runs.targets, runs.targets, side="right") - 1]
-            flat[runs.targets] = last if op.set_instead_of_inc else flat[runs.targets] + last
+            flat, targets = result.reshape(-1), segments.targets
+            last = terms[cupy.searchsorted(targets, targets, side="right") - 1]
+            flat[targets] = last if op.set_instead_of_inc else flat[targets] + last
         else:
-            _add_runs(result, terms, runs)
+            _add_segments(result, terms, segments)
         return result
 
     return put
 
 
-def _add_runs(result: Any, terms: Any, runs: _Runs) -> None:
+def _add_segments(result: Any, terms: Any, segments: _Segments) -> None:
     function = load(_source(result.dtype.name), ENTRY)
     launch = bind_launch(function, min(-(-terms.size // BLOCK), MAX_BLOCKS), BLOCK, 6)
-    addresses = [array.data.ptr for array in (result, terms, runs.targets, runs.ranks)]
+    addresses = [array.data.ptr for array in (result, terms, segments.targets, segments.ranks)]
     gap = 1
     while gap == 1 or gap < terms.size:
         launch(*addresses, terms.size, gap)

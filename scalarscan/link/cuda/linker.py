@@ -10,7 +10,7 @@ from pytensor.tensor.type import TensorType
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.link.cuda.arguments import ArgumentType, borrow
-from scalarscan.link.cuda.schedule import write_function
+from scalarscan.link.cuda.script import write_function
 from scalarscan.link.cuda.threads import HOST_STATE, ArgumentContainer, ThreadCell
 from scalarscan.targets.cuda import requirements
 
@@ -46,7 +46,7 @@ class CudaLinker(JITLinker):
         output_storage: Any,
         storage_map: dict[Variable, list[Any]],
     ) -> tuple[list[Any], list[Apply], Callable[..., Any]]:
-        """PyTensor's own thunk costs more, and rebuilds exceptions in a way that CuPy's refuse."""
+        """Replace PyTensor's thunk, which is slower and fails when it rebuilds CuPy's errors."""
         import cupy
 
         fgraph, device_array = self.fgraph, cupy.ndarray

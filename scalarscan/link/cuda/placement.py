@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.tensor.type import TensorType
@@ -11,12 +11,13 @@ from scalarscan._compat import Apply, Constant, FunctionGraph, Variable
 from scalarscan.link.cuda.arrays import ANYWHERE, MEASURES, is_library_op
 from scalarscan.targets.cuda.dispatch import Place, operand_places
 
-#: A tensor that is known to be no longer than this may be a shape, and is not made on the device.
+#: A tensor known to have at most this many elements may be a shape, and is not made on the device.
 SMALL = 32
 
 
-@dataclass(frozen=True)
-class Step:
+class Placement(NamedTuple):
+    """Where a node runs, and where it needs each of its operands."""
+
     node: Apply
     on_device: bool
     operands: Sequence[Place]
@@ -35,21 +36,21 @@ def _is_data(root: Variable) -> bool:
     return isinstance(root.type, TensorType) and not all(root.type.broadcastable)
 
 
-def place(fgraph: FunctionGraph) -> list[Step]:
-    """The nodes in order. Kernels run on the device, and PyTensor's Ops follow their data."""
+def place(fgraph: FunctionGraph) -> list[Placement]:
+    """Place the nodes in order. Kernels run on the device, and PyTensor's Ops follow their data."""
     on_device = {var for var in fgraph.variables if var.owner is None and _is_data(var)}
-    steps = []
+    placements = []
     for node in fgraph.toposort():
         places = operand_places(node.op, node)
         if places is not None and (not is_library_op(node.op) or _follows(node, places, on_device)):
             on_device.update(node.outputs)
-            steps.append(Step(node, True, places))
+            placements.append(Placement(node, True, places))
         else:
             operands = [Place.HOST] * len(node.inputs)
             if isinstance(node.op, MEASURES) or (isinstance(node.op, ANYWHERE) and places):
                 operands[0] = Place.EITHER
-            steps.append(Step(node, False, operands))
-    return steps
+            placements.append(Placement(node, False, operands))
+    return placements
 
 
 def _follows(node: Apply, places: Sequence[Place], on_device: set[Variable]) -> bool:
@@ -61,26 +62,25 @@ def _follows(node: Apply, places: Sequence[Place], on_device: set[Variable]) -> 
 
 
 def describe_transfers(fgraph: FunctionGraph) -> list[str]:
-    """A line for each value that a call copies between host and device, but its own arguments and
-    results, if those are NumPy arrays."""
+    """Describe each copy between host and device, except of NumPy arguments and their results."""
     return list(_transfers(fgraph)) or ["Transfers: none but NumPy arguments and their results"]
 
 
 def _transfers(fgraph: FunctionGraph) -> Iterator[str]:
-    steps = place(fgraph)
-    made_on_device = {var for step in steps if step.on_device for var in step.node.outputs}
+    placements = place(fgraph)
+    made_on_device = {x for node, on_device, _ in placements if on_device for x in node.outputs}
     moved: set[Variable] = set()
-    for step in steps:
-        for var, wanted in zip(step.node.inputs, step.operands, strict=True):
+    for node, _, operands in placements:
+        for var, wanted in zip(node.inputs, operands, strict=True):
             is_argument = var.owner is None and not isinstance(var, Constant | SharedVariable)
             if var in moved:
                 continue
             if wanted is Place.DEVICE and var.owner and var not in made_on_device:
-                yield f"Transfer to the device: {_name(var)}, for {step.node.op}"
+                yield f"Transfer to the device: {_name(var)}, for {node.op}"
             elif wanted is Place.HOST and var in made_on_device:
-                yield f"Transfer to the host: {_name(var)}, for {step.node.op}"
+                yield f"Transfer to the host: {_name(var)}, for {node.op}"
             elif wanted is Place.HOST and is_argument and _is_data(var):
-                yield f"Transfer to the host, if on the device: {_name(var)}, for {step.node.op}"
+                yield f"Transfer to the host, if on the device: {_name(var)}, for {node.op}"
             else:
                 continue
             moved.add(var)

@@ -8,9 +8,9 @@ from pytensor.tensor.math import MulWithoutZeros
 
 from scalarscan._compat import Apply, ps
 
-#: CuPy gives a result one block at most, so a few long reductions leave most of a GPU idle.
+#: CuPy gives each result at most one block, so a few long reductions leave most of a GPU idle.
 FEW_RESULTS, LONG_AXIS = 1024, 8192
-#: Such an axis is first shortened by this factor, which has many results.
+#: Such an axis is first shortened by this factor, in a partial reduction that has many results.
 FOLD = 64
 
 _METHODS = {
@@ -41,7 +41,7 @@ def reduction(node: Apply) -> Callable[[Any], Any]:
                 x = cupy.concatenate([x, tail.astype(x.dtype)], axis=axis)
         return getattr(x, method)(axes, **options).astype(dtype, copy=False)
 
-    if isinstance(op.scalar_op, MulWithoutZeros):  # Zero only where every factor is.
+    if isinstance(op.scalar_op, MulWithoutZeros):  # The product is 0 only if all factors are 0.
         return lambda x: reduce(x + (x == 0), "prod") * reduce(x, "any")
     return lambda x: reduce(x, _METHODS[type(op.scalar_op)])
 

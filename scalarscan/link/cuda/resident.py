@@ -1,8 +1,8 @@
 """Device copies of constants and shared variables, which outlast a call.
 
 A shared variable's value stays where PyTensor keeps it, on the host, for other functions to use.
-Nothing reports a write to a NumPy array, so its copy is trusted only while no one could have
-written: no one has asked for the array since, holds it, or has compiled an in-place update of it.
+Nothing reports a write to a NumPy array, so the device's copy is trusted only while a write is
+impossible: nobody has asked for the array, holds it, or has compiled an in-place update of it.
 """
 
 import sys
@@ -84,8 +84,8 @@ class SharedCopy:
             return self._copy
 
     def update(self, value: Any) -> np.ndarray:
-        """The host array to store for the new `value`, which is on the device and stays there."""
-        copy = value.copy()  # It may be a view of a result or an argument, which callers can edit.
+        """Keep the new `value` on the device, and return a host copy for PyTensor to store."""
+        copy = value.copy()  # `value` may view a result or an argument, which callers can edit.
         array = np.empty(copy.shape, copy.dtype)
         copy.get(out=array)
         self._keep(copy, weakref.ref(array))
@@ -115,7 +115,7 @@ class _WatchedContainer(Container):
     data = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a plain `Container`, so that a pickled shared variable loads without scalarscan."""
+        """Pickle as a plain `Container`, so that the shared variable loads without scalarscan."""
         return object.__new__, (Container,), vars(self)
 
 

@@ -1,10 +1,6 @@
-"""Rewrites that spare transfers: shapes stay on the host, and what comes of data on the device."""
+"""Rewrites that save transfers, by keeping shapes on the host and work on data on the device."""
 
-from pytensor.graph.rewriting.basic import (
-    dfs_rewriter,
-    graph_rewriter,
-    node_rewriter,
-)
+from pytensor.graph.rewriting.basic import dfs_rewriter, graph_rewriter, node_rewriter
 from pytensor.tensor.rewriting.ofg import inline_ofg_node
 from pytensor.tensor.shape import Shape, Shape_i
 
@@ -21,7 +17,7 @@ from scalarscan.targets.cuda.kernel import CudaKernel
 
 @node_rewriter([OpFromGraph])
 def local_inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    """An inner graph, such as `Softmax`'s, would be compiled apart and run on the host."""
+    """Inline an inner graph, such as `Softmax`'s, which would otherwise run on the host."""
     return inline_ofg_node(node)
 
 
@@ -34,9 +30,8 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 def _is_shape_arithmetic(kernel: Apply) -> bool:
     """Whether `kernel` makes a few integers out of shapes and scalars, with no loop."""
-    if is_along_axis(kernel) or not all(
-        is_small(var) and not is_float(var.dtype) for var in kernel.outputs
-    ):
+    gives_few_integers = all(is_small(var) and not is_float(var.dtype) for var in kernel.outputs)
+    if is_along_axis(kernel) or not gives_few_integers:
         return False
     pending, seen = list(kernel.inputs), set()
     while pending:
@@ -53,24 +48,24 @@ def _is_shape_arithmetic(kernel: Apply) -> bool:
 
 @graph_rewriter
 def fuse_device_scalars(fgraph: FunctionGraph) -> None:
-    """Put the `Elemwise` nodes on the device's scalars in kernels, as many in each as fit."""
+    """Fuse the `Elemwise` nodes that read the device's scalars into as few kernels as possible."""
     while waiting := _on_device_scalars(fgraph):
         for kernel in fuse_scalars(fgraph, waiting, min_size=1):
             replace_all(fgraph, dict(zip(kernel.outputs, CudaKernel.lower(kernel), strict=True)))
 
 
 def _on_device_scalars(fgraph: FunctionGraph) -> set[Apply]:
-    """The fusable nodes on one element that the device's results reach.
+    """Find the fusable nodes of one element that read a result of the device.
 
-    Those behind one of PyTensor's Ops are found once that Op's own operands are on the device.
+    A node that comes after another of PyTensor's Ops is found in a later call, once fusion has put
+    that Op's operands on the device.
     """
     on_device: set[Variable] = set()
     found = set()
-    for step in place(fgraph):
-        node = step.node
+    for node, runs_on_device, _ in place(fgraph):
         joins = is_fusable(node) and not on_device.isdisjoint(node.inputs)
         if joins and is_uniform(node.outputs[0]):
             found.add(node)
-        if joins or step.on_device:
+        if joins or runs_on_device:
             on_device.update(node.outputs)
     return found

@@ -13,13 +13,13 @@ from pytensor.link.basic import Container
 
 from scalarscan._compat import Variable
 
-#: Held while a call runs an Op on the host, or reads and replaces the variables that it updates.
-#: It is one for all functions, since they can share those Ops and variables.
+#: A call holds this lock while it runs an Op on the host, or reads and updates shared variables.
+#: One lock serves all functions, since functions can have Ops and variables in common.
 HOST_STATE = threading.RLock()
 
 
 class ThreadCell(threading.local):
-    """Stands for `common`, a list of one value, and remembers what this thread stored there."""
+    """A storage cell that writes through to `common`, and remembers each thread's own value."""
 
     def __init__(self, common: list[Any]) -> None:
         self.common = common
@@ -34,7 +34,7 @@ class ThreadCell(threading.local):
         self.own = self.common[0] = value
 
     def take(self) -> Any:
-        """The value for this call. If the next passes none, it gets the `common` one."""
+        """Return this thread's value and forget it. A call that passes none gets `common`'s."""
         own, self.own = self.own, None
         return self.common[0] if own is None else own
 
@@ -54,8 +54,8 @@ class ArgumentContainer(Container):
     provided = property(attrgetter("storage.provided"), _count)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a plain `Container`, from which linking makes one of these again."""
+        """Pickle as a plain `Container`. Linking the loaded function wraps it again."""
         return object.__new__, (Container,), vars(self) | {"storage": self.storage.common}
 
-    #: `Container`'s own would copy the cell, where `__reduce__` gives the list.
+    #: Deep copies must go through `__reduce__`, since `Container`'s method would copy the cell.
     __deepcopy__ = None

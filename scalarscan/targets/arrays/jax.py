@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 from pytensor.link.jax.dispatch import jax_funcify
 
-from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
 from scalarscan.autodiff import Derivative
 from scalarscan.kernel.access import Write
-from scalarscan.kernel.body import Body, graph_of
+from scalarscan.kernel.body import graph_of
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.subgraph import Subgraph
 from scalarscan.targets.arrays.jax_loops import Array, differentiable
+from scalarscan.targets.phases import bind
 
 type Arrays = list[Array]
 type Shape = tuple[int, ...]
 
 
 class JaxKernel(KernelOp):
-    """Its passes run while JAX traces, once for each derivative that JAX asks for."""
+    """A kernel whose passes run while JAX traces, once for each derivative that JAX asks for."""
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
         return "JAX", []
@@ -34,12 +35,14 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 @jax_funcify.register(JaxKernel)
 def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     kernel = op.kernel_for(node.inputs)
-    run = _over_elements if kernel.access.axis is None else _along_axis
 
     def function(*inputs: Array) -> Any:
         arrays = [jnp.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
         shape = op.shape(node.inputs, [array.shape for array in arrays])
-        outputs = run(kernel, op.options.passes, arrays, shape)
+        if kernel.access.axis is None:
+            outputs = _evaluate(kernel.graph, op.options.passes, arrays, shape)
+        else:
+            outputs = _Rows(kernel, op.options.passes, arrays, shape).outputs()
         for j in kernel.access.totals:
             outputs[j] = outputs[j].sum()
         return outputs if len(outputs) > 1 else outputs[0]
@@ -47,91 +50,87 @@ def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable
     return function
 
 
-def _over_elements(kernel: Kernel, passes: frozenset[str], arrays: Arrays, shape: Shape) -> Arrays:
-    function = differentiable(Derivative.of(Subgraph(kernel.graph, "kernel")), passes)
+def _evaluate(graph: Graph, passes: frozenset[str], arrays: Arrays, shape: Shape) -> Arrays:
+    function = differentiable(Derivative.of(Subgraph(graph, "kernel")), passes)
     return [jnp.broadcast_to(y, shape) for y in function(*arrays)]
 
 
-def _along_axis(kernel: Kernel, passes: frozenset[str], arrays: Arrays, shape: Shape) -> Arrays:
-    body, access, axis = kernel.body, kernel.access, kernel.access.axis
-    assert axis is not None
-
-    def in_order(array: Array) -> Array:
-        return jnp.flip(array, 0) if access.reverse else array
-
-    running, fixed = {}, {}
-    for x, array, read in zip(body.operands, arrays, access.reads, strict=True):
-        if access.runs_along_axis(read):
-            running[x] = in_order(jnp.moveaxis(array, axis, 0))
-        else:
-            fixed[x] = array.squeeze(axis)
-    rows = _Rows(body, passes, running, fixed, shape[axis], shape[:axis] + shape[axis + 1 :])
-    results = rows.by_summaries() if body.summary and shape[axis] else rows.step_by_step()
-    return [
-        jnp.moveaxis(results[j][None] if write is Write.ROW else in_order(results[j]), 0, axis)
-        for j, write in enumerate(access.writes)
-    ]
-
-
 class _Rows:
-    """Runs a body along the first axis of the `running` operands."""
+    """Runs a kernel along an axis. The `running` operands have it first; the `fixed` lack it."""
 
     def __init__(
-        self,
-        body: Body,
-        passes: frozenset[str],
-        running: dict[Variable, Array],
-        fixed: dict[Variable, Array],
-        length: int,
-        shape: tuple[int, ...],
+        self, kernel: Kernel, passes: frozenset[str], arrays: Arrays, shape: Shape
     ) -> None:
-        self.body, self.passes, self.running, self.fixed = body, passes, running, fixed
-        self.length, self.shape = length, shape
+        body, access, axis = kernel.body, kernel.access, kernel.access.axis
+        assert axis is not None
+        self.body, self.passes, self.axis, self.reverse = body, passes, axis, access.reverse
+        self.length, self.row_shape = shape[axis], shape[:axis] + shape[axis + 1 :]
+        self.running, self.fixed = {}, {}
+        for x, array, read in zip(body.operands, arrays, access.reads, strict=True):
+            if access.runs_along_axis(read):
+                self.running[x] = self._oriented(jnp.moveaxis(array, axis, 0))
+            else:
+                self.fixed[x] = array.squeeze(axis)
         self.emitted = body.results_of(Write.DENSE, Write.TOTAL)
-        self.init = self._evaluate(body.init, ())
+        self.init = self._evaluate(body.init, (), {})
+
+    def outputs(self) -> Arrays:
+        body = self.body
+        emitted, final = self._by_summaries() if body.summary and self.length else self._in_order()
+        results = dict(zip(self.emitted, emitted, strict=True))
+        for write, leading in ((Write.ROW, ()), (Write.SECOND_PASS, (self.length,))):
+            wanted = body.results_of(write)
+            arrays = self._evaluate([*wanted.values()], leading, bind(body.state, final))
+            results.update(zip(wanted, arrays, strict=True))
+        axis_first = (
+            results[j][None] if write is Write.ROW else self._oriented(results[j])
+            for j, write in enumerate(body.writes)
+        )
+        return [jnp.moveaxis(array, 0, self.axis) for array in axis_first]
+
+    def _oriented(self, array: Array) -> Array:
+        return jnp.flip(array, 0) if self.reverse else array
 
     def _evaluate(
-        self, expressions: Sequence[Variable], leading: tuple[int, ...], *bindings: Any
+        self, expressions: Sequence[Variable], leading: Shape, bound: dict[Variable, Array]
     ) -> Arrays:
-        """`expressions` at the shape ``leading + shape``, given ``(variables, arrays)`` pairs."""
+        """Compute `expressions` at the shape ``leading + row_shape``."""
         if not expressions:
             return []
-        known = self.fixed | self.running
-        for variables, arrays in bindings:
-            known.update(zip(variables, arrays, strict=True))
         graph, reads = graph_of(expressions, ())
-        function = differentiable(Derivative.of(Subgraph(graph, "step")), self.passes)
-        results = function(*(known[var] for var in reads))
-        return [jnp.broadcast_to(y, leading + self.shape) for y in results]
+        known = self.fixed | self.running | bound
+        return _evaluate(graph, self.passes, [known[x] for x in reads], leading + self.row_shape)
 
-    def step_by_step(self) -> dict[int, Array]:
+    def _in_order(self) -> tuple[Arrays, Arrays]:
+        """Take the steps one by one. Return what they emit, and the final state."""
         body, n = self.body, len(self.emitted)
 
         def step(state: Arrays, elements: Arrays) -> tuple[Arrays, Arrays]:
-            bindings = (body.state, state), (self.running, elements)
-            outputs = self._evaluate([*self.emitted.values(), *body.update], (), *bindings)
+            bound = bind(body.state, state) | bind(self.running, elements)
+            outputs = self._evaluate([*self.emitted.values(), *body.update], (), bound)
             return outputs[n:], outputs[:n]
 
         final, emitted = jax.lax.scan(step, self.init, [*self.running.values()], self.length)
-        return self._results(emitted, final)
+        return emitted, final
 
-    def by_summaries(self) -> dict[int, Array]:
+    def _by_summaries(self) -> tuple[Arrays, Arrays]:
+        """Give the same results as `_in_order`, by combining summaries in a tree."""
         body, summary = self.body, self.body.summary
-        runs = self._evaluate(summary.lifted, (self.length,))
+        runs = self._evaluate(summary.lifted, (self.length,), {})
         runs = jax.lax.associative_scan(self._combine, runs) if self.emitted else self._reduce(runs)
-        bindings = (body.state, self.init), (summary.later, runs)
-        after = self._evaluate(summary.applied, runs[0].shape[:1], *bindings)
+        bound = bind(body.state, self.init) | bind(summary.later, runs)
+        after = self._evaluate(summary.applied, runs[0].shape[:1], bound)
         emitted = []
         if self.emitted:
             pairs = zip(self.init, after, strict=True)
-            before = [jnp.concatenate([first[None], rest[:-1]]) for first, rest in pairs]
-            emitted = self._evaluate([*self.emitted.values()], (self.length,), (body.state, before))
-        return self._results(emitted, [states[-1] for states in after])
+            before = bind(body.state, [jnp.concatenate([x[None], rest[:-1]]) for x, rest in pairs])
+            emitted = self._evaluate([*self.emitted.values()], (self.length,), before)
+        return emitted, [states[-1] for states in after]
 
     def _combine(self, earlier: Arrays, later: Arrays) -> Arrays:
         summary = self.body.summary
-        bindings = (summary.earlier, earlier), (summary.later, later)
-        return self._evaluate(summary.combined, earlier[0].shape[:1], *bindings)
+        bound = bind(summary.earlier, earlier) | bind(summary.later, later)
+        return self._evaluate(summary.combined, earlier[0].shape[:1], bound)
 
     def _reduce(self, runs: Arrays) -> Arrays:
         """Combine neighbours until one run is left; `lax.reduce` would assume that they commute."""
@@ -139,11 +138,3 @@ class _Rows:
             pairs = self._combine([x[: n - 1 : 2] for x in runs], [x[1::2] for x in runs])
             runs = [jnp.concatenate([y, x[n - n % 2 :]]) for x, y in zip(runs, pairs, strict=True)]
         return runs
-
-    def _results(self, emitted: Arrays, final: Arrays) -> dict[int, Array]:
-        results = dict(zip(self.emitted, emitted, strict=True))
-        for write, leading in ((Write.ROW, ()), (Write.SECOND_PASS, (self.length,))):
-            wanted = self.body.results_of(write)
-            arrays = self._evaluate([*wanted.values()], leading, (self.body.state, final))
-            results.update(zip(wanted, arrays, strict=True))
-        return results

@@ -54,18 +54,17 @@ def _optimized(op: Derivative, passes: frozenset[str]) -> Graph:
 
 
 def differentiable(op: Derivative, passes: frozenset[str]) -> Callable[..., list[Array]]:
-    """`op` as a JAX function.
+    """Turn `op` into a JAX function that has its own rule for derivatives.
 
-    `jax.grad` cannot transpose a `while_loop`. So the loop computes the partial derivatives, as
-    another such function, and only their products with the tangents are left for JAX to transpose.
+    `jax.grad` cannot transpose a `while_loop`. So the rule computes the partial derivatives in
+    another such function, and JAX transposes only their products with the tangents.
     """
 
     @jax.custom_jvp
     def function(*inputs: Array) -> list[Array]:
         shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
-        return [
-            jnp.broadcast_to(y, shape) for y in _Arrays().evaluate(_optimized(op, passes), inputs)
-        ]
+        outputs = _Arrays().evaluate(_optimized(op, passes), inputs)
+        return [jnp.broadcast_to(y, shape) for y in outputs]
 
     def jvp(inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         active = {
@@ -123,12 +122,12 @@ class _Arrays(MaskedArrays[Array]):
         return [jnp.asarray(function(*operands), jax.dtypes.canonicalize_dtype(dtype))]
 
     def once(self, value: Array) -> Array:
-        # XLA would compute it again for each use, with fused multiply-adds in only some of them.
+        # XLA would recompute the value for each use, and fuse multiply-adds in only some copies.
         return jax.lax.optimization_barrier(value)
 
     def raise_if(self, failed: Array, value: Array, message: str) -> Array:
-        # An exception is a side effect, which `pure_callback` must not have. `io_callback` may, but
-        # JAX refuses it in a batched `while_loop`, such as that of vectorised chains.
+        # An exception is a side effect, which `pure_callback` must not have. `io_callback` may have
+        # one, but JAX refuses that callback in a batched `while_loop`, as in vectorised chains.
         report = partial(jax.debug.callback, partial(_raise, message))
         jax.lax.cond(_any_in_batch(failed), report, lambda: None)
         return jnp.where(failed, np.nan, value) if is_float(value.dtype.name) else value
@@ -145,6 +144,5 @@ class _Arrays(MaskedArrays[Array]):
             return update, jnp.any(goes_on)
 
         with jax.named_scope(name):
-            return jax.lax.while_loop(lambda carried: carried[1], body, (start, jnp.any(start[1])))[
-                0
-            ]
+            final, _ = jax.lax.while_loop(lambda pair: pair[1], body, (start, jnp.any(start[1])))
+        return final

@@ -10,8 +10,8 @@ from scalarscan.ops.graph import walk
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import ELEMENTARY, MulAdd, Polynomial, RaiseIf, is_float
 
-#: One step of a loop: from its state and the arrays that it reads, the next state and which
-#: elements will take another step.
+#: Takes one step of a loop, given the state and the arrays that the loop reads. Returns the next
+#: state, and which elements will take another step.
 type Step[T] = Callable[[list[T], list[T]], tuple[list[T], T]]
 
 
@@ -27,7 +27,7 @@ class MaskedArrays[T](ABC):
 
     @abstractmethod
     def raise_if(self, failed: T, value: T, message: str) -> T:
-        """`value`, or an error if any element has `failed`."""
+        """Return `value`, or raise at run time if any element has `failed`."""
 
     @abstractmethod
     def repeat(self, limits: T, step: Step[T], init: list[T], reads: list[T], name: str) -> list[T]:
@@ -37,7 +37,7 @@ class MaskedArrays[T](ABC):
         """
 
     def once(self, value: T) -> T:
-        """`value`, with the same bits for every use. It is compared, and used elsewhere too."""
+        """Make all uses of `value` see the same bits, since a comparison is one of several uses."""
         return value
 
     def call(self, op: ps.ScalarOp, *operands: T) -> T:
@@ -68,9 +68,7 @@ class MaskedArrays[T](ABC):
                 first = self.evaluate(op.if_true, args, self._within(mask, pred))
                 otherwise = self._within(mask, self.call(ps.invert, pred))
                 second = self.evaluate(op.if_false, args, otherwise)
-                return [
-                    self.call(ps.switch, pred, *pair) for pair in zip(first, second, strict=True)
-                ]
+                return self._select(pred, first, second)
             case RaiseIf():
                 return [self.raise_if(self._within(mask, operands[0]), operands[1], op.message)]
             case MulAdd():
@@ -94,6 +92,10 @@ class MaskedArrays[T](ABC):
             ]
         return self.elementwise(op, *operands)
 
+    def _select(self, condition: T, if_true: list[T], if_false: list[T]) -> list[T]:
+        pairs = zip(if_true, if_false, strict=True)
+        return [self.call(ps.switch, condition, *pair) for pair in pairs]
+
     def _or_one(self, mask: T, value: T, dtype: str) -> T:
         return self.call(ps.switch, mask, value, self.number(1, dtype))
 
@@ -107,9 +109,7 @@ class MaskedArrays[T](ABC):
             (i, running, *state), (limits, *constants) = carried, reads
             active = self.call(ps.and_, running, self.call(ps.lt, i, limits))
             update, until = op.split_outputs(self.evaluate(op.fgraph, state + constants, active))
-            state = [
-                self.call(ps.switch, active, *pair) for pair in zip(update, state, strict=True)
-            ]
+            state = self._select(active, update, state)
             if until is not None:
                 running = self.call(ps.xor, running, self.call(ps.and_, active, until))
             i = self.call(ps.add, i, self.number(1, "int64"))

@@ -1,7 +1,6 @@
 """Lower a kernel to PyTensor's own Ops. An axis becomes a `Scan` over slices, or over a tree."""
 
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
@@ -14,9 +13,7 @@ from scalarscan.kernel.compile import Part, run_parts
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.shapes import Origin, mismatch_message
 from scalarscan.targets.arrays.scan_loops import Tensors
-from scalarscan.targets.phases import drifts
-
-type Bindings = dict[Variable, Variable]
+from scalarscan.targets.phases import bind, drifts
 
 _ONE = pt.constant(1, dtype="int64")
 
@@ -26,7 +23,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
     def run(part: Part[Kernel], inputs: list[Variable]) -> list[Variable]:
         if part.access.axis is None:
-            # An operand that only a branch or a step reads gives the results its shape too.
+            # Every input contributes to the shape of the results, even one that they do not read.
             model = target.fill(target.number(False, "bool"), inputs)
             outputs = [pt.second(model, var) for var in target.evaluate(part.code.graph, inputs)]
         else:
@@ -37,7 +34,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 
 def _checked_inputs(node: Apply) -> list[Variable]:
-    """The inputs of a kernel, which raise unless they broadcast together.
+    """Wrap the inputs of a kernel in a check that they broadcast together.
 
     A `Scan` alone would stop at the end of its shortest sequence.
     """
@@ -54,7 +51,7 @@ def _checked_inputs(node: Apply) -> list[Variable]:
 
 
 class _Rows:
-    """The tensors of a kernel along an axis. The state and `fixed` keep the axis, with length 1."""
+    """Runs a kernel along an axis. The state and the `fixed` operands keep it, with length 1."""
 
     def __init__(self, target: Tensors, kernel: Kernel, inputs: list[Variable], name: str) -> None:
         access = kernel.access
@@ -63,7 +60,7 @@ class _Rows:
         self.axis, self.reverse = access.axis, access.reverse
         self.shape = access.shape([tuple(var.shape) for var in inputs], _ONE)
         self.row_shape = access.row_shape(self.shape, 1)
-        self.operands = _bind(self.body.operands, inputs)
+        self.operands = bind(self.body.operands, inputs)
         self.fixed = {x: var for x, var in self.operands.items() if var.broadcastable[self.axis]}
         self.model = pt.zeros(self.row_shape, "bool")
         init = self.evaluate(self.body.init, self.operands)
@@ -77,29 +74,31 @@ class _Rows:
             steps, final = self.in_order(list(emitted.values()))
             results = dict(zip(emitted, steps, strict=True))
         ending = body.results_of(Write.ROW, Write.SECOND_PASS)
-        values = self.evaluate([*ending.values()], self.operands, _bind(body.state, final))
+        values = self.evaluate([*ending.values()], self.operands | bind(body.state, final))
         for j, var in zip(ending, values, strict=True):
             shape = self.row_shape if body.writes[j] is Write.ROW else self.shape
             results[j] = pt.broadcast_to(var, shape)
         return [results[j] for j in range(len(results))]
 
-    def evaluate(self, expressions: Sequence[Variable], *bindings: Bindings) -> list[Variable]:
+    def evaluate(
+        self, expressions: Sequence[Variable], known: Mapping[Variable, Variable]
+    ) -> list[Variable]:
         graph, reads = graph_of(expressions, ())
-        known = ChainMap(*bindings)
         return self.target.evaluate(graph, [known[var] for var in reads])
 
     def in_order(self, emitted: list[Variable]) -> tuple[list[Variable], list[Variable]]:
-        """The tensors of `emitted`, and the final state."""
+        """Take the steps one by one. Return the tensors of `emitted`, and the final state."""
         body, model, fixed = self.body, self.model, self.fixed
         if not emitted and not body.state:
             return [], []
         running = {x: self._as_sequence(var) for x, var in self.operands.items() if x not in fixed}
         elements = [pt.tensor(dtype=x.dtype, shape=x.type.shape[1:]) for x in running.values()]
         state, reads = _like(self.init), _like([model, *fixed.values()])
-        inner = _bind([*running, *body.state, *fixed], elements + state + reads[1:])
+        inner = bind([*running, *body.state, *fixed], elements + state + reads[1:])
         outputs = [pt.second(reads[0], y) for y in self.evaluate([*emitted, *body.update], inner)]
         n, length = len(emitted), self.shape[self.axis]
-        # After no step, every length of what `Scan` emits is 0. So none may be static.
+        # A `Scan` of no steps emits an array whose every length is 0. No length of it may therefore
+        # be static, so each step's results are flattened and cut to a symbolic `size`.
         size = pt.lscalar()
         flat = [y.ravel()[:size] for y in outputs[:n]]
         scan = self.target.scan(elements, state, [*reads, size], flat, outputs[n:], self.name)
@@ -120,7 +119,7 @@ class _Rows:
         """The final state. Each step of the `Scan` halves the rows, by combining neighbours."""
         summary, axis, length = self.body.summary, self.axis, self.shape[self.axis]
 
-        def part(var: Variable, *bounds: Variable | int | None) -> Variable:
+        def cut(var: Variable, *bounds: Variable | int | None) -> Variable:
             return var[(*[slice(None)] * axis, slice(*bounds))]
 
         def spread(values: list[Variable], model: Variable) -> list[Variable]:
@@ -128,27 +127,23 @@ class _Rows:
 
         whole = pt.zeros(self.shape, "bool")
         lifted = spread(self.evaluate(summary.lifted, self.operands), whole)
-        lifted = [part(var, None, None, -1) for var in lifted] if self.reverse else lifted
+        lifted = [cut(var, None, None, -1) for var in lifted] if self.reverse else lifted
         shrinking = [*self.model.type.shape[:axis], None, *self.model.type.shape[axis + 1 :]]
         runs = [pt.tensor(dtype=var.dtype, shape=shrinking) for var in lifted]
         reads, paired = _like(self.fixed.values()), runs[0].shape[axis] // 2 * 2
-        earlier, later = ([part(var, start, paired, 2) for var in runs] for start in (0, 1))
-        inner = _bind([*summary.earlier, *summary.later, *self.fixed], earlier + later + reads)
+        earlier, later = ([cut(var, start, paired, 2) for var in runs] for start in (0, 1))
+        inner = bind([*summary.earlier, *summary.later, *self.fixed], earlier + later + reads)
         pairs = zip(spread(self.evaluate(summary.combined, inner), later[0]), runs, strict=True)
-        halved = [pt.join(axis, both, part(var, paired, None)) for both, var in pairs]
+        halved = [pt.join(axis, both, cut(var, paired, None)) for both, var in pairs]
         scan = self.target.scan([], runs, reads, [], halved, self.name)
         levels = (length > 2 ** np.arange(63)).sum()
         total = scan.make_node(levels, *lifted, *self.fixed.values()).outputs
 
-        bound = _bind([*self.body.state, *summary.later], self.init + total)
-        after = spread(self.evaluate(summary.applied, bound, self.fixed), total[0])
+        bound = bind([*self.body.state, *summary.later], self.init + total)
+        after = spread(self.evaluate(summary.applied, self.fixed | bound), total[0])
         # An empty row has no summary, and so ends in its first state.
         states = (pt.join(axis, *pair) for pair in zip(after, self.init, strict=True))
-        return [pt.specify_broadcastable(part(var, 1), axis) for var in states]
-
-
-def _bind(variables: Sequence[Variable], tensors: Sequence[Variable]) -> Bindings:
-    return dict(zip(variables, tensors, strict=True))
+        return [pt.specify_broadcastable(cut(var, 1), axis) for var in states]
 
 
 def _like(tensors: Iterable[Variable]) -> list[Variable]:

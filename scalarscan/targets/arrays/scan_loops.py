@@ -11,7 +11,7 @@ from scalarscan.ops.tensors import tensor_constant
 from scalarscan.targets.arrays.masked import MaskedArrays, Step
 
 _PREFIX = "ss."
-#: Rewrites that would rearrange a body's arithmetic.
+#: These rewrites would rearrange a body's arithmetic, so they do not run in it.
 _NOT_IN_BODIES = ("canonicalize", "stabilize", "specialize", "uncanonicalize", "add_mul_fusion")
 #: The C linkers count the steps of a `Scan` in 32 bits, and refuse a higher limit outright.
 MAX_STEPS = 2**32 - 1
@@ -29,7 +29,7 @@ def is_lowered_loop(op: object) -> bool:
 class Tensors(MaskedArrays[Variable]):
     def __init__(self, fgraph: FunctionGraph, ndim: int) -> None:
         mode = get_active_mode(fgraph)
-        if type(mode) is not Mode:  # Such as `DebugMode`, which cannot link a `Scan`'s body.
+        if type(mode) is not Mode:  # A subclass such as `DebugMode` cannot link a `Scan`'s body.
             mode = FAST_COMPILE
         self.ndim = ndim
         self.body_mode = mode.excluding(*_NOT_IN_BODIES)
@@ -38,7 +38,8 @@ class Tensors(MaskedArrays[Variable]):
         return pt.constant(tensor_constant(var).data.reshape((1,) * self.ndim))
 
     def elementwise(self, op: ps.ScalarOp, *operands: Variable) -> list[Variable]:
-        if op == ps.invert and operands[0].dtype == "bool":  # Fused and run in Python, ~True is -2.
+        # A fused Op that runs in Python would compute ``~True``, which is -2.
+        if op == ps.invert and operands[0].dtype == "bool":
             return elemwise(ps.xor, operands[0], self.number(True, "bool"))
         return elemwise(op, *operands)
 
@@ -46,7 +47,7 @@ class Tensors(MaskedArrays[Variable]):
         return CheckAndRaise(RuntimeError, message)(value, ~failed.any())
 
     def fill(self, value: Variable, models: list[Variable]) -> Variable:
-        """`value` at the shape that it broadcasts to with `models`."""
+        """Broadcast `value` against all of `models`."""
         for model in models:
             if not all(model.type.broadcastable):
                 value = pt.second(model, value)
@@ -63,7 +64,7 @@ class Tensors(MaskedArrays[Variable]):
         counter, first, *others = init
         first = self.fill(first, others + reads)
         init = [counter, first, *(pt.second(first, var) for var in others)]
-        state, inner_reads = ([var.type() for var in part] for part in (init, reads))
+        state, inner_reads = ([var.type() for var in outer] for outer in (init, reads))
         update, goes_on = step(state, inner_reads)
         op = self.scan([], state, inner_reads, [], update, name, until=~goes_on.any())
         n_steps = pt.concatenate([limits.ravel(), [0]]).max()
@@ -81,9 +82,10 @@ class Tensors(MaskedArrays[Variable]):
         name: str,
         until: Variable | None = None,
     ) -> Scan:
-        """The Op of a step. It returns all that is `emitted`, then the last state.
+        """Build the `Scan` of one step. It returns all that is `emitted`, and then the last state.
 
-        Built directly, it keeps no trace in any mode; ``scan(...)[-1]`` needs later rewrites.
+        A `Scan` built directly stores no earlier states, in any mode. ``scan(...)[-1]`` would
+        depend on a later rewrite to drop them.
         """
         info = ScanInfo(
             n_seqs=len(elements),

@@ -13,7 +13,7 @@ class Place(Enum):
     """Where a function needs an operand to be."""
 
     DEVICE = auto()
-    #: For lengths, slice bounds and conditions, which decide what is launched.
+    #: Lengths, slice bounds and conditions are needed on the host, as they decide what is launched.
     HOST = auto()
     EITHER = auto()
 
@@ -22,7 +22,7 @@ class Place(Enum):
 def device_function(op: Any, node: Apply) -> DeviceFunction:
     """The function that runs `node` on CuPy's current device and stream.
 
-    It is asked for once, when a graph is linked. It gets CuPy arrays of the inputs' dtypes, with
+    The linker asks for the function once. The function gets CuPy arrays of the inputs' dtypes, with
     any strides, and returns a list of CuPy arrays. It must not write to its inputs, nor return a
     view that the Op's `view_map` does not declare. Register one for each class of Op::
 
@@ -37,7 +37,7 @@ def device_function(op: Any, node: Apply) -> DeviceFunction:
 def operand_places(op: Any, node: Apply) -> Sequence[Place] | None:
     """Where the `device_function` of `node` takes each input, or None if there is no such function.
 
-    An Op needs its own only if some operand is not wanted on the device, or some node cannot run.
+    Register one only if an Op wants some operand on the host, or cannot run some of its nodes.
     """
     is_registered = device_function.dispatch(type(op)) is not device_function.dispatch(object)
     return [Place.DEVICE] * len(node.inputs) if is_registered else None

@@ -21,8 +21,8 @@ from scalarscan.targets.cuda.codegen.arguments import (
     uniform_inputs,
 )
 from scalarscan.targets.cuda.codegen.axis import AxisProgram
-from scalarscan.targets.cuda.codegen.axis_plan import VECTOR_BYTES
 from scalarscan.targets.cuda.codegen.elementwise import ElementwiseProgram
+from scalarscan.targets.cuda.codegen.tuning import VECTOR_BYTES
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
 
@@ -35,7 +35,7 @@ CUDA = Target("cuda", None, emit)
 
 
 class CudaKernel(KernelOp):
-    """`CudaLinker` leaves its results on the GPU. Elsewhere, as in a `Scan`, they are fetched."""
+    """Under `CudaLinker` the results stay on the GPU. `perform`, as in a `Scan`, fetches them."""
 
     def compiled(self, node: Apply) -> list[Part[Program]]:
         return compile_kernel(self.kernel_for(node.inputs), CUDA, self.options)
@@ -71,7 +71,7 @@ def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
                 arrays += tuple(launch_part(*[arrays[i] for i in positions]))
             return launch(*arrays)
         except ShapeMismatch:
-            op.shape(node.inputs, [x.shape for x in inputs])  # Only the node knows their names.
+            op.shape(node.inputs, [x.shape for x in inputs])  # This raises with the inputs' names.
             raise
 
     return run
@@ -80,31 +80,31 @@ def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
 @lru_cache(maxsize=256)
 def _launcher(program: Program) -> DeviceFunction:
     if isinstance(program, ElementwiseProgram):
-        load(program.source, ENTRY)  # So that compiling is not left to the first call.
+        load(program.source, ENTRY)  # This compiles now, so that the first call need not.
     return planned(partial(_plan, program))
 
 
 def _plan(program: Program, *examples: Any) -> DeviceFunction:
-    """All that depends only on shapes and strides is worked out here, once."""
+    """Work out, once, everything about a launch that depends only on shapes and strides."""
     import cupy
 
     new, allocate, access = cupy.ndarray, cupy.cuda.alloc, program.access
     if not access.fits([x.shape for x in examples]):
         raise ShapeMismatch(access.shape_rule)
     layout = Layout(access, examples)
-    schedule = program.schedule(layout, cupy.cuda.Device().attributes["MultiProcessorCount"])
+    config = program.configure(layout, cupy.cuda.Device().attributes["MultiProcessorCount"])
     scalars = [(i, access.reads[i].dtype) for i in uniform_inputs(access)]
     offsets = layout.offsets if any(layout.offsets) else None
-    n_blocks = schedule.launches[0] if schedule.launches else 0
+    n_blocks = config.launches[0] if config.launches else 0
     sums_bytes = 8 * n_blocks * len(access.totals)
-    fixed = [*schedule.numbers, *layout.numbers]
+    fixed = [*config.numbers, *layout.numbers]
     n_fields = len(layout.offsets) + len(scalars) + 5 + len(fixed)
 
     @cache
     def starters(is_aligned: bool) -> list[Callable[..., None]]:
-        grids = [(ENTRY, blocks, schedule.threads) for blocks in schedule.launches]
+        grids = [(ENTRY, blocks, config.threads) for blocks in config.launches]
         grids += [(TOTALS, 1, TOTALS_THREADS)] * bool(access.totals)
-        source = schedule.source(is_aligned)
+        source = config.source(is_aligned)
         return [bind_launch(load(source, name), n, threads, n_fields) for name, n, threads in grids]
 
     def run(*inputs: Any) -> list[Any]:
@@ -117,9 +117,9 @@ def _plan(program: Program, *examples: Any) -> DeviceFunction:
         for i, dtype in scalars:
             fields.append(0 if fields[i] else bits_of(inputs[i], dtype))
         failure = cupy.zeros((), "int32") if program.messages else None
-        workspace = allocate(schedule.workspace_bytes) if schedule.workspace_bytes else None
-        if workspace is not None and schedule.needs_zeros:
-            workspace.memset_async(0, schedule.workspace_bytes)
+        workspace = allocate(config.workspace_bytes) if config.workspace_bytes else None
+        if workspace is not None and config.needs_zeros:
+            workspace.memset_async(0, config.workspace_bytes)
         sums = allocate(sums_bytes) if sums_bytes else None
         fields += (
             0 if failure is None else failure.data.ptr,

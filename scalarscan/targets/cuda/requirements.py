@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-#: For each major version of CUDA, the extra with its libraries. A newer driver runs them too.
+#: The extra that installs each major version of CUDA's libraries. A newer driver runs them too.
 EXTRAS = {13: "cuda", 12: "cuda12"}
 
 _EITHER_EXTRA = (
@@ -28,7 +28,7 @@ def require_gpu() -> None:
 
 
 def require_cublas() -> None:
-    """Raise while a function is compiled, where CuPy would in its first matrix product."""
+    """Raise at compile time if cuBLAS is missing. CuPy would only raise in the first product."""
     import cupy
 
     try:
@@ -51,7 +51,7 @@ def _imported(module: str, package: str) -> ModuleType:
 def _require_driver(cupy: ModuleType) -> None:
     runtime = cupy.cuda.runtime
     try:
-        # CUDA calls an absent driver insufficient, so only the versions tell the two apart.
+        # CUDA gives the same error for an absent driver as for an old one, so check the version.
         _check_driver_version(runtime.driverGetVersion() // 1000, _built_for(cupy))
         reason = None if runtime.getDeviceCount() else "no device is visible"
     except runtime.CUDARuntimeError as error:

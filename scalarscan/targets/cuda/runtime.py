@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-#: From device arrays to a list of device arrays. It may return before the device has finished.
+#: Maps device arrays to a list of device arrays. It may return before the device has finished.
 type DeviceFunction = Callable[..., list[Any]]
 
 MAX_PLANS = 64
@@ -27,7 +27,7 @@ def _module(source: str, device_id: int) -> Any:
     from scalarscan.targets.cuda.nvrtc import compile_cubin
 
     device = cupy.cuda.Device(device_id)
-    device.synchronize()  # Which creates the context that a module is loaded into.
+    device.synchronize()  # This creates the context that the module is loaded into.
     module = cupy.cuda.Module()
     module.load(compile_cubin(source, f"sm_{device.compute_capability}"))
     return module
@@ -36,8 +36,8 @@ def _module(source: str, device_id: int) -> Any:
 def bind_launch(function: Any, blocks: int, threads: int, n_parameters: int) -> Callable[..., None]:
     """``launch(*integers)``, which runs `function` from `load` on CuPy's current stream.
 
-    Every parameter of the kernel must be an address or a ``long long``. The result owns the
-    buffer that they are packed into, so only the thread that made it may call it.
+    Every parameter of the kernel must be an address or a ``long long``. `launch` owns the
+    buffer that they are packed into, so only the thread that bound it may call it.
     """
     import cupy
 

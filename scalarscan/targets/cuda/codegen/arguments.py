@@ -8,7 +8,7 @@ Each field is 8 bytes. In order, they are:
 - `workspace`: memory for a kernel's blocks to pass results to each other.
 - `block_sums`: for each total, a float64 from each of the `n_blocks` blocks. `TOTALS` adds them up.
 - `launch`: the number of this launch, for a kernel that takes several.
-- The numbers of the kernel's own schedule.
+- The `numbers` of the kernel's `LaunchConfig`.
 - `shape`, and the strides in bytes of each array that has any. An axis of steps comes first.
 """
 
@@ -32,32 +32,30 @@ def uniform_inputs(access: Access) -> list[int]:
 
 
 def strided_arrays(access: Access) -> list[int]:
-    """Positions among the inputs and then the outputs."""
+    """The positions of the arrays that have strides, counting the inputs and then the outputs."""
     inputs = (not read.is_uniform for read in access.reads)
     outputs = (write is not Write.TOTAL for write in access.writes)
     return [i for i, has_strides in enumerate([*inputs, *outputs]) if has_strides and access.ndim]
 
 
-def declare_arguments(writer: Writer, access: Access, schedule: Sequence[str]) -> None:
-    """Write `Arguments` with these names for its `schedule`, and the kernel `TOTALS`."""
+def declare_arguments(writer: Writer, access: Access, names: Sequence[str]) -> None:
+    """Write `Arguments`, with `names` for the `LaunchConfig` numbers, and the kernel `TOTALS`."""
     n_inputs = len(access.reads)
-    numbers = ["n_blocks", "launch", *schedule, *[f"shape[{access.ndim}]"] * (access.ndim > 0)]
+    numbers = ["n_blocks", "launch", *names, *[f"shape[{access.ndim}]"] * (access.ndim > 0)]
     numbers += [f"strides{i}[{access.ndim}]" for i in strided_arrays(access)]
-    with writer.block("struct Arguments"):
+    with writer.braces("struct Arguments", ";"):
         writer.line(f"char* data[{n_inputs + len(access.writes)}];")
         for i in uniform_inputs(access):
             writer.line(f"long long bits{i};")
         writer.line("int* failure; char* workspace; double* block_sums;")
         writer.line(f"long long {', '.join(numbers)};")
-    writer.line(";")
     if not access.totals:
         return
-    with writer.block(f'extern "C" __global__ void {TOTALS}(const Arguments arguments)'):
+    with writer.braces(f'extern "C" __global__ void {TOTALS}(const Arguments arguments)'):
         for j in access.totals:
             writer.line(f"double sum{j} = 0;")
-        with writer.block(
-            "for (long long at = threadIdx.x; at < arguments.n_blocks; at += blockDim.x)"
-        ):
+        loop = "for (long long at = threadIdx.x; at < arguments.n_blocks; at += blockDim.x)"
+        with writer.braces(loop):
             for j in access.totals:
                 writer.line(f"sum{j} += {block_sums(access, j)}[at];")
         for j in access.totals:
@@ -77,12 +75,12 @@ def uniform_value(access: Access, i: int) -> str:
 
 
 def bits_of(scalar: Any, dtype: str) -> int:
-    """A host array of one element, as a field."""
+    """The bits of a host array of one element, as the value of an 8-byte field."""
     return int.from_bytes(np.asarray(scalar, dtype).tobytes(), "little", signed=True)
 
 
 class Layout:
-    """What follows from the shapes and strides of a call's inputs.
+    """The shapes, strides and offsets of all the arrays of a call, worked out from its inputs.
 
     Attributes
     ----------
@@ -118,14 +116,15 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LaunchConfig:
     """How the threads of the GPU share out one `Layout`."""
 
-    #: Gives the C++, if told whether the address of every input suits a load of a vector.
+    #: Returns the C++, given whether every input's address is aligned for vector loads.
     source: Callable[[bool], str]
     threads: int
-    #: The number of blocks in each launch. Those of the first give the terms of the totals.
+    #: The number of blocks in each launch. The first launch gives the terms of the totals.
     launches: list[int]
+    #: The values of the kernel's own fields in `Arguments`.
     numbers: list[int]
     workspace_bytes: int = 0
     needs_zeros: bool = False
@@ -138,7 +137,7 @@ class Program(ABC):
     messages: tuple[str, ...]
 
     @abstractmethod
-    def schedule(self, layout: Layout, multiprocessors: int) -> Schedule: ...
+    def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig: ...
 
     @abstractmethod
     def describe(self) -> tuple[str, list[str]]:

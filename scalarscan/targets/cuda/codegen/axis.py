@@ -1,4 +1,4 @@
-"""The kernel along an axis: its row, between the headers of the algorithm that suits it."""
+"""The kernel along an axis: the generated `Row`, and the headers of a strategy that suits it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -9,11 +9,10 @@ from importlib.resources import files
 import numpy as np
 
 from scalarscan.kernel.description import Kernel
-from scalarscan.targets.cuda.codegen import axis_plan
-from scalarscan.targets.cuda.codegen.arguments import Layout, Program, Schedule
-from scalarscan.targets.cuda.codegen.axis_plan import VECTOR_BYTES, Plan, Strategy
+from scalarscan.targets.cuda.codegen.arguments import LaunchConfig, Layout, Program
 from scalarscan.targets.cuda.codegen.row import RowWriter
 from scalarscan.targets.cuda.codegen.source import PRELUDE
+from scalarscan.targets.cuda.codegen.tuning import VECTOR_BYTES, Strategy, Tuning, choose, grid_for
 
 _DESCRIPTIONS = {
     Strategy.IN_ORDER: "a thread for each row",
@@ -28,40 +27,39 @@ class AxisProgram(Program):
         self.access, self.commutes, self.traits = kernel.access, kernel.commutes, row.traits()
         self.row, self.messages = "\n".join(row.writer.lines), tuple(row.writer.messages)
 
-    def schedule(self, layout: Layout, multiprocessors: int) -> Schedule:
+    def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig:
         traits, (length, *others) = self.traits, layout.shape
         rows, neighbours = math.prod(others), _neighbours(layout.strides.values(), others)
-        plan = axis_plan.choose(traits, rows, length, neighbours, multiprocessors)
-        grid = axis_plan.grid_for(traits, plan, rows, length, multiprocessors)
+        tuning = choose(traits, rows, length, neighbours, multiprocessors)
+        grid = grid_for(traits, tuning, rows, length, multiprocessors)
         launches = [grid.blocks] if rows else []
         workspace_bytes, is_scan = 0, traits.strategy is Strategy.SCAN
-        if plan.split:
-            records = grid.groups * plan.across * grid.parts
+        if tuning.split:
+            records = grid.bands * tuning.across * grid.pieces
             if is_scan:
                 words = -(-traits.state_bytes // 4) + -(-traits.summary_bytes // 4)
                 workspace_bytes = 8 + records * 8 * words
             else:
                 workspace_bytes = records * (traits.summary_bytes + 8)
-                launches.append(grid.blocks if traits.has_second_pass else grid.groups)
-        source = partial(self._source, plan, self._packed(plan, layout))
-        numbers = [rows, grid.groups, grid.parts, grid.span]
-        return Schedule(source, plan.threads, launches, numbers, workspace_bytes, is_scan)
+                launches.append(grid.blocks if traits.has_second_pass else grid.bands)
+        source = partial(self._source, tuning, self._packed(tuning, layout))
+        numbers = [rows, grid.bands, grid.pieces, grid.span]
+        return LaunchConfig(source, tuning.threads, launches, numbers, workspace_bytes, is_scan)
 
-    def _packed(self, plan: Plan, layout: Layout) -> dict[int, bool]:
-        """For each array, whether its steps can move as vectors if its address is aligned."""
+    def _packed(self, tuning: Tuning, layout: Layout) -> dict[int, bool]:
+        """For each array, whether its steps can move as vectors, given an aligned address."""
         dtypes = [*(read.dtype for read in self.access.reads), *self.access.dtypes]
         packed = {}
         for i, (along, *rest) in layout.strides.items():
             itemsize = np.dtype(dtypes[i]).itemsize
             starts = [*rest, layout.shape[0] * along] if self.access.reverse else rest
-            vector = min(plan.items * itemsize, VECTOR_BYTES)
-            packed[i] = (
-                plan.contiguous and along == itemsize and not any(n % vector for n in starts)
-            )
+            vector = min(tuning.items * itemsize, VECTOR_BYTES)
+            is_aligned = not any(n % vector for n in starts)
+            packed[i] = tuning.contiguous and along == itemsize and is_aligned
         return packed
 
-    def _source(self, plan: Plan, packed: dict[int, bool], is_aligned: bool) -> str:
-        constants = asdict(plan) | {
+    def _source(self, tuning: Tuning, packed: dict[int, bool], is_aligned: bool) -> str:
+        constants = asdict(tuning) | {
             "reverse": self.access.reverse,
             "commutes": self.commutes,
             "has_second_pass": self.traits.has_second_pass,
@@ -81,7 +79,7 @@ class AxisProgram(Program):
 
 
 def _neighbours(strides: Collection[Sequence[int]], others: Sequence[int]) -> int:
-    """How many rows lie nearer to each other than the steps of one do, in the largest array."""
+    """Count the rows of the largest array that lie closer together than the steps of one row."""
     along, *rest = max(
         [*strides, [0] * (1 + len(others))], key=lambda each: (each[0] != 0, sum(map(bool, each)))
     )

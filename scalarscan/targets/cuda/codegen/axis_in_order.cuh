@@ -2,8 +2,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) scalarscan_kernel(const Arguments arguments) {
   Totals totals = {};
-  for (long long group = blockIdx.x; group < arguments.groups; group += gridDim.x) {
-    Row row(arguments, group * ACROSS + across(), totals);
+  for (long long band = blockIdx.x; band < arguments.bands; band += gridDim.x) {
+    Row row(arguments, band * ACROSS + across(), totals);
     State state = row.init();
     Held next(row, 0);
     for (long long step = 0; step < arguments.span; step += TEAM_STEPS) {
@@ -11,10 +11,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) scalarscan_kernel(const Ar
       next = Held(row, step + TEAM_STEPS);
       with_elements(current, [&](const Held& held) {
 #pragma unroll
-        for (int round = 0; round < ROUNDS; ++round) {
+        for (int load = 0; load < LOADS; ++load) {
           Prepared prepared[ITEMS];
-          prepare(row, held, round, prepared);
-          state = take_steps(row, state, prepared, step + offset_in(round), held.count(round));
+          prepare(row, held, load, prepared);
+          state = take_steps(row, state, prepared, step + offset_in(load), held.count(load));
         }
       });
     }

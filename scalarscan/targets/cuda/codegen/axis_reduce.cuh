@@ -1,7 +1,7 @@
 // A reduction. Each team summarises `span` consecutive steps, and the summaries combine in order.
 //
-// With SPLIT a row is cut into `parts`, a block for each. One launch leaves their summaries in the
-// workspace, and a second combines those and computes the results.
+// With SPLIT a row is cut into pieces, with a block for each. One launch leaves the summaries of
+// the pieces in the workspace, and a second launch combines them and computes the results.
 
 struct Run {
   Summary summary;
@@ -14,7 +14,7 @@ __device__ inline Run joined(const Row& row, Run earlier, Run later) {
   return later;
 }
 
-// Rounding errors grow with the runs that are joined one after another, so they go in batches.
+// Rounding errors grow with the number of runs joined in sequence, so runs are joined in batches.
 struct Batches {
   static constexpr int SIZE = 32;
   Run complete, recent;
@@ -29,7 +29,7 @@ struct Batches {
   __device__ Run total(const Row& row) const { return joined(row, complete, recent); }
 };
 
-// The runs of the members of a team, in their order. Each member gets the same bits.
+// Joins the runs of a team's members, in order. Each member gets the same bits.
 __device__ inline Run of_team(const Row& row, Run run) {
 #pragma unroll
   for (int distance = 1; distance < TEAM; distance *= 2)
@@ -45,17 +45,17 @@ __device__ inline Run of_list(const Row& row, const Run* runs, int size) {
   return of_team(row, batches.total(row));
 }
 
-// The summary of what the block holds of this thread's row.
+// Summarises the steps of this thread's row that belong to its block.
 __device__ inline Run of_block(const Row& row, long long first, long long span) {
   Batches batches = {};
   for (long long step = first; step < first + span; step += TEAM_STEPS)
     with_elements(Held(row, step), [&](const Held& held) {
       Run own = {};
 #pragma unroll
-      for (int round = 0; round < ROUNDS; ++round) {
+      for (int load = 0; load < LOADS; ++load) {
         Prepared prepared[ITEMS];
-        prepare(row, held, round, prepared);
-        const Run next = {summarize(row, prepared, held.count(round)), held.count(round) > 0};
+        prepare(row, held, load, prepared);
+        const Run next = {summarize(row, prepared, held.count(load)), held.count(load) > 0};
         own = joined(row, own, COMMUTES ? next : of_team(row, next));
       }
       batches.add(row, own);
@@ -73,23 +73,23 @@ __device__ inline Run of_block(const Row& row, long long first, long long span) 
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_kernel(const Arguments arguments) {
   const bool summarizes = !SPLIT || arguments.launch == 0;
-  const long long parts = SPLIT && (summarizes || HAS_SECOND_PASS) ? arguments.parts : 1;
+  const long long pieces = SPLIT && (summarizes || HAS_SECOND_PASS) ? arguments.pieces : 1;
   Totals none = {};
-  for (long long task = blockIdx.x; task < arguments.groups * parts; task += gridDim.x) {
+  for (long long task = blockIdx.x; task < arguments.bands * pieces; task += gridDim.x) {
     // The second launch goes backwards, to find in the cache what the first read last.
-    const long long number = summarizes ? task : arguments.groups * parts - 1 - task;
-    const long long part = number % parts, index = number / parts * ACROSS + across();
-    const long long first = (part * TEAMS + team()) * arguments.span;
-    Run* const of_parts = (Run*)arguments.workspace + index * arguments.parts;
+    const long long number = summarizes ? task : arguments.bands * pieces - 1 - task;
+    const long long piece = number % pieces, index = number / pieces * ACROSS + across();
+    const long long first = (piece * TEAMS + team()) * arguments.span;
+    Run* const of_pieces = (Run*)arguments.workspace + index * arguments.pieces;
     Row row(arguments, index, none);
 
-    const Run run = summarizes ? of_block(row, first, arguments.span) : of_list(row, of_parts, arguments.parts);
+    const Run run = summarizes ? of_block(row, first, arguments.span) : of_list(row, of_pieces, arguments.pieces);
     if (SPLIT && summarizes) {
-      if (along() == 0) of_parts[part] = run;
+      if (along() == 0) of_pieces[piece] = run;
       continue;
     }
     const State final = run.exists ? row.apply(row.init(), run.summary) : row.init();
-    if (part == 0 && along() == 0) row.store_final(final);
+    if (piece == 0 && along() == 0) row.store_final(final);
     second_pass(row, final, first, arguments.span);
   }
 }

@@ -1,9 +1,9 @@
-// A scan. The summaries of a tile give each thread the state before its steps, which it then takes.
+// A scan. From the summaries of a tile, each thread finds its first state and then takes its steps.
 //
-// Without SPLIT a block takes the tiles of its rows in turn. With it each tile has a block, which
-// finds its first state by decoupled look-back (Merrill and Garland, 2016). That state is always
-// the result of applying the earlier tiles' summaries one by one, from whichever state is found, so
-// its bits do not depend on timing.
+// Without SPLIT a block takes the tiles of its rows in turn. With SPLIT each tile has its own
+// block, which finds its first state by decoupled look-back (Merrill and Garland, 2016). Whichever
+// earlier state the block finds, it applies the later summaries one by one, so the bits of the
+// result do not depend on timing.
 
 constexpr int TILE_STEPS = TEAMS * TEAM_STEPS;
 using TeamRuns = const Summary (*)[ACROSS];
@@ -37,8 +37,8 @@ struct Posted {
   Mailbox<State> state_after;
 };
 
-// The state before `tile`. `posted` is this row's record of it, `pitch` records after the previous
-// tile's. The summaries of the tile's teams are `runs`.
+// Finds the state before `tile`. `posted` is the row's record for this tile, and lies `pitch`
+// records after the record for the previous tile. `runs` are the summaries of the tile's teams.
 __device__ inline State look_back(
     const Row& row, long long tile, Posted* posted, long long pitch, TeamRuns runs) {
   constexpr int WINDOW = ALONG < 256 ? ALONG : 256;
@@ -57,7 +57,7 @@ __device__ inline State look_back(
   if (leads) nearest[own] = looks ? WINDOW : -1;
   __syncthreads();
 
-  // Earlier tiles drew their numbers first, so they are running, and wait only for yet earlier ones.
+  // This cannot deadlock: earlier tiles drew their tickets first, so their blocks are running.
   State state = {};
   bool has_summary = false;
   do {
@@ -91,17 +91,17 @@ __device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long
   __shared__ Summary runs[TEAMS][ACROSS];
   const long long start = first + team() * TEAM_STEPS;
 
-  // The steps that exist come first, so a thread that has any has all those before them.
-  Prepared prepared[ROUNDS][ITEMS];
-  Summary so_far[ROUNDS];
+  // Missing steps come last in a tile, so if a thread has any steps, all earlier threads are full.
+  Prepared prepared[LOADS][ITEMS];
+  Summary so_far[LOADS];
 #pragma unroll
-  for (int round = 0; round < ROUNDS; ++round) {
-    prepare(row, held, round, prepared[round]);
-    so_far[round] = summarize(row, prepared[round], held.count(round));
+  for (int load = 0; load < LOADS; ++load) {
+    prepare(row, held, load, prepared[load]);
+    so_far[load] = summarize(row, prepared[load], held.count(load));
 #pragma unroll
     for (int distance = 1; distance < TEAM; distance *= 2) {
-      const Summary earlier = from_member(so_far[round], member() - distance);
-      if (member() >= distance && held.count(round) > 0) so_far[round] = row.combine(earlier, so_far[round]);
+      const Summary earlier = from_member(so_far[load], member() - distance);
+      if (member() >= distance && held.count(load) > 0) so_far[load] = row.combine(earlier, so_far[load]);
     }
   }
   if (TEAMS > 1 || SPLIT) {
@@ -109,7 +109,7 @@ __device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long
     if (member() == TEAM - 1 && held.left == TEAM_STEPS) {
       Summary run = so_far[0];
 #pragma unroll
-      for (int round = 1; round < ROUNDS; ++round) run = row.combine(run, so_far[round]);
+      for (int load = 1; load < LOADS; ++load) run = row.combine(run, so_far[load]);
       runs[team()][across()] = run;
     }
     __syncthreads();
@@ -124,12 +124,12 @@ __device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long
     }
   }
 #pragma unroll
-  for (int round = 0; round < ROUNDS; ++round) {
-    const int count = held.count(round);
-    const long long step = start + offset_in(round);
-    const State reached = count > 0 ? row.apply(state, so_far[round]) : state;
+  for (int load = 0; load < LOADS; ++load) {
+    const int count = held.count(load);
+    const long long step = start + offset_in(load);
+    const State reached = count > 0 ? row.apply(state, so_far[load]) : state;
     const State previous = from_member(reached, member() - 1);
-    const State last = take_steps(row, member() ? previous : state, prepared[round], step, count);
+    const State last = take_steps(row, member() ? previous : state, prepared[load], step, count);
     if (step < row.length && row.length <= step + ITEMS) row.store_final(last);
     state = from_member(reached, TEAM - 1);
   }
@@ -137,8 +137,8 @@ __device__ __forceinline__ State scan_tile(Row& row, const Held& held, long long
 }
 
 // Whether every thread of the block has all its steps in the tile that starts at `first`.
-__device__ inline bool is_whole(const Arguments& arguments, long long group, long long first) {
-  return first + TILE_STEPS <= arguments.shape[0] && (group + 1) * ACROSS <= arguments.rows;
+__device__ inline bool is_whole(const Arguments& arguments, long long band, long long first) {
+  return first + TILE_STEPS <= arguments.shape[0] && (band + 1) * ACROSS <= arguments.rows;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_kernel(const Arguments arguments) {
@@ -147,20 +147,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     __shared__ unsigned ticket;
     if (threadIdx.x == 0) ticket = atomicAdd((unsigned*)arguments.workspace, 1);
     __syncthreads();
-    const unsigned groups = arguments.groups;
-    const long long tile = ticket / groups, index = ticket % groups * (long long)ACROSS + across();
-    const long long pitch = arguments.groups * ACROSS;
+    const unsigned bands = arguments.bands;
+    const long long tile = ticket / bands, index = ticket % bands * (long long)ACROSS + across();
+    const long long pitch = arguments.bands * ACROSS;
     Posted* const posted = (Posted*)(arguments.workspace + 8) + tile * pitch + index;
     Row row(arguments, index, totals);
     const long long first = tile * TILE_STEPS;
     const auto state_before = [&](TeamRuns runs) { return look_back(row, tile, posted, pitch, runs); };
-    specialized(Held(row, first + team() * TEAM_STEPS), is_whole(arguments, ticket % groups, first),
+    specialized(Held(row, first + team() * TEAM_STEPS), is_whole(arguments, ticket % bands, first),
                 [&](const Held& held) { scan_tile(row, held, first, state_before); });
     totals.store(arguments, ticket);
     return;
   }
-  for (long long group = blockIdx.x; group < arguments.groups; group += gridDim.x) {
-    Row row(arguments, group * ACROSS + across(), totals);
+  for (long long band = blockIdx.x; band < arguments.bands; band += gridDim.x) {
+    Row row(arguments, band * ACROSS + across(), totals);
     State state = row.init();
     if (arguments.shape[0] == 0 && along() == 0) row.store_final(state);
     const auto state_before = [&](TeamRuns) { return state; };
@@ -169,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
       const Held current = next;
       const long long following = first + TILE_STEPS + team() * TEAM_STEPS;
       if (PREFETCHES) next = Held(row, following);
-      specialized(current, is_whole(arguments, group, first),
+      specialized(current, is_whole(arguments, band, first),
                   [&](const Held& held) { state = scan_tile(row, held, first, state_before); });
       if (!PREFETCHES) next = Held(row, following);
     }

@@ -1,15 +1,16 @@
-// Where a thread stands in a block of a loop along an axis, and how it moves its elements.
+// The position of a thread in its block, and how it loads and stores its elements.
 //
-// The constants in capitals come from a `Plan`. ALONG threads of a block share each of its ACROSS
-// rows. Those of them that are in one warp form a team, which exchanges values by shuffles. In each
-// of ROUNDS rounds a thread holds ITEMS consecutive steps, and its team holds TEAM * ITEMS.
+// The constants in capitals come from a `Tuning`. A block takes a band of ACROSS rows, and ALONG of
+// its threads share each row. The threads of a row that are in one warp form a team, which
+// exchanges values by shuffles. A thread makes LOADS loads before it computes. In each load it gets
+// ITEMS consecutive steps, and its team gets TEAM * ITEMS consecutive steps.
 
 constexpr int ACROSS = THREADS / ALONG;
 constexpr int SPACING = CONTIGUOUS ? 1 : ACROSS < 32 ? ACROSS : 32;
 constexpr int TEAM = ALONG < 32 / SPACING ? ALONG : 32 / SPACING;
 constexpr int TEAMS = ALONG / TEAM;
-constexpr int TEAM_STEPS = ROUNDS * TEAM * ITEMS;
-constexpr bool IS_UNROLLED = ROUNDS * ITEMS > 1;
+constexpr int TEAM_STEPS = LOADS * TEAM * ITEMS;
+constexpr bool IS_UNROLLED = LOADS * ITEMS > 1;
 
 // Neighbouring threads take whatever is adjacent in memory: steps if CONTIGUOUS, or else rows.
 __device__ inline int along() { return CONTIGUOUS ? threadIdx.x % ALONG : threadIdx.x / ACROSS; }
@@ -17,8 +18,8 @@ __device__ inline int across() { return CONTIGUOUS ? threadIdx.x / ALONG : threa
 __device__ inline int member() { return along() % TEAM; }
 __device__ inline int team() { return along() / TEAM; }
 
-// The first step of this thread in a round, counted from the first of its team.
-__device__ inline int offset_in(int round) { return (round * TEAM + member()) * ITEMS; }
+// The first step of this thread in a load, counted from the first of its team.
+__device__ inline int offset_in(int load) { return (load * TEAM + member()) * ITEMS; }
 
 __device__ inline int clamped(long long value, long long limit) {
   return value < 0 ? 0 : value < limit ? value : limit;
@@ -62,8 +63,8 @@ template <class T, bool PACKED> struct Line {
   __device__ Pack* pack_at(long long step) const { return (Pack*)at(REVERSE ? step + ITEMS - 1 : step); }
   __device__ static int in_pack(int i) { return REVERSE ? ITEMS - 1 - i : i; }
 
-  // What `is_last` read, and what is stored, need not stay in the cache. That leaves it to the
-  // rows which a second pass is about to read.
+  // If there is a second pass, stores and last reads (`is_last`) are marked as streaming. That
+  // leaves the cache to the rows which the second pass is about to read.
   template <class Item>
   __device__ void load(long long step, int count, Item (&items)[ITEMS], T Item::*field, bool is_last) const {
     if (PACKED && count >= ITEMS) {

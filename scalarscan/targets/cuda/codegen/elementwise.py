@@ -13,21 +13,21 @@ from scalarscan.ops.dataflow import per_element
 from scalarscan.ops.graph import captured
 from scalarscan.targets.cuda.codegen.arguments import (
     ENTRY,
+    LaunchConfig,
     Layout,
     Program,
-    Schedule,
     block_sums,
     declare_arguments,
     uniform_value,
 )
-from scalarscan.targets.cuda.codegen.regroup import MAX_ROUNDS, sorter_source, sorting_key
+from scalarscan.targets.cuda.codegen.sorting import MAX_SHARE, sorter_source, sorting_key
 from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, PRELUDE, Writer, literal
 from scalarscan.targets.maths.legalize import legalize
 
 BLOCK = 128
-#: Enough blocks to balance uneven loops over any GPU; a thread beyond that takes more elements.
+#: This many blocks balance uneven loops on any GPU. Past that, each thread takes more elements.
 MAX_BLOCKS = 16384
-#: Enough tiles to fill a large GPU.
+#: Tiles grow only while there remain this many, which is enough to fill a large GPU.
 MIN_TILES = 1024
 
 
@@ -42,21 +42,20 @@ class ElementwiseProgram(Program):
         helpers = PRELUDE + (sorter_source(BLOCK) if self.is_sorted else "")
         self.source, self.messages = helpers + "\n".join(writer.lines), tuple(writer.messages)
 
-    def schedule(self, layout: Layout, multiprocessors: int) -> Schedule:
+    def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig:
         size, reads = math.prod(layout.shape), self.access.reads
         # A block takes a tile at a time. Longer tiles sort better, but there are fewer of them.
-        rounds = min(-(-size // (BLOCK * MIN_TILES)), MAX_ROUNDS) if self.is_sorted else 1
-        tile = BLOCK * max(rounds, 1)
-        steps = [
-            math.prod(layout.shape[axis + 1 :]) * (n != 1) for axis, n in enumerate(layout.shape)
-        ]
+        share = min(-(-size // (BLOCK * MIN_TILES)), MAX_SHARE) if self.is_sorted else 1
+        tile = BLOCK * max(share, 1)
+        shape = layout.shape
+        c_order = [math.prod(shape[axis + 1 :]) * (n != 1) for axis, n in enumerate(shape)]
         is_dense = all(
-            strides == [np.dtype(reads[i].dtype).itemsize * step for step in steps]
+            strides == [np.dtype(reads[i].dtype).itemsize * n for n in c_order]
             for i, strides in layout.strides.items()
             if i < len(reads)
         )
         launches = [min(-(-size // tile), MAX_BLOCKS)] if size else []
-        return Schedule(lambda is_aligned: self.source, BLOCK, launches, [tile, size, is_dense])
+        return LaunchConfig(lambda is_aligned: self.source, BLOCK, launches, [tile, size, is_dense])
 
     def describe(self) -> tuple[str, list[str]]:
         return f"{BLOCK} threads in a block{', sorted by branch' * self.is_sorted}", []
@@ -67,7 +66,7 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
     inputs_vary = [not read.is_uniform for read in access.reads]
 
     def for_each(graph: Graph) -> Callable[[], list[str]]:
-        """Write the work that all elements share; the result writes that of element `at`."""
+        """Write the work that all elements share. Return a writer of the work for element `at`."""
         graph = legalize(graph, DEFINITIONS)
         varying, needed = per_element(graph, inputs_vary), set(captured(graph.outputs, ()))
         names: dict[Variable, str] = {}
@@ -97,9 +96,8 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
     pointers = [("const char*", f"x{i}") for i in range(len(access.reads))]
     pointers += [(f"{C_TYPES[dtype]}*", f"y{j}") for j, dtype in enumerate(access.dtypes)]
     parameters = ", ".join(f"{kind} __restrict__ {name}" for kind, name in pointers)
-    with writer.block(
-        f"__device__ __forceinline__ void run(const Arguments& arguments, {parameters})"
-    ):
+    head = f"__device__ __forceinline__ void run(const Arguments& arguments, {parameters})"
+    with writer.braces(head):
         writer.line("int* const failure = arguments.failure;")
         writer.line("const long long tile = arguments.tile, size = arguments.size;")
         element = for_each(kernel.graph)
@@ -108,14 +106,14 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
         if key is None:
             writer.line("const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x;")
             writer.line("const long long stride = (long long)gridDim.x * blockDim.x;")
-            with writer.block("for (long long at = first; at < size; at += stride)"):
+            with writer.braces("for (long long at = first; at < size; at += stride)"):
                 store(element())
         else:
             with _sorted_tiles(writer, for_each(key)):
                 store(element())
         for j in access.totals:
             writer.line(f"store_block_sum<{BLOCK}>(sum{j}, {block_sums(access, j)} + blockIdx.x);")
-    with writer.block(f'extern "C" __global__ void {ENTRY}(const Arguments arguments)'):
+    with writer.braces(f'extern "C" __global__ void {ENTRY}(const Arguments arguments)'):
         addresses = (f"({kind})arguments.data[{i}]" for i, (kind, _) in enumerate(pointers))
         writer.line(f"run(arguments, {', '.join(addresses)});")
 
@@ -124,23 +122,22 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
 def _sorted_tiles(writer: Writer, key: Callable[[], list[str]]) -> Iterator[None]:
     """A loop over the elements `at`, in which each block takes a tile in the order of `key`."""
     tiles = "for (long long first = blockIdx.x * tile; first < size; first += gridDim.x * tile)"
-    with writer.block(tiles):
+    with writer.braces(tiles):
         writer.line("const int n = size - first < tile ? size - first : tile;")
-        with writer.block("const unsigned short* order = sort_tile(n, [&](int i)"):
+        with writer.braces("const unsigned short* order = sort_tile(n, [&](int i)", ");"):
             writer.line("const long long at = first + i;")
             writer.line(f"return {key()[0]};")
-        writer.line(");")
-        with writer.block("for (int i = threadIdx.x; i < n; i += blockDim.x)"):
+        with writer.braces("for (int i = threadIdx.x; i < n; i += blockDim.x)"):
             writer.line("const long long at = first + order[i];")
             yield
 
 
 def _unravel(writer: Writer, ndim: int) -> None:
-    """Declare the element's index on each axis. Dense inputs spare its divisions."""
+    """Declare the element's index on each axis. If all inputs are dense, skip the divisions."""
     for axis in range(ndim):
         writer.line(f"long long at{axis} = at;")
     if ndim > 1:
-        with writer.block("if (!arguments.dense)"):
+        with writer.braces("if (!arguments.dense)"):
             for axis in range(ndim - 1, 0, -1):
                 writer.line(f"at{axis - 1} = at{axis} / arguments.shape[{axis}];")
                 writer.line(f"at{axis} -= at{axis - 1} * arguments.shape[{axis}];")

@@ -10,23 +10,19 @@ from scalarscan.kernel.access import Write
 from scalarscan.kernel.body import graph_of
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.graph import captured
-from scalarscan.targets.cuda.codegen.arguments import (
-    block_sums,
-    declare_arguments,
-    uniform_value,
-)
-from scalarscan.targets.cuda.codegen.axis_plan import SHARED_BYTES, WARP, Strategy, Traits
+from scalarscan.targets.cuda.codegen.arguments import block_sums, declare_arguments, uniform_value
 from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, Writer
+from scalarscan.targets.cuda.codegen.tuning import SHARED_BYTES, WARP, Strategy, Traits
 from scalarscan.targets.phases import Phases, cost_of
 
 type Names = Mapping[Variable, str]
 
-#: The fields of `Arguments` that say how the rows are shared out, as `Grid` does.
-SCHEDULE = ("rows", "groups", "parts", "span")
+#: The fields of `Arguments` that say how the rows are shared out. `Grid` explains them.
+GRID_FIELDS = ("rows", "bands", "pieces", "span")
 
 
 class RowWriter:
-    """Writes the types and the `Row` of a kernel, which serve any `Plan`."""
+    """Writes the types and the `Row` of a kernel, which serve any `Tuning`."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._access, self.writer = kernel.access, Writer()
@@ -41,11 +37,10 @@ class RowWriter:
         self._elements = [x for x in phases.running if x in read]
 
         self._write_types()
-        with self.writer.block("struct Row"):
+        with self.writer.braces("struct Row", ";"):
             self._write_constructor()
             self._write_steps()
             self._write_transfers()
-        self.writer.line(";")
 
     def traits(self) -> Traits:
         body, phases = self._body, self._phases
@@ -77,16 +72,14 @@ class RowWriter:
             fields = "".join(f"{C_TYPES[var.dtype]} m{i}; " for i, var in enumerate(members))
             line(f"struct {name} {{ {fields}}};")
 
-        declare_arguments(self.writer, self._access, SCHEDULE)
-        with self.writer.block("struct Totals"):
+        declare_arguments(self.writer, self._access, GRID_FIELDS)
+        with self.writer.braces("struct Totals", ";"):
             for j in self._access.totals:
                 line(f"double of{j};")
-            with self.writer.block(
-                "__device__ void store(const Arguments& arguments, long long at)"
-            ):
+            head = "__device__ void store(const Arguments& arguments, long long at)"
+            with self.writer.braces(head):
                 for j in self._access.totals:
                     line(f"store_block_sum<THREADS>(of{j}, {block_sums(self._access, j)} + at);")
-        line(";")
 
     def _output(self, j: int) -> int:
         """The number of an output among the arrays."""
@@ -111,8 +104,8 @@ class RowWriter:
             return f"arguments.data[{i}]{''.join(offsets)}"
 
         head = "__device__ Row(const Arguments& arguments, long long index, Totals& totals)"
-        with writer.block(f"{head} : failure(arguments.failure), totals(totals)"):
-            # A thread beyond the last row takes part in the shuffles, as a copy that has no steps.
+        with writer.braces(f"{head} : failure(arguments.failure), totals(totals)"):
+            # A thread beyond the last row must still join the shuffles. It gets a row of no steps.
             writer.line("exists = index < arguments.rows;")
             writer.line("length = exists ? arguments.shape[0] : 0;")
             writer.line("if (!exists) index = 0;")
@@ -138,11 +131,11 @@ class RowWriter:
 
     @contextmanager
     def _method(self, head: str, **arguments: Sequence[Variable]) -> Iterator[Names]:
-        """Open a method whose `arguments` are structs of variables; yield all that it can read."""
+        """Open a method that takes structs of `arguments`. Yield the C++ names in its scope."""
         names = {var: f"fixed{i}" for i, var in enumerate(self._fixed)}
         for argument, members in arguments.items():
             names |= {var: f"{argument}.m{i}" for i, var in enumerate(members)}
-        with self.writer.block(f"__device__ {head} const"):
+        with self.writer.braces(f"__device__ {head} const"):
             yield names
 
     def _function(
@@ -153,21 +146,15 @@ class RowWriter:
 
     def _write_steps(self) -> None:
         body, summary, phases, write = self._body, self._body.summary, self._phases, self._function
-        write("State init()", body.init)
-        write("Prepared prepare(Element x)", self._prepared, x=self._elements)
-        write("Summary lift(Prepared x)", summary.lifted, x=self._prepared)
-        write(
-            "Summary combine(Summary a, Summary b)",
-            summary.combined,
-            a=summary.earlier,
-            b=summary.later,
-        )
-        write("State apply(State s, Summary b)", summary.applied, s=body.state, b=summary.later)
-        write("Settled settle(State s)", phases.settled, s=body.state)
+        state, earlier, later, elements = body.state, summary.earlier, summary.later, self._elements
         second_pass = [*phases.second_pass.values()]
-        write(
-            "Finished finish(Settled s, Element x)", second_pass, s=phases.settled, x=self._elements
-        )
+        write("State init()", body.init)
+        write("Prepared prepare(Element x)", self._prepared, x=elements)
+        write("Summary lift(Prepared x)", summary.lifted, x=self._prepared)
+        write("Summary combine(Summary a, Summary b)", summary.combined, a=earlier, b=later)
+        write("State apply(State s, Summary b)", summary.applied, s=state, b=later)
+        write("Settled settle(State s)", phases.settled, s=state)
+        write("Finished finish(Settled s, Element x)", second_pass, s=phases.settled, x=elements)
 
         line = self.writer.line
         kept, sums = body.results_of(Write.DENSE), body.results_of(Write.TOTAL)

@@ -32,8 +32,8 @@ template <class To, class From> __device__ inline To bit_cast(From from) {
   return to;
 }
 
-// A choice between integers in which the compiler sees no minimum or maximum. The assembler of
-// CUDA 13.0 fuses those wrongly: after a clip to [0, n], its test for n is not to be trusted.
+// Chooses between integers by a mask, so that the compiler sees no minimum or maximum. The
+// assembler of CUDA 13.0 fuses those wrongly: after a clip to [0, n], a comparison with n can fail.
 template <class T> __device__ inline T choose(bool condition, T a, T b) {
   long long mask = -(long long)condition;
 #ifdef __CUDA_ARCH__
@@ -42,7 +42,7 @@ template <class T> __device__ inline T choose(bool condition, T a, T b) {
   return b ^ ((a ^ b) & (T)mask);
 }
 
-// By a fixed tree and with no atomics, so that a sum has the same bits in every run.
+// Sums a term from each thread by a fixed tree, so that the sum has the same bits in every run.
 template <int MAX_THREADS, class T> __device__ inline void store_block_sum(double term, T* sum) {
   __shared__ double terms[MAX_THREADS];
   terms[threadIdx.x] = term;
@@ -55,7 +55,7 @@ template <int MAX_THREADS, class T> __device__ inline void store_block_sum(doubl
 }
 """
 
-#: These wrap around for integers, so they are done unsigned: signed overflow is undefined in C++.
+#: Integers must wrap around in these Ops. Signed overflow is undefined in C++, so they go unsigned.
 _WRAPPING = {ps.Add: "{} + {}", ps.Sub: "{} - {}", ps.Mul: "{} * {}", ps.Neg: "-{}"}
 _WRAPPING[instructions.ShiftLeft] = "{} << {}"
 _OPERATORS = {
@@ -117,12 +117,12 @@ class Writer:
         self.lines.append("  " * self._depth + text)
 
     @contextmanager
-    def block(self, head: str) -> Iterator[None]:
+    def braces(self, head: str, tail: str = "") -> Iterator[None]:
         self.line(head + " {")
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line("}" + tail)
 
     def declare(self, dtype: str, value: str | None = None, *, mutable: bool = False) -> str:
         name = f"v{next(self._numbers)}"
@@ -144,15 +144,14 @@ class Writer:
         if isinstance(op, Branch):
             results = [self.declare(dtype) for dtype in op.output_dtypes]
             for head, arm in zip((f"if ({operands[0]})", "else"), op.arms, strict=True):
-                with self.block(head):
+                with self.braces(head):
                     self.assign(results, self.run(arm, operands[1:]))
             return results
         if isinstance(op, RaiseIf):
             if op.message not in self.messages:
                 self.messages.append(op.message)
-            self.line(
-                f"if ({operands[0]}) atomicMax(failure, {self.messages.index(op.message) + 1});"
-            )
+            number = self.messages.index(op.message) + 1
+            self.line(f"if ({operands[0]}) atomicMax(failure, {number});")
             return [operands[1]]
         return [self.declare(node.outputs[0].dtype, expression(node, operands))]
 
@@ -161,7 +160,7 @@ class Writer:
         dtypes, _ = op.split_outputs(op.output_dtypes)
         state = [self.declare(t, x, mutable=True) for t, x in zip(dtypes, init, strict=True)]
         done = [self.declare("bool", "true", mutable=True)] if op.is_while else []
-        with self.block(f"for (long long left = {n_steps}; left > 0; --left)"):
+        with self.braces(f"for (long long left = {n_steps}; left > 0; --left)"):
             # The body reads copies, so that its results can be assigned in any order.
             before = [self.declare(t, x) for t, x in zip(dtypes, state, strict=True)]
             self.assign(state + done, self.run(op.fgraph, before + constant))

@@ -11,7 +11,7 @@ from pytensor.tensor.type import TensorType
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, Variable
 from scalarscan.link.cuda.arrays import ANYWHERE
-from scalarscan.link.cuda.placement import Step, place
+from scalarscan.link.cuda.placement import place
 from scalarscan.link.cuda.resident import SharedCopy, resident_constant
 from scalarscan.link.cuda.threads import HOST_STATE
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
@@ -23,12 +23,12 @@ def write_function(
     fgraph: FunctionGraph, arguments: Sequence[Variable], storage: Storage
 ) -> Callable[..., list[Any]]:
     """``function(leave_on_device, *arguments)``, which finds the other inputs in `storage`."""
-    script, steps = _Script(arguments, storage), place(fgraph)
-    last_reader = {var: step for step in steps for var in (*step.node.outputs, *step.node.inputs)}
-    for step in steps:
-        script.run(step)
-        for var in dict.fromkeys([*step.node.inputs, *step.node.outputs]):
-            if last_reader[var] is step and var not in fgraph.outputs:
+    script, placements = _Script(arguments, storage), place(fgraph)
+    last_user = {var: node for node, _, _ in placements for var in (*node.outputs, *node.inputs)}
+    for node, on_device, places in placements:
+        script.run(node, on_device, places)
+        for var in dict.fromkeys([*node.inputs, *node.outputs]):
+            if last_user[var] is node and var not in fgraph.outputs:
                 script.release(var)
     updates = fgraph.update_mapping or {}
     return script.finish(
@@ -40,7 +40,7 @@ def write_function(
 
 
 class _Script:
-    """The statements so far, and the name of each value in each place that it has been in."""
+    """Collects Python statements. `names` holds each value's name on the host and on the device."""
 
     def __init__(self, arguments: Sequence[Variable], storage: Storage) -> None:
         import cupy
@@ -80,10 +80,10 @@ class _Script:
         if var.owner:
             x = self.value(var, Place.EITHER)
         else:
-            # A name for a shared variable's array would count as a holder of it, so it gets none.
+            # A shared variable's array gets no name, since `SharedCopy` would see a holder.
             x = self.parameters.get(var) or f"{self.bind(self.storage[var])}[0]"
         if wanted is Place.HOST:
-            return f"{x}.get() if type({x}) is device_array else {x}"
+            return _on_host(x)
         if wanted is Place.DEVICE:
             return f"{x} if type({x}) is device_array else upload({x}, {var.dtype!r})"
         return x
@@ -92,14 +92,13 @@ class _Script:
         is_shared = isinstance(var, SharedVariable) and var.container.storage is self.storage[var]
         return SharedCopy.of(var) if is_shared and isinstance(var.type, TensorType) else None
 
-    def run(self, step: Step) -> None:
-        node = step.node
-        function = device_function(node.op, node) if step.on_device else _host_function(node)
-        operands = [self._operand(*pair) for pair in zip(node.inputs, step.operands, strict=True)]
+    def run(self, node: Apply, on_device: bool, places: Sequence[Place]) -> None:
+        function = device_function(node.op, node) if on_device else _host_function(node)
+        operands = [self._operand(*pair) for pair in zip(node.inputs, places, strict=True)]
         results = [f"v{next(self._numbers)}" for _ in node.outputs]
         self.lines.append(f"[{', '.join(results)}] = {self.bind(function)}({', '.join(operands)})")
         for var, name in zip(node.outputs, results, strict=True):
-            self.names[var] = {Place.DEVICE if step.on_device else Place.EITHER: name}
+            self.names[var] = {Place.DEVICE if on_device else Place.EITHER: name}
 
     def _operand(self, var: Variable, wanted: Place) -> str:
         if isinstance(var, SharedVariable) and wanted is not Place.DEVICE:
@@ -113,10 +112,9 @@ class _Script:
 
     def result(self, var: Variable) -> str:
         x = self.value(var, Place.EITHER)
-        on_host = f"{x}.get() if type({x}) is device_array else {x}"
         if not isinstance(var.type, TensorType):
-            return on_host
-        return f"({x} if type({x}) is device_array else upload({x})) if leave else ({on_host})"
+            return _on_host(x)
+        return f"({x} if type({x}) is device_array else upload({x})) if leave else ({_on_host(x)})"
 
     def update(self, var: Variable, target: Variable) -> str:
         """The new value of `target`, which goes to the host, where PyTensor keeps it."""
@@ -131,6 +129,10 @@ class _Script:
         return self.scope.pop("run")
 
 
+def _on_host(x: str) -> str:
+    return f"{x}.get() if type({x}) is device_array else {x}"
+
+
 def _host_function(node: Apply) -> Callable[..., list[Any]]:
     op = node.op
     if isinstance(op, Shape):
@@ -142,7 +144,7 @@ def _host_function(node: Apply) -> Callable[..., list[Any]]:
 
     storage: Storage = {var: [None] for var in (*node.inputs, *node.outputs)}
     thunk = op.make_thunk(node, storage, {var: [True] for var in storage}, [], "py")
-    inputs, outputs = ([storage[var] for var in part] for part in (node.inputs, node.outputs))
+    inputs, outputs = ([storage[var] for var in side] for side in (node.inputs, node.outputs))
 
     def run(*values: Any) -> list[Any]:
         with HOST_STATE:

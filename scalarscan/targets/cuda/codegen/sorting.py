@@ -1,8 +1,8 @@
 """Sort a block's elements by the branches that they will take, so that a warp runs one arm.
 
-The threads of a warp run every arm that any of them takes. So each block first works out, for a
-tile of elements, the predicates of the costly branches; it then hands out the elements in the order
-of those. What is computed for an element does not change, only which thread computes it.
+The threads of a warp run every arm that any of them takes. So each block first evaluates the
+predicates of the costly branches for a tile of elements, and then hands out the elements sorted by
+those predicates. This changes only which thread computes an element, and not its result.
 """
 
 from collections import Counter
@@ -17,8 +17,8 @@ from scalarscan.ops.graph import dependents, freeze, inline, placeholders
 
 KEY_BITS = 7
 #: The most elements that a thread takes from one tile.
-MAX_ROUNDS = 32
-#: In multiplications. Sorting costs more than running both arms of a cheaper branch.
+MAX_SHARE = 32
+#: For a branch of fewer multiplications than this, sorting costs more than running both arms.
 MIN_BRANCH_COST = 100
 #: A predicate is computed twice, for the key and for its branch, so it must cost less than this.
 MAX_PREDICATE_COST = 150
@@ -68,8 +68,8 @@ def _is_foreseeable(pred: Variable, varying_inputs: set[Variable]) -> bool:
 
 
 def sorter_source(block: int) -> str:
-    """C++ for a counting sort. With no atomics, the order and so a sum are the same in each run."""
-    keys, tile = 2**KEY_BITS, block * MAX_ROUNDS
+    """The C++ of a counting sort. It uses no atomics, so its order is the same in every run."""
+    keys, tile = 2**KEY_BITS, block * MAX_SHARE
     return f"""\
 template <class KeyOf> __device__ inline const unsigned short* sort_tile(int n, KeyOf key_of) {{
   __shared__ unsigned short order[{tile}], ranks[{tile}];

@@ -6,27 +6,27 @@ from enum import StrEnum
 WARP = 32
 #: The widest load or store of one thread.
 VECTOR_BYTES = 16
-#: The least that memory delivers.
+#: The smallest amount that the GPU's memory delivers.
 SECTOR_BYTES = 32
 #: A thread loads this much before it computes, in at most `MAX_STEPS` steps.
 BYTES_IN_FLIGHT = 128
 MAX_STEPS = 16
-#: In multiplications. Unrolling more than this costs registers and compile time, and gains nothing.
+#: Unrolling more multiplications than this costs registers and compile time, and gains nothing.
 MAX_UNROLLED_COST = 1600
 #: Two arrays of summaries or states, one for each thread, must fit in static shared memory.
 SHARED_BYTES = 12288
 USUAL_THREADS, MAX_THREADS = 256, 512
 #: Fewer threads than this for each multiprocessor leave its memory system idle.
 THREADS_TO_FILL = 1024
-#: A step this cheap, with a summary this small, leaves registers for that many threads.
+#: A step this cheap, with a summary this small, leaves enough registers for `THREADS_TO_FILL`.
 MAX_LIGHT_COST, MAX_LIGHT_BYTES = 64, 8
 #: The share of the multiprocessors that should have a block.
 MIN_OCCUPIED = 0.75
-#: A split reduction has this many times the threads that fill the GPU, which evens out its end.
+#: A split reduction has this many times the threads that fill the GPU, so that few idle at the end.
 WAVES = 4
 #: A row that one block takes in this many tiles is not worth cutting between blocks.
 MIN_SPLIT_TILES = 8
-#: Beyond this a block takes several groups of rows.
+#: If there are more bands of rows than this, a block takes several of them.
 MAX_BLOCKS = 1 << 16
 
 
@@ -38,30 +38,31 @@ class Strategy(StrEnum):
 
 @dataclass(frozen=True)
 class Traits:
-    """What a plan needs to know of a kernel."""
+    """What `choose` needs to know about a kernel."""
 
     strategy: Strategy
     has_second_pass: bool
-    #: Of one step, in multiplications.
+    #: The cost of one step, in multiplications.
     cost: int
-    #: Those of the widest array that a step reads or writes, and of all that it holds at once.
+    #: The bytes in the widest element that a step reads or writes.
     itemsize: int
+    #: The bytes that a thread holds for each step that it has loaded.
     step_bytes: int
     state_bytes: int
     summary_bytes: int
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The constants of `axis_threads.cuh`."""
+class Tuning:
+    """The compile-time constants of the headers. `axis_threads.cuh` explains them."""
 
     threads: int
     along: int
     items: int
-    rounds: int
+    loads: int
     contiguous: bool
     split: bool
-    #: The blocks that must fit on a multiprocessor together, which limits their registers.
+    #: This many blocks must fit on a multiprocessor together, which limits their registers.
     min_blocks: int = 1
     #: Whether a scan loads a tile while it works on the one before.
     prefetches: bool = False
@@ -77,23 +78,23 @@ class Plan:
 
     @property
     def tile_steps(self) -> int:
-        return self.along * self.items * self.rounds
+        return self.along * self.items * self.loads
 
 
 @dataclass(frozen=True)
 class Grid:
-    #: The groups of `Plan.across` rows, and the parts that each is cut into.
-    groups: int
-    parts: int
-    #: The steps that a team takes in one part of a reduction.
+    #: The number of bands of `Tuning.across` rows, and the number of pieces that each is cut into.
+    bands: int
+    pieces: int
+    #: The steps that a team takes in one piece of a reduction.
     span: int
     blocks: int
 
 
-def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocessors: int) -> Plan:
-    """The plan for `rows` rows of `length` steps.
+def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocessors: int) -> Tuning:
+    """The tuning for `rows` rows of `length` steps.
 
-    `neighbours` rows lie side by side in memory. It is 1 if the steps of a row do.
+    `neighbours` rows lie side by side in memory. It is 1 if a row's steps lie side by side instead.
     """
     contiguous = neighbours == 1
     affordable = min(BYTES_IN_FLIGHT // traits.step_bytes, MAX_UNROLLED_COST // traits.cost)
@@ -102,7 +103,7 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
     if traits.strategy is Strategy.IN_ORDER:
         # Small blocks spread a few rows over many multiprocessors.
         threads = WARP if rows < multiprocessors * USUAL_THREADS else USUAL_THREADS
-        return Plan(threads, 1, items, steps // items, contiguous, split=False)
+        return Tuning(threads, 1, items, steps // items, contiguous, split=False)
 
     def is_scarce(across: int) -> bool:
         """Whether a block for every `across` rows would leave many multiprocessors without one."""
@@ -113,14 +114,14 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
     across = widest = min(_ceil(neighbours), WARP)
     while across * traits.itemsize > SECTOR_BYTES and is_scarce(across):
         across //= 2
-    covering = _ceil(-(-length // steps))  # The threads that hold a whole row at once.
+    covering = _ceil(-(-length // steps))  # So many threads hold a whole row at once.
     if is_scarce(across) and covering * across > MIN_SPLIT_TILES * most:
         min_blocks = THREADS_TO_FILL // most if is_light else 1
-        return Plan(most, most // widest, items, steps // items, contiguous, True, min_blocks)
+        return Tuning(most, most // widest, items, steps // items, contiguous, True, min_blocks)
 
     filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // max(rows, 1)))
     if traits.has_second_pass:
-        wanted = most  # Few rows at a time, so that they stay in the cache.
+        wanted = most  # A block then takes few rows, which stay in the cache for the second pass.
     elif traits.strategy is Strategy.REDUCE:
         wanted = filling // 2  # Each further team of a row costs a tree of combinations.
     else:
@@ -128,28 +129,31 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
     along = min(max(wanted, WARP if contiguous else 1), covering, most // across)
     threads = max(along * across, min(USUAL_THREADS, most))
     if rows * along <= multiprocessors * threads:
-        # No other block shares the multiprocessor, and would fill the wait for memory.
-        return Plan(threads, along, items, steps // items, contiguous, False, prefetches=contiguous)
+        # No other block on the multiprocessor can work while this one waits, so it prefetches.
+        return Tuning(
+            threads, along, items, steps // items, contiguous, False, prefetches=contiguous
+        )
     if is_light and traits.strategy is Strategy.SCAN:
-        steps = max(steps // 2, items)  # A scan keeps its steps in registers, which are now few.
+        # A scan keeps its steps in registers, and `min_blocks` leaves each thread few of them.
+        steps = max(steps // 2, items)
     min_blocks = THREADS_TO_FILL // threads if is_light else 1
-    return Plan(threads, along, items, steps // items, contiguous, False, min_blocks)
+    return Tuning(threads, along, items, steps // items, contiguous, False, min_blocks)
 
 
-def grid_for(traits: Traits, plan: Plan, rows: int, length: int, multiprocessors: int) -> Grid:
-    groups, tiles = -(-rows // plan.across), -(-length // plan.tile_steps)
-    parts = 1
-    if plan.split and traits.strategy is Strategy.SCAN:
-        return Grid(groups, tiles, 0, groups * tiles)
-    if plan.split:
-        wanted = WAVES * multiprocessors * THREADS_TO_FILL // plan.threads
-        parts = -(-tiles // -(-tiles * groups // wanted))
-    span = -(-tiles // parts) * plan.tile_steps // plan.teams
-    return Grid(groups, parts, span, min(groups * parts, MAX_BLOCKS))
+def grid_for(traits: Traits, tuning: Tuning, rows: int, length: int, multiprocessors: int) -> Grid:
+    bands, tiles = -(-rows // tuning.across), -(-length // tuning.tile_steps)
+    pieces = 1
+    if tuning.split and traits.strategy is Strategy.SCAN:
+        return Grid(bands, tiles, 0, bands * tiles)
+    if tuning.split:
+        wanted = WAVES * multiprocessors * THREADS_TO_FILL // tuning.threads
+        pieces = -(-tiles // -(-tiles * bands // wanted))
+    span = -(-tiles // pieces) * tuning.tile_steps // tuning.teams
+    return Grid(bands, pieces, span, min(bands * pieces, MAX_BLOCKS))
 
 
 def _floor(number: int) -> int:
-    """To a power of two, at least 1."""
+    """Round down to a power of two, but not below 1."""
     return 1 << max(number.bit_length() - 1, 0)
 
 
