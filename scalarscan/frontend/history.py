@@ -21,6 +21,9 @@ class History:
     def begin_call(self, argument: str) -> None:
         self._argument, self._count = argument, 0
 
+    def forget_nested(self) -> None:
+        self._nested.clear()
+
     def next_nested(self) -> "History":
         self._count += 1
         return self._nested[self._argument, self._count]

@@ -43,6 +43,9 @@ def trace_step(
     kinds = [trace.kind(var) for var in initial]
     key = argument, getattr(function, "__code__", None), *members
     kinds = list(map(join, kinds, trace.history.kinds.get(key, kinds)))
+    # Widening is followed along the paths between members at once, which spares a trace for each
+    # link of a chain. `proven` holds the kinds that traces alone have shown.
+    proven, paths, follows_paths = kinds, [[j] for j in range(len(kinds))], True
     while True:
         stand_ins = [trace.stand_in(kind, path) for kind, path in zip(kinds, members, strict=True)]
         state = unflatten(init, stand_ins)
@@ -51,6 +54,12 @@ def trace_step(
         errors.check_no_python_bool(trace.role(argument), returned)
         update = trace.tensors(returned, argument)
         widened = [join(kind, trace.kind(var)) for kind, var in zip(kinds, update, strict=True)]
+        earlier, paths = paths, feeders(stand_ins, update)
+        if follows_paths and any({*a} - {*b} for a, b in zip(earlier, paths, strict=True)):
+            # A cast on one of the paths left no node while its operand had that dtype already.
+            kinds, follows_paths = proven, False
+            trace.history.forget_nested()
+            continue
         if widened == kinds:
             trace.history.kinds[key] = kinds
             return TracedStep(
@@ -60,7 +69,9 @@ def trace_step(
                 trace.read(stand_ins),
                 trace.read_as(update, kinds, argument),
             )
-        kinds = [
-            join(kind, *(widened[k] for k in sources if is_float(widened[k].dtype)))
-            for kind, sources in zip(widened, feeders(stand_ins, update), strict=True)
-        ]
+        proven = kinds = widened
+        if follows_paths:
+            kinds = [
+                join(kind, *(widened[k] for k in sources if is_float(widened[k].dtype)))
+                for kind, sources in zip(widened, paths, strict=True)
+            ]

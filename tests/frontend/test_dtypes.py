@@ -94,3 +94,13 @@ def test_arithmetic_on_the_counter_that_meets_a_float_is_pythons(lower, upper, o
     x = pt.dvector("x")
     total = ss.fori_loop(lower, upper, lambda i, s: s + x * ours(i), 0.0)
     close(run(total, {x: [1.0]}, ss.mode("scan")), [sum(map(python, range(lower, upper)))])
+
+
+def test_a_member_that_widens_does_not_widen_another_through_a_cast():
+    def body(i, state):
+        wide, narrow, inner = state
+        narrowed = wide.astype("float32")
+        return wide * x64, narrow + narrowed, ss.fori_loop(0, 2, lambda j, s: s + narrow, inner)
+
+    results = ss.fori_loop(0, 3, body, (x32, x32, x32))
+    assert [var.dtype for var in results] == ["float64", "float32", "float32"]
