@@ -9,8 +9,9 @@ from scalarscan.kernel.op import is_uniform
 from scalarscan.link.cuda.placement import is_small, place
 from scalarscan.ops.cost import is_speculable
 from scalarscan.ops.primitives import is_float
-from scalarscan.rewrites.fuse import fuse_scalars, is_fusable
+from scalarscan.rewrites.fuse import fuse_scalars
 from scalarscan.rewrites.kernels import is_along_axis, replace_all
+from scalarscan.rewrites.region import is_fusable
 from scalarscan.targets.arrays import scan
 from scalarscan.targets.cuda.kernel import CudaKernel
 
