@@ -20,7 +20,6 @@ from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
 
 TARGETS = ["cpu", "scan", "jax", "cuda-on-host", "cuda"]
-TAKE_OVER = "scalarscan_take_over_scans"
 
 # PyTensor prints an error for each interned node that outlives its modules.
 atexit.register(FrozenApply._cache.clear)
@@ -29,7 +28,7 @@ atexit.register(FrozenApply._cache.clear)
 def mode_for(target):
     if target == "debug":
         # In Python, PyTensor's fused Op stops at 32 operands, and takes ~True for true.
-        unfused = RewriteDatabaseQuery(["fast_run", TAKE_OVER], exclude=["fusion"])
+        unfused = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion"])
         # Our Ops have no C code, and compiling PyTensor's would take most of the time.
         return DebugMode(unfused, stability_patience=2, check_c_code=False, check_isfinite=False)
     if target == "jax":
@@ -87,8 +86,12 @@ def kernels(function):
 
 
 def taken_over(outputs):
-    """A copy of `outputs` with our loops in place of the scans that the default mode takes over."""
-    return rewrite_graph(list(outputs), [TAKE_OVER, "scalarscan_scan_gradients"], clone=True)
+    """A copy of `outputs` with our loops in place of the scans that the default mode takes over.
+
+    A test gives it to JAX or `DebugMode`, which would leave those scans alone.
+    """
+    rewrites = ["scalarscan_take_over_scans", "scalarscan_scan_gradients"]
+    return rewrite_graph(list(outputs), rewrites, clone=True)
 
 
 def scans_left(outputs):

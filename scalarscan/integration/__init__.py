@@ -30,7 +30,7 @@ def enable() -> _Enabled:
     """Make unchanged PyTensor and PyMC code use scalarscan, in graphs built from now on.
 
     PyTensor's incomplete gamma and beta functions, their logarithms and inverses, `hyp2f1`, its
-    own `ScalarLoop` and each `scan` with an elementwise step then run in our kernels and have all
+    own `ScalarLoop` and a `scan` with an elementwise step then run in our kernels and have all
     their derivatives, and PyMC's log-CDFs are accurate in both tails. PyMC may be imported before
     or after.
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import pytensor
 import pytensor.tensor as pt
 from pytensor import config
 from pytensor.gradient import DisconnectedType, disconnected_type, pushforward_through_pullback
@@ -29,7 +30,7 @@ upstream_pullback = Scan.pullback
 
 
 class ScanPullback(Op):
-    """Gradients of the Op `of`, which is a `Scan` or another `ScanPullback`. It never runs.
+    """Gradients of the Op `of`, a `Scan` or another `ScanPullback`, until a rewrite builds them.
 
     It takes the inputs of `of`, then the cotangents of its outputs at the positions `seeded`, and
     gives the gradients in its inputs at the positions `wanted`.
@@ -66,8 +67,13 @@ class ScanPullback(Op):
     def do_constant_folding(self, fgraph: object, node: Apply) -> bool:
         return False
 
-    def perform(self, node: Apply, inputs: object, storage: object) -> None:
-        raise NotImplementedError(f"{self} cannot run. Do not exclude scalarscan_scan_gradients.")
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
+        """Only `DebugMode` gets here, as it runs the graph from before the rewrites too."""
+        graph = expansion(self, types_of(node.inputs), in_kernel=False)
+        mode, unused = "FAST_COMPILE", "ignore"
+        function = pytensor.function(graph.inputs, graph.outputs, mode, on_unused_input=unused)
+        for cell, value in zip(storage, function(*inputs), strict=True):
+            cell[0] = value
 
     def __str__(self) -> str:
         return f"ScanPullback{{{getattr(self.of, 'name', self.of)}}}"
@@ -76,8 +82,7 @@ class ScanPullback(Op):
 def recorded_pullback(
     op: Scan | ScanPullback, inputs: Variables, outputs: Variables, grads: Variables
 ) -> list[Variable]:
-    """The terms of ``op.pullback``. Raises `LeftAlone` if no kernel can run the scan."""
-    expansion(op, types_of(inputs), in_kernel=True)
+    """The terms of ``op.pullback``. They are built once on trial, to see which do not exist."""
     given = [j for j, grad in enumerate(grads) if not isinstance(grad.type, DisconnectedType)]
     seeded = [j for j in given if is_float(outputs[j].dtype) and not is_null(grads[j])]
     pattern = op.connection_pattern(outputs[0].owner)

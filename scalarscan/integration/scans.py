@@ -12,11 +12,7 @@ import pytensor.tensor as pt
 from pytensor.compile.rewriting import rewrite_inner_graph
 from pytensor.graph.op import Op
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.rewriting.basic import (
-    MergeOptimizer,
-    dfs_rewriter,
-    graph_rewriter,
-)
+from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, graph_rewriter
 from pytensor.link.basic import Linker
 from pytensor.tensor.basic import infer_static_shape
 from pytensor.tensor.blockwise import Blockwise

@@ -6,16 +6,22 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.conditional.op import ifelse
 from pytensor.scan.utils import until
 
 import scalarscan as ss
-from tests.helpers import close, kernels, loops, run, scans_left
+from tests.helpers import close, kernels, loops, run, scans_left, taken_over
 
 
 def scan(*args, **options):
     with ss.enable():
         return pytensor.scan(*args, **options, return_updates=False)
+
+
+def for_mode(output, mode):
+    """`DebugMode` has no kernels, and so would raise PyTensor's errors in place of ours."""
+    return taken_over([output])[0] if isinstance(mode, DebugMode) else output
 
 
 def complex_step(function, point):
@@ -92,7 +98,7 @@ def test_n_steps_is_checked(mode):
     totals = scan(lambda x, total: total + x, x, pt.zeros((), "float64"), n_steps=n)
     if mode.linker.__class__.__name__ == "JAXLinker":
         pytest.skip("JAX needs a constant number of steps")
-    function = pytensor.function([x, n], totals, mode=mode)
+    function = pytensor.function([x, n], for_mode(totals, mode), mode=mode)
     assert function([1.0, 2.0, 4.0], 2).tolist() == [1, 3]
     assert function([1.0, 2.0, 4.0], 0).shape == (0,)
     with pytest.raises(ValueError, match="lengths that do not match"):
@@ -243,11 +249,12 @@ def test_the_gradient_in_an_integer_state_is_pytensors():
 
 def test_too_few_initial_values_are_an_error(mode):
     def sums(start):
-        return scan(pt.add, outputs_info={"initial": start, "taps": [-3, -1]}, n_steps=4)
+        trace = scan(pt.add, outputs_info={"initial": start, "taps": [-3, -1]}, n_steps=4)
+        return for_mode(trace, mode)
 
     function = pytensor.function([V], sums(V), mode)
     close(function([1.0, 2, 3]), [4, 6, 9, 13])
     with pytest.raises(ValueError, match="tap of -3, so its initial value needs 3 entries"):
         function([1.0, 2])
     with pytest.raises(ValueError, match="needs 3 entries"):
-        run(scan(pt.neg, outputs_info={"initial": pt.zeros(2), "taps": [-3]}, n_steps=4), {}, mode)
+        run(sums(pt.zeros(2)), {}, mode)

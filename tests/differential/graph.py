@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.compile.mode import Mode
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.replace import clone_replace
@@ -55,7 +56,7 @@ class Graph:
         self.outputs = rewrite_pregrad(clone_replace(self.outputs))
 
     def compile(self, outputs, mode):
-        if isinstance(mode.linker, JAXLinker):  # It would leave a scan of a static length alone.
+        if isinstance(mode, DebugMode) or isinstance(mode.linker, JAXLinker):
             outputs = taken_over(outputs)
         return pytensor.function(list(self.feed), outputs, mode, on_unused_input="ignore")
 
