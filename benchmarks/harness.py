@@ -68,6 +68,8 @@ class Workload:
     cores: int = 1
     #: Whether the data is part of what is compiled, as in a PyMC model.
     compiles_its_data: bool = False
+    #: The sweep of such a workload ends here, as its answer takes too long to check beyond.
+    largest_size: int = 10**7
 
     def check(self, name: str, results: Sequence[Any]) -> None:
         own = self.contenders[name].expected

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pytensor
+import pytensor.tensor as pt
 
 import scalarscan as ss
 from benchmarks import whole_models as models
@@ -61,7 +63,17 @@ def expected(model: Any, likelihood: Callable[..., float], point: dict[str, Any]
     return [logp, model.compile_dlogp(mode="FAST_COMPILE")(point)]
 
 
+def _start_jax() -> None:
+    """So that the first contender does not pay for it."""
+    import pymc.sampling.jax  # noqa: F401
+
+    x = pt.dvector()
+    pytensor.function([x], x.cumsum() + 1, mode="JAX")(np.ones(2))
+
+
 def workload(name: str, route: str, size: int | None = None) -> Workload:
+    if route:
+        _start_jax()
     describe, usual = MODELS[name]
     describe = partial(describe, size=size or usual)
     model, likelihood = describe()
@@ -89,6 +101,7 @@ def workload(name: str, route: str, size: int | None = None) -> Workload:
         atol=1e-10,
         bytes_moved=8 * (size or usual),  # An observation for each row or step.
         compiles_its_data=True,
+        largest_size=50 * usual,
     )
 
 

@@ -29,7 +29,7 @@ class Sweep:
             for name, row in self.record["contenders"].items()
             if self.usual.contenders[name].is_swept
         }
-        self.sizes = (SIZES[0], SIZES[-1]) if self.usual.compiles_its_data else SIZES
+        self.sizes = (SIZES[0], self.usual.largest_size) if self.usual.compiles_its_data else SIZES
         self.tenfold = 10 * self.usual.size
 
     def run(self, progress: Callable[[str], None]) -> None:
