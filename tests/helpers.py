@@ -28,7 +28,7 @@ atexit.register(FrozenApply._cache.clear)
 def mode_for(target):
     if target == "debug":
         # In Python, PyTensor's fused Op stops at 32 operands, and takes ~True for true.
-        unfused = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion"])
+        unfused = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion", "cxx_only"])
         # Our Ops have no C code, and compiling PyTensor's would take most of the time.
         return DebugMode(unfused, stability_patience=2, check_c_code=False, check_isfinite=False)
     if target == "jax":
