@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -20,14 +22,20 @@ def composing(mode, **options):
     return pytensor.function([a, b], outputs, mode=mode)
 
 
-def check_composition(function, rows, length, axis=-1, reverse=False):
+@cache
+def composed(rows, length):
+    """Random affine maps, and their scans."""
     rng = np.random.default_rng([rows, length])
     a, b = rng.integers(0, 2**32, (2, rows, length), "uint32") | np.uint32([[[1]], [[0]]])
-    scans = reference.composed_rows(a, b)
+    return a, b, reference.composed_rows(a, b)
+
+
+def check_composition(function, rows, length, axis=-1, reverse=False):
+    a, b, scans = composed(rows, length)
     finals = scans[..., -1] if length else np.uint32([[1] * rows, [0] * rows])
 
     def laid_out(x):
-        return np.ascontiguousarray(np.moveaxis(x[:, :: -1 if reverse else 1], 1, axis))
+        return np.moveaxis(x[:, :: -1 if reverse else 1], 1, axis).copy()
 
     expected = [*map(laid_out, scans), *([] if reverse else finals)]
     for got, want in zip(function(laid_out(a), laid_out(b)), expected, strict=True):

@@ -1,5 +1,6 @@
 import pickle
 from collections import namedtuple
+from functools import cache
 
 import numpy as np
 import pytensor
@@ -225,10 +226,15 @@ def test_bad_input_is_refused_while_building(build, error, message):
         build(pt.dmatrix("x"))
 
 
+@cache
+def recurrence(mode):
+    a, b, init = pt.dmatrix("a"), pt.dmatrix("b"), pt.dvector("init")
+    return pytensor.function([a, b, init], ss.linear_recurrence(a, b, init), mode=mode)
+
+
 @pytest.mark.parametrize("shapes", [[(2, 3), (2, 4), 2], [(2, 3), (2, 1), 2], [(2, 3), (2, 3), 5]])
 def test_lengths_that_do_not_match_raise(mode, shapes):
-    a, b, init = pt.dmatrix("a"), pt.dmatrix("b"), pt.dvector("init")
-    function = pytensor.function([a, b, init], ss.linear_recurrence(a, b, init), mode=mode)
+    function = recurrence(mode)
     with pytest.raises(ValueError, match="lengths that do not match"):
         function(*map(np.ones, shapes))
 

@@ -1,5 +1,7 @@
 """What an untaken branch or a finished element computes raises nothing and leaves no NaN."""
 
+from functools import cache
+
 import numpy as np
 import pytensor
 import pytensor.scalar as ps
@@ -45,9 +47,8 @@ def test_integer_division_by_zero(mode):
     assert [y.tolist() for y in results] == [[4, 7, 1], [12**7 // 8, -1, 8]]
 
 
-@pytest.mark.parametrize("byte", FILLS)
-@pytest.mark.parametrize("dtype", ["int8", "int32", "uint64"])
-def test_lanes_past_the_last_element_do_not_trap_in_a_division(dtype, byte):
+@cache
+def dividing(dtype):
     """The test for a zero divisor leaves the loop, for a stage that fills fewer lanes."""
     x, rows, divisor = pt.dvector("x"), pt.matrix("rows", dtype=dtype), pt.vector("d", dtype=dtype)
 
@@ -58,7 +59,13 @@ def test_lanes_past_the_last_element_do_not_trap_in_a_division(dtype, byte):
         ss.fori_loop(0, 3, lambda i, s: step(s, rows[0]), (x * x).astype(dtype)),
         ss.fold(step, (x * x).astype(dtype), rows, axis=0),
     ]
-    function = pytensor.function([x, rows, divisor], outputs, ss.mode("cpu"))
+    return pytensor.function([x, rows, divisor], outputs, ss.mode("cpu"))
+
+
+@pytest.mark.parametrize("byte", FILLS)
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint64"])
+def test_lanes_past_the_last_element_do_not_trap_in_a_division(dtype, byte):
+    function = dividing(dtype)
 
     def in_python(d):
         state = 9

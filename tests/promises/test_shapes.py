@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from functools import cache
 
 import numpy as np
 import pytensor
@@ -117,10 +118,15 @@ def test_an_error_gives_the_shapes_that_the_user_passed():
         function(np.ones(3), np.ones((5, 4)))
 
 
+@cache
+def halvings_of_vectors(mode):
+    x, y = pt.dvectors("x", "y")
+    return pytensor.function([x, y], halvings(x, y), mode)
+
+
 @pytest.mark.parametrize("lengths", [(3, 4), (4, 3), (1, 5000), (5000, 1), (0, 2)], ids=str)
 def test_mismatched_shapes_raise_with_the_names_of_the_arguments(mode, lengths, draw):
-    x, y = pt.dvectors("x", "y")
-    function = pytensor.function([x, y], halvings(x, y), mode)
+    function = halvings_of_vectors(mode)
     with pytest.raises(ValueError, match=r"lengths that do not match: `.`.*; `.`") as raised:
         function(*map(draw, lengths))
     if "Scan" not in ss.explain(function):

@@ -1,6 +1,9 @@
 """The kernel is slow to compile, so these tests share three functions."""
 
+from fractions import Fraction
+from itertools import accumulate
 from math import gamma
+from operator import mul
 
 import mpmath
 import numpy as np
@@ -97,8 +100,9 @@ HARD = {
 
 @pytest.mark.parametrize("point", HARD.values(), ids=HARD)
 def test_hard_points(first, point):
+    atol = 1e-14 * abs(exact(point))
     for order, got in first(*point).items():
-        close(got, exact(point, order), rtol=1e-10, atol=1e-14 * abs(exact(point)))
+        close(got, exact(point, order), rtol=1e-10, atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -231,11 +235,11 @@ def test_polynomials_with_parameters_of_any_size(first, rng):
     z = np.concatenate([rng.uniform(-1, 1, 50), -(10 ** rng.uniform(0, 8, 100))])
     points = np.stack([-rng.integers(1, 13, 150), signed(-6, 15), signed(-6, 15), z], 1)
 
-    def term(a, b, c, z, n):
-        return mpmath.rf(a, n) * mpmath.rf(b, n) / mpmath.rf(c, n) * z**n / mpmath.factorial(n)
+    def polynomial(a, b, c, z):
+        ratios = [(a + n) * (b + n) / (c + n) * z / (n + 1) for n in range(12)]
+        return sum(accumulate(ratios, mul, initial=1))
 
-    with mpmath.workdps(400):
-        expected = [sum(term(*map(mpmath.mpf, point), n) for n in range(13)) for point in points]
+    expected = [polynomial(*map(Fraction, point)) for point in points]
     close(first(*points.T)[""], np.array(expected, float), rtol=1e-9)
 
 

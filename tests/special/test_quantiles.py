@@ -10,7 +10,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 from scalarscan.special.quantiles import betaincinv, gammainccinv, gammaincinv
-from tests.helpers import run
+from tests.helpers import close, run
 from tests.special.helpers import table, with_derivatives
 
 FUNCTIONS = {
@@ -65,6 +65,13 @@ def test_beta_against_a_power(a, p):
         for key, order in orders.items():
             expected = mp.diff(lambda a, p: p ** (1 / a), (mp.mpf(a), mp.mpf(p)), order)
             assert_allclose(result[key], float(expected), rtol=1e-10, err_msg=key)
+
+
+def test_second_derivatives_at_nearly_flat_densities():
+    """The quantiles are p ** (1 / a) and -log(1 - p)."""
+    a, p = 1 + 2**-33, np.array([0.3, 1 - 1e-12])
+    close(quantile("beta", a, 1, p)["pp"], (1 - a) / a**2 * p ** (1 / a - 2), rtol=1e-7)
+    close(quantile("gamma", 1, [1e-30, 1e-12, 0.5])["pp"], [1, 1, 4], rtol=1e-10)
 
 
 def test_beta_derivatives_where_the_quantile_rounds_to_one():

@@ -83,12 +83,3 @@ def test_the_upper_gamma_tail_on_every_target(mode):
     slope = pt.grad(ss.special.log_gammaincc(k, x).sum(), x)
     in_x, in_k = run(pt.grad(slope.sum(), [x, k]), {k: [2.5, 1e-15], x: [1e9, 1.1]}, mode)
     close([in_x[0], in_k[1]], [-1.499999997e-18, 0.687154842684757], rtol=1e-9)
-
-
-def test_quantiles_of_nearly_flat_densities():
-    """They are p ** (1 / a) and -log(1 - p)."""
-    a, p = 1 + 2**-33, np.array([0.3, 1 - 1e-12])
-    beta = with_derivatives(ss.special.betaincinv, "abp", ["p", "pp"])
-    close(beta(a, 1, p)["pp"], (1 - a) / a**2 * p ** (1 / a - 2), rtol=1e-7)
-    gamma = with_derivatives(ss.special.gammaincinv, "kp", ["p", "pp"])
-    close(gamma(1, [1e-30, 1e-12, 0.5])["pp"], [1, 1, 4], rtol=1e-10)
