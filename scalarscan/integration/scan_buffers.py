@@ -6,6 +6,7 @@ returns that buffer filled, and `scan` slices the initial values off again.
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import zip_longest
 
 import pytensor.tensor as pt
 from pytensor.graph.rewriting.basic import node_rewriter
@@ -57,11 +58,15 @@ def _rows_to_fill(buffer: Variable) -> Counter[Variable | None] | None:
 @node_rewriter([Subtensor])
 def local_read_part_of_buffer(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """Read ``x[k:].set(y)`` from `x` if the read is ``[:k]``, and from `y` if it is the rest."""
+    if (model := _zeros_like(node.inputs[0])) is not None:
+        return [node.op(model, *node.inputs[1:]).zeros_like(node.outputs[0].dtype)]
     write = node.inputs[0].owner
     if not (write and isinstance(write.op, IncSubtensor)):
         return None
     base, value = write.inputs[:2]
-    is_set = write.op.set_instead_of_inc and value.dtype == base.dtype
+    # A gradient adds its cotangents to a buffer of zeros.
+    overwrites = write.op.set_instead_of_inc or _zeros_like(base) is not None
+    is_set = overwrites and value.dtype == base.dtype
     match _index(write), _index(node):
         case (int(k), None), (None, int(stop)) if k == stop:
             return [base[:k]]
@@ -71,8 +76,35 @@ def local_read_part_of_buffer(fgraph: FunctionGraph, node: Apply) -> list[Variab
             return [_written(write)]
         # PyMC's rewrites have already made this of ``trace[k:][-1]``.
         case (int(), None), -1 if is_set and value.owner and isinstance(value.owner.op, AxisLoop):
-            return [value[-1]]
+            if value.type.broadcastable[1:] == base.type.broadcastable[1:]:
+                return [value[-1]] if value.ndim == base.ndim else None
     return None
+
+
+def _zeros_like(var: Variable) -> Variable | None:
+    """The `x` for which `var` is ``x.zeros_like()``, if there is one."""
+    match operands(var, ps.Second):
+        case [model, value] if all(value.type.broadcastable) and _is_zero(value):
+            return model
+    return None
+
+
+def _is_zero(var: Variable) -> bool:
+    return pt.get_underlying_scalar_constant_value(var, raise_not_constant=False) == 0
+
+
+def is_read_whole(fgraph: FunctionGraph, node: Apply) -> bool:
+    """Whether the graph takes no slice of a `Scan`'s results but to drop the initial values."""
+    counts = [-min(taps) for taps in node.op.info.tap_array]
+
+    def slices(var: Variable) -> list[Apply]:
+        return [client for client, _ in fgraph.clients[var] if isinstance(client.op, Subtensor)]
+
+    return all(
+        _index(read) == (count, None) and not slices(read.outputs[0])
+        for var, count in zip_longest(node.outputs, counts)
+        for read in slices(var)
+    )
 
 
 def _rows_given(buffer: Variable) -> Variable | None:

@@ -36,10 +36,12 @@ class ScanPullback(Op):
     gives the gradients in its inputs at the positions `wanted`.
     """
 
-    __props__ = ("of", "seeded", "wanted")
+    __props__ = ("of", "seeded", "wanted", "floatX")
 
     def __init__(self, of: Op, seeded: Sequence[int], wanted: Sequence[int]) -> None:
         self.of, self.seeded, self.wanted = of, tuple(seeded), tuple(wanted)
+        #: The dtype of a gradient in an integer, which must not change before it is built.
+        self.floatX = config.floatX
         self.scan: Scan = getattr(of, "scan", of)
 
     def make_node(self, *inputs: Variable) -> Apply:
@@ -48,7 +50,8 @@ class ScanPullback(Op):
             shape = inputs[i].type.shape
             if i <= self.scan.info.n_seqs + self.scan.n_tap_outs:
                 shape = (None, *shape[1:])  # A `Scan` gives no static length to what it steps over.
-            outputs.append(pt.tensor(dtype=_gradient_dtype(inputs[i]), shape=shape))
+            dtype = inputs[i].dtype if is_float(inputs[i].dtype) else self.floatX
+            outputs.append(pt.tensor(dtype=dtype, shape=shape))
         return Apply(self, inputs, outputs)
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
@@ -139,12 +142,14 @@ def expansion(op: Scan | ScanPullback, types: tuple[Type, ...], *, in_kernel: bo
         node = op.make_node(*(each() for each in types))
         return _as_loop(node) if in_kernel else Expansion(node.inputs, node.outputs, {})
 
-    if not in_kernel:
-        # PyTensor lacks some of our gradients, and fails to build a few through integer states.
-        with suppress(TypeError, ValueError):
-            if not any(map(is_null, (graph := _gradients(op, types, in_kernel=False)).outputs)):
-                return graph
-    return _gradients(op, types, in_kernel=True)
+    with config.change_flags(floatX=op.floatX):
+        if not in_kernel:
+            # PyTensor lacks some of our gradients, and fails to build a few through integer states.
+            with suppress(TypeError, ValueError):
+                graph = _gradients(op, types, in_kernel=False)
+                if not any(map(is_null, graph.outputs)):
+                    return graph
+        return _gradients(op, types, in_kernel=True)
 
 
 def _gradients(op: ScanPullback, types: tuple[Type, ...], *, in_kernel: bool) -> Expansion:

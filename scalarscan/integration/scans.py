@@ -22,6 +22,7 @@ from scalarscan.integration import state
 from scalarscan.integration.scan_buffers import (
     has_initial_values,
     holds_every_step,
+    is_read_whole,
     local_read_part_of_buffer,
 )
 from scalarscan.integration.scan_gradients import (
@@ -157,17 +158,18 @@ def _replace_scans(
     rewrite_inner_graph(fgraph, holds_scans, rewrite)
 
 
-def _suits_jax(node: Apply, differentiated: Collection[Scan]) -> bool:
+def _suits_jax(fgraph: FunctionGraph, node: Apply, differentiated: Collection[Scan]) -> bool:
     """Whether PyTensor's own `lax.scan` can run the scan of `node`.
 
     Ours would be about as fast, and up to ten times slower under `jax.grad`. But PyTensor's fails
-    unless it knows the length of the initial values, and for its gradient the number of steps.
+    unless it knows the length of the initial values, and for its gradient or a slice of its
+    results the number of steps.
     """
     scan = _scan(node)
     if isinstance(node.op, Blockwise) or scan.info.n_mit_mot:
         return False
     _, [n_steps] = infer_static_shape([node.inputs[0]])
-    is_known = n_steps is not None or scan not in differentiated
+    is_known = n_steps is not None or (scan not in differentiated and is_read_whole(fgraph, node))
     return is_known and has_initial_values(scan.make_node(*node.inputs[: scan.n_outer_inputs]))
 
 
@@ -179,7 +181,7 @@ def take_over_scans(fgraph: FunctionGraph) -> None:
 
     def taken_over(graph: FunctionGraph, node: Apply) -> Variables | None:
         used = [j for j, var in enumerate(node.outputs) if graph.clients[var]]
-        if is_for_jax(fgraph) and _suits_jax(node, differentiated):
+        if is_for_jax(fgraph) and _suits_jax(graph, node, differentiated):
             reason = "JAX runs PyTensor's scan as fast as ours; only the other modes have kernels"
         elif obstacle := _why_not(node):
             reason = obstacle
@@ -217,5 +219,6 @@ def why_left_alone(fgraph: FunctionGraph, op: Scan) -> str:
     # The reason for a scan is that for its gradient too.
     own = [reason for name, reason in noted if not name.startswith("grad_of_")]
     return "; ".join(dict.fromkeys(own or (reason for _, reason in noted))) or (
-        "pytensor.scan did not build it under ss.enable(); call that before you build the graph"
+        "pytensor.scan did not build it under ss.enable(); call that before you build the graph. "
+        "If this function is a copy, explain the original"
     )

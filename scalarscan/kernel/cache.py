@@ -9,30 +9,42 @@ from contextlib import suppress
 from enum import Enum
 from functools import cache, lru_cache
 from hashlib import sha256
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import llvmlite
+import numpy
 import pytensor
+import scipy
 from pytensor import config
 
 from scalarscan._compat import Constant, Graph, ps
 
 #: Their rules for derivatives, their constant folding and their printing of IR shape our code.
-_LIBRARIES = ("numpy", "scipy", "llvmlite")
+_LIBRARIES = (pytensor, numpy, scipy, llvmlite)
 
 
 def digest(*parts: object) -> str:
     return sha256(repr(parts).encode()).hexdigest()
 
 
-@cache
-def generator_digest() -> str:
-    """A hash of scalarscan's own source and of the versions of what it generates code with."""
+def _source_digest() -> str:
     package = Path(__file__).parents[1]
     files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cuh"))
-    source = sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
-    return digest(source, pytensor.__version__, *map(version, _LIBRARIES))
+    return sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+
+
+_SOURCE_AT_IMPORT = _source_digest()
+
+
+@cache
+def generator_digest() -> str:
+    """A hash of scalarscan's own source and of the versions of what it generates code with.
+
+    A target is imported at its first use, and the package may have been upgraded by then.
+    """
+    versions = (module.__version__ for module in _LIBRARIES)
+    return digest(_SOURCE_AT_IMPORT, _source_digest(), *versions)
 
 
 class _UnknownOp(Exception):

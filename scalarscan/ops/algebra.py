@@ -98,6 +98,8 @@ def _intern(op: ps.ScalarOp, inputs: Sequence[Variable], dtypes: Dtypes) -> list
 def build(op: ps.ScalarOp, inputs: Sequence[Variable], dtypes: Dtypes) -> list[Variable]:
     """Apply `op` to `inputs`, giving outputs of `dtypes`."""
     kind = type(op)
+    if kind in COMPARISONS and (exact := _compare_across_signs(op, *inputs)) is not None:
+        return [exact]
     operand_dtypes = _operand_dtypes(op, tuple(var.dtype for var in inputs), dtypes[0])
     inputs = [cast(var, dtype) for var, dtype in zip(inputs, operand_dtypes, strict=True)]
     if kind in _SHORTCUTS and (shortcut := _SHORTCUTS[kind](op, *inputs)) is not None:
@@ -119,6 +121,17 @@ def _operand_dtypes(op: ps.ScalarOp, given: Dtypes, result: str) -> Dtypes:
     if kind in COMPARISONS:
         return (np.result_type(*given).name,) * 2
     return getattr(op, "input_dtypes", given)
+
+
+def _compare_across_signs(op: ps.ScalarOp, a: Variable, b: Variable) -> Variable | None:
+    """No dtype holds both a uint64 and a signed integer. A float64 would round them."""
+    for signed, other in ((a, b), (b, a)):
+        if signed.dtype.startswith("int") and other.dtype == "uint64":
+            if_negative = op.impl(*(-1 if var is signed else 0 for var in (a, b)))
+            unsigned = call(op, cast(a, "uint64"), cast(b, "uint64"))
+            is_negative = call(ps.lt, signed, constant(0, signed.dtype))
+            return call(ps.switch, is_negative, constant(if_negative, "bool"), unsigned)
+    return None
 
 
 def _sum(op: ps.ScalarOp, *terms: Variable) -> Variable | None:

@@ -58,13 +58,13 @@ def fuse_scalars(fgraph: FunctionGraph, nodes: set[Apply], min_size: int) -> lis
 
 @graph_rewriter
 def fuse_scalars_beside_kernels(fgraph: FunctionGraph) -> None:
-    """Numba would take longer to compile this work than it takes to generate the kernels."""
+    """Numba would take longer to compile this work than it takes to generate the kernels.
+
+    Arithmetic on integers stays with PyTensor, which raises for some that a kernel gives 0 for.
+    """
     if any(map(is_open, fgraph.apply_nodes)):
-        fuse_scalars(fgraph, set(filter(is_scalar_work, fgraph.apply_nodes)), MIN_SCALAR_OPS)
-
-
-def is_scalar_work(node: Apply) -> bool:
-    return is_fusable(node) and is_uniform(node.outputs[0])
+        nodes = {n for n in fgraph.apply_nodes if is_fusable(n) and is_uniform(n.outputs[0])}
+        fuse_scalars(fgraph, {n for n in nodes if "int" not in n.outputs[0].dtype}, MIN_SCALAR_OPS)
 
 
 @graph_rewriter

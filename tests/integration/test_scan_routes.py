@@ -212,3 +212,27 @@ def test_a_failed_check_in_the_step_raises():
     close(function(*VALUES.values()), [3, 5, 9])
     with pytest.raises(AssertionError, match="too large"):
         function([1.0], 2.0, 0.0)
+
+
+def test_parts_of_a_trace_of_unknown_length(mode):
+    with ss.enable():
+        trace = adstock()
+    close(run(trace[-2:], VALUES, mode), [3, 5.5])
+    slopes = [pt.grad(part, START) for part in (trace[0], trace[-1], trace[1:].sum())]
+    close(run(slopes, VALUES, mode), [0.5, 0.125, 0.375])
+
+
+def test_a_users_own_write_of_a_loops_result_keeps_its_shape():
+    column, matrix = pt.dcol("column"), pt.dmatrix("matrix")
+    with ss.enable():
+        trace = adstock()
+    last = matrix[1:].set(ss.cumsum(column, axis=0))[-1]
+    values = VALUES | {column: np.ones((3, 1)), matrix: np.zeros((4, 2))}
+    close(run([last, trace], values, ss.mode("scan"))[0], [3, 3])
+
+
+def test_float_x_may_change_between_a_gradient_and_its_compilation():
+    counts = pt.lvector("counts")
+    with ss.enable(), pytensor.config.change_flags(floatX="float32"):
+        slope = pt.grad(adstock(counts).sum(), A)
+    close(run(slope, {counts: [1, 2, 4], A: 0.5, START: 2.0}, ss.mode("scan")), 9.5)

@@ -106,3 +106,10 @@ def test_work_on_scalars_beside_a_kernel_becomes_kernels():
     expected = mixed((mixed(0.5, np) + mixed(2.0, np)) ** 3 * 0.003, np)
     for function in (fused, apart):
         close(function(0.5, 2.0, [0.001, 0.002]), expected, rtol=1e-9)
+
+
+def test_arithmetic_on_integers_beside_a_kernel_stays_with_pytensor():
+    total = n = pt.lscalar("n")
+    for factor in range(2, 20):
+        total = total * factor % 1009
+    assert len(kernels(pytensor.function([n, x], [total, scaled(2.0)], ss.mode("cpu")))) == 1

@@ -1,6 +1,7 @@
 """The scalar Ops of the generated code agree with NumPy and SciPy, at special values too."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytensor
@@ -187,3 +188,20 @@ def test_a_clipped_integer_can_be_compared_with_its_bound(mode):
     assert run(result, {n: value}, mode).tolist() == [
         100 * each if each >= 8 else max(each - 3, 0) for each in value.tolist()
     ]
+
+
+def test_a_uint64_is_compared_exactly_with_a_signed_integer(mode):
+    u, n = pt.vector("u", dtype="uint64"), pt.lvector("n")
+    pairs = [(2**62 + 1, 2**62), (2**62, 2**62 + 1), (2**64 - 1, -1), (0, -1), (7, 7)]
+    us, ns = (
+        np.array(each, var.dtype)
+        for each, var in zip(zip(*pairs, strict=True), (u, n), strict=True)
+    )
+    relations = {pt.lt: operator.lt, pt.ge: operator.ge, pt.eq: operator.eq, pt.neq: operator.ne}
+
+    def compared():
+        return tuple(relation(*pair) for relation in relations for pair in ((u, n), (n, u)))
+
+    expected = [[f(*pair[::way]) for pair in pairs] for f in relations.values() for way in (1, -1)]
+    got = run(ss.cond(n < 2**63 - 1, compared, compared), {u: us, n: ns}, mode)
+    np.testing.assert_array_equal(got, expected)
