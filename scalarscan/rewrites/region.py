@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from statistics import mode
 
 from pytensor.tensor import expand_dims
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -154,6 +155,8 @@ class Region:
 
     def fuse(self) -> Apply:
         """Replace the members by one node, and return it."""
+        if self.seed is None:  # With the most usual dimensions, the fewest scalars need reshaping.
+            self.access = replace(self.access, ndim=mode(var.ndim for var in self.writes))
         access, operands, body = self.access, Operands(), Body((), (), ())
         sources: list[str] = []
         scalars: dict[Variable, Variable] = {}
