@@ -1,5 +1,7 @@
 """Real inference, on the remission times of Freireich et al. (1963), Blood 21(6), 699-716."""
 
+from functools import cache
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -51,6 +53,7 @@ def log_posterior(family, log_a, log_b):
     return terms.sum(-1) - (log_a**2 + log_b**2) / 2
 
 
+@cache
 def moments(family):
     """The posterior means and standard deviations, by quadrature."""
     grid = np.array(np.meshgrid(*[np.linspace(-5, 5, 201)] * 2))
