@@ -16,7 +16,7 @@ RESULTS = Path(__file__).parent / "results"
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads; by default all of them")
+    parser.add_argument("names", nargs="*", help="workloads; by default all but the whole models")
     parser.add_argument("--list", action="store_true", help="print the workloads' names")
     parser.add_argument("--gpu", action="store_true", help="the GPU's workloads, not the CPU's")
     parser.add_argument("--ours", action="store_true", help="leave out the peers")
@@ -69,7 +69,8 @@ def main() -> None:
         parser.error(f"--output must name a file, and {options.output} is a directory")
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"no workload named {', '.join(unknown)}; choose from {', '.join(known)}")
-    chosen = {name: known[name] for name in options.names or known}
+    names = options.names or (known if options.gpu else catalog.DEFAULT)
+    chosen = {name: known[name] for name in names}
     if options.size is not None:
         if options.size < 1:
             parser.error(f"--size must be at least 1, got {options.size}")

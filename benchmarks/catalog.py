@@ -3,5 +3,7 @@
 from benchmarks import axis, elementwise, loops, models, never_worse, series, special
 
 CPU = special.WORKLOADS | loops.WORKLOADS | axis.WORKLOADS | models.WORKLOADS | series.WORKLOADS
+#: The whole models would take hours with their sweeps, so each runs only if it is named.
+DEFAULT = list(CPU)
 CPU |= never_worse.WORKLOADS
 GPU = special.GPU_WORKLOADS | elementwise.GPU_WORKLOADS | axis.GPU_WORKLOADS | models.GPU_WORKLOADS

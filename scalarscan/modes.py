@@ -24,7 +24,7 @@ def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
         arrays out, with no copy to the host. It needs a GPU, and the extra `cuda` or `cuda12`.
 
         "scan": each loop is a `Scan` over whole tensors that keeps only its last state, and NumPy
-        runs the graph. It is slow, but compiles nothing and can be inspected with `dprint`.
+        runs the graph. It is slow, but generates no code and can be inspected with `dprint`.
     threads
         For "cpu", the most threads that a kernel may use. One with little work uses fewer. Results
         and errors are the same, to the bit, for any number.

@@ -16,6 +16,7 @@ from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.kernel.body import Body
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.primitives import is_float
+from scalarscan.ops.shapes import ShapeMismatch
 
 #: A kernel carries every value back to the oldest tap, where PyTensor indexes a buffer. With about
 #: 45 values that no step reads, a gradient takes as long to compile as PyTensor's.
@@ -80,7 +81,12 @@ def loop_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variab
         inputs |= {x: pt.expand_dims(form, tuple(new_axes)) for x, form in forms.items()}
 
     loop, name = loop.substitute(converted, list(inputs)), op.name.removesuffix("_fn")
-    return AxisLoop.run(loop, list(inputs.values()), 0, False, name)
+    try:
+        return AxisLoop.run(loop, list(inputs.values()), 0, False, name)
+    except ShapeMismatch as error:
+        raise LeftAlone(
+            "the static lengths of its inputs do not match; give each sequence a row for each step"
+        ) from error
 
 
 def _in_elementwise_form(op: Scan) -> Scan:

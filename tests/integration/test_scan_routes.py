@@ -236,3 +236,13 @@ def test_float_x_may_change_between_a_gradient_and_its_compilation():
     with ss.enable(), pytensor.config.change_flags(floatX="float32"):
         slope = pt.grad(adstock(counts).sum(), A)
     close(run(slope, {counts: [1, 2, 4], A: 0.5, START: 2.0}, ss.mode("scan")), 9.5)
+
+
+def test_a_sequence_that_is_known_to_be_too_short_is_pytensors_to_refuse():
+    two, three = pt.tensor("two", shape=(2,)), pt.tensor("three", shape=(3,))
+    with ss.enable():
+        trace = pytensor.scan(pt.add, [two, three], START, n_steps=3, return_updates=False)
+    function = pytensor.function([two, three, START], trace, ss.mode("scan"))
+    assert "static lengths of its inputs do not match" in ss.explain(function)
+    with pytest.raises(ValueError, match="equence"):
+        function(np.ones(2), np.ones(3), 0.0)
