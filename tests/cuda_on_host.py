@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 import scalarscan as ss
-from scalarscan.kernel.op import is_uniform
+from scalarscan.kernel.access import is_uniform
 from scalarscan.rewrites.kernels import for_each_kernel
 from scalarscan.targets.cuda.dispatch import device_function
 from scalarscan.targets.cuda.kernel import CudaKernel

@@ -15,6 +15,11 @@ from scalarscan.ops.shapes import BROADCAST, BROADCAST_ALONG_AXIS, Shape
 type Pattern = tuple[bool, ...]
 
 
+def is_uniform(var: Variable) -> bool:
+    """Whether `var`, a tensor or a scalar, is known to have one element."""
+    return all(length == 1 for length in var.type.shape)
+
+
 @dataclass(frozen=True)
 class Read:
     """An input that is broadcast against the others, and read one element at a time."""
@@ -24,8 +29,8 @@ class Read:
 
     @classmethod
     def of(cls, var: Variable, ndim: int) -> Self:
-        """The read of a tensor of `ndim` dimensions, or of a scalar."""
-        return cls(var.dtype, var.type.broadcastable if var.ndim else (True,) * ndim)
+        """The read of a tensor of `ndim` dimensions, or of anything that has one element."""
+        return cls(var.dtype, (True,) * ndim if is_uniform(var) else var.type.broadcastable)
 
     @property
     def is_uniform(self) -> bool:

@@ -11,7 +11,7 @@ from pytensor.graph.op import Op
 from pytensor.tensor.extra_ops import broadcast_shape
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable, ps
-from scalarscan.kernel.access import Read
+from scalarscan.kernel.access import Read, is_uniform
 from scalarscan.kernel.compile import Options, Part, optimize, run_parts
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.format_1 import kernel_op_state
@@ -63,8 +63,9 @@ class KernelOp(Op, HasMultipleInnerGraph):
         """The shape that `inputs` broadcast to, if they have these `shapes`."""
         access = self.kernel_for(inputs).access
         if not access.fits(shapes):
-            lengths = [length for shape in shapes for length in shape]
-            origins = [Origin.of(var) for var in inputs if var.ndim]
+            shown = [i for i, read in enumerate(access.reads) if not read.is_uniform]
+            lengths = [length for i in shown for length in shapes[i]]
+            origins = [Origin.of(inputs[i]) for i in shown]
             raise ShapeMismatch(access.shape_rule, origins, lengths)
         return access.shape(shapes, 1)
 
@@ -80,7 +81,8 @@ class KernelOp(Op, HasMultipleInnerGraph):
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         access = self.kernel.access
-        shape = broadcast_shape((1,) * access.ndim, *filter(None, shapes), arrays_are_shapes=True)
+        running = [s for s, var in zip(shapes, node.inputs, strict=True) if not is_uniform(var)]
+        shape = broadcast_shape((1,) * access.ndim, *running, arrays_are_shapes=True)
         found = access.output_shapes(list(map(pt.as_tensor, shape)), pt.constant(1, dtype="int64"))
         return [each[: var.ndim] for each, var in zip(found, node.outputs, strict=True)]
 
@@ -89,7 +91,9 @@ class KernelOp(Op, HasMultipleInnerGraph):
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
         self.shape(node.inputs, list(map(np.shape, inputs)))
-        arrays = [np.array(x, copy=None, ndmin=self.kernel.access.ndim) for x in inputs]
+        ones = (1,) * self.kernel.access.ndim
+        pairs = zip(inputs, node.inputs, strict=True)
+        arrays = [np.reshape(x, ones) if is_uniform(var) else x for x, var in pairs]
         parts = self.optimized(node)
         outputs = run_parts(parts, arrays, lambda part, xs: interpret_kernel(part.code, xs))
         for cell, output, var in zip(storage, outputs, node.outputs, strict=True):
@@ -101,8 +105,3 @@ class KernelOp(Op, HasMultipleInnerGraph):
 
     def __str__(self) -> str:
         return type(self).__name__
-
-
-def is_uniform(var: Variable) -> bool:
-    """Whether the tensor `var` is known to have one element."""
-    return all(var.type.broadcastable)

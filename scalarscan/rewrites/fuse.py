@@ -6,7 +6,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter, graph_rewriter
 from pytensor.tensor.elemwise import DimShuffle
 
 from scalarscan._compat import Apply, FunctionGraph
-from scalarscan.kernel.op import is_uniform
+from scalarscan.kernel.access import is_uniform
 from scalarscan.ops.primitives import TRANSCENDENTAL
 from scalarscan.rewrites.kernels import (
     as_kernel,

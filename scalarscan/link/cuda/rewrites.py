@@ -5,7 +5,7 @@ from pytensor.tensor.rewriting.ofg import inline_ofg_node
 from pytensor.tensor.shape import Shape, Shape_i
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, OpFromGraph, Variable
-from scalarscan.kernel.op import is_uniform
+from scalarscan.kernel.access import is_uniform
 from scalarscan.link.cuda.placement import is_small, place
 from scalarscan.ops.cost import is_speculable
 from scalarscan.ops.primitives import is_float

@@ -4,11 +4,13 @@ from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan.kernel.access import is_uniform
 from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
 from scalarscan.kernel.description import Kernel
-from scalarscan.kernel.op import KernelOp, is_uniform
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.shapes import Shape
 from scalarscan.targets.cpu.along_axis.emitter import emit_along_axis
@@ -34,7 +36,7 @@ class CpuKernel(KernelOp):
     """
 
     def make_node(self, *inputs: Variable) -> Apply:
-        return super().make_node(*map(_scalar_if_uniform, inputs))
+        return super().make_node(*map(_cheapest_form, inputs))
 
     def make_output(self, dtype: str, shape: Shape) -> Variable:
         is_scalar = all(length == 1 for length in shape)
@@ -62,9 +64,15 @@ class CpuKernel(KernelOp):
         return target, slow
 
 
-def _scalar_if_uniform(var: Variable) -> Variable:
-    is_tensor = isinstance(var.type, pt.TensorType)
-    return pt.scalar_from_tensor(var.squeeze()) if is_tensor and is_uniform(var) else var
+def _cheapest_form(var: Variable) -> Variable:
+    """A uniform tensor without its new axes, and as a scalar if its producer can give one."""
+    if not (isinstance(var.type, pt.TensorType) and is_uniform(var)):
+        return var
+    while var.owner and isinstance(var.owner.op, DimShuffle) and is_uniform(var.owner.inputs[0]):
+        [var] = var.owner.inputs
+    if var.owner and (var.ndim == 0 or isinstance(var.owner.op, Elemwise)):
+        return pt.scalar_from_tensor(var.squeeze())
+    return var
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:

@@ -7,9 +7,10 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 from scalarscan._compat import Apply
+from scalarscan.kernel.access import is_uniform
 from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
 from scalarscan.kernel.description import Kernel
-from scalarscan.kernel.op import KernelOp, is_uniform
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.shapes import ShapeMismatch
 from scalarscan.targets.cuda.codegen.arguments import (
     ENTRY,

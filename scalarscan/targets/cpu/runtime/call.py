@@ -69,15 +69,17 @@ class Call:
 
     def argument(self, read: Read, kind: types.Type, value: Value) -> Argument:
         context, builder = self.context, self.builder
+        no_strides = [int64(0)] * len(read.pattern)
         if isinstance(kind, types.Array):
-            return self._view(context.make_array(kind)(context, builder, value))
+            array = context.make_array(kind)(context, builder, value)
+            return Argument(array.data, (), no_strides) if read.is_uniform else self._view(array)
         # Numba may have given a scalar a wider type than PyTensor's.
         declared = numba_type(read.dtype)
         value = context.cast(builder, value, kind, declared)
         cell = cgutils.alloca_once_value(
             builder, context.get_value_as_data(builder, declared, value)
         )
-        return Argument(cell, (), [int64(0)] * len(read.pattern))
+        return Argument(cell, (), no_strides)
 
     def _view(self, array: Any) -> Argument:
         shape, strides = (
