@@ -203,8 +203,14 @@ def _read_check(op: CheckAndRaise, node: Apply, reader: Reader) -> list[Reading]
     value, *conditions = node.inputs
     if not readers_behind(value) or any(map(readers_behind, conditions)):
         return None
-    verdict = op(pt.zeros((), value.dtype), *conditions)
-    return reader.read([pt.switch(pt.eq(verdict, 0), value, verdict)])
+    return reader.read([checked_apart(node)])
+
+
+def checked_apart(check: Apply) -> Variable:
+    """The output of `check`, from a check of a zero that does not depend on its value."""
+    value, *conditions = check.inputs
+    verdict = check.op(pt.zeros((), value.dtype), *conditions)
+    return pt.switch(pt.eq(verdict, 0), value, verdict)
 
 
 @read_node.register

@@ -10,6 +10,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.shape import Shape
 
 from scalarscan._compat import Apply, Scan, Variable, ancestors
+from scalarscan.frontend.reader import checked_apart
 from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.axis_loop import AxisLoop
@@ -108,8 +109,7 @@ def _in_elementwise_form(op: Scan) -> Scan:
             else:
                 # A check such as ``sigma > 0`` is made once, on a zero. PyMC may have a failure
                 # give -inf in place of raising, and the step's value then becomes that too.
-                verdict = node.op(pt.zeros((), value.dtype), *others)
-                result = pt.switch(pt.eq(verdict, 0), value, verdict)
+                result = checked_apart(node)
             if result is not None and result.type.in_same_class(node.outputs[0].type):
                 step.replace(node.outputs[0], result)
     return op.clone_with_inner_graph(step)

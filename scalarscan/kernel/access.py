@@ -9,10 +9,7 @@ from enum import Enum, auto
 from typing import Self
 
 from scalarscan._compat import Variable
-from scalarscan.ops.shapes import BROADCAST, BROADCAST_ALONG_AXIS, Shape
-
-#: For each axis, whether a tensor is broadcast along it.
-type Pattern = tuple[bool, ...]
+from scalarscan.ops.shapes import BROADCAST, BROADCAST_ALONG_AXIS, Pattern, Shape
 
 
 def is_uniform(var: Variable) -> bool:

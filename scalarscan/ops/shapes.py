@@ -10,6 +10,8 @@ from pytensor.tensor.elemwise import DimShuffle
 from scalarscan._compat import Constant, Variable
 
 type Shape = Sequence[int | None]
+#: For each axis, whether a tensor is broadcast along it.
+type Pattern = tuple[bool, ...]
 
 BROADCAST = (
     "They must broadcast together. Only an axis whose static length is 1 broadcasts; "

@@ -9,9 +9,7 @@ from scalarscan.ops.algebra import rebuild
 from scalarscan.ops.cost import WORTH_STORING, is_speculable, op_cost
 from scalarscan.ops.graph import captured, freeze, inline
 from scalarscan.ops.scope import ControlFlow, Move, Scope
-
-#: For each axis, whether a tensor is broadcast along it.
-type Pattern = tuple[bool, ...]
+from scalarscan.ops.shapes import Pattern
 
 
 class Part(NamedTuple):

@@ -8,10 +8,11 @@ from pytensor.tensor import expand_dims
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ps
-from scalarscan.kernel.access import Access, Pattern, Write, is_uniform
+from scalarscan.kernel.access import Access, Write, is_uniform
 from scalarscan.kernel.body import Body
 from scalarscan.ops.cost import cost, op_cost
 from scalarscan.ops.primitives import ELEMENTARY, is_float, is_supported
+from scalarscan.ops.shapes import Pattern
 from scalarscan.ops.tensors import scalar_constant, scalarize
 from scalarscan.rewrites.kernels import (
     Operands,
