@@ -6,6 +6,8 @@ BIN := .venv/bin
 # The oldest releases that pyproject.toml accepts have an environment of their own.
 OLDEST := pytensor==3.3.8 pymc==6.3.2
 OLDEST_BIN := .venv-oldest/bin
+# They need their own cache of C modules too: PyTensor 3.3 takes 3.4's keys of two casts for equal.
+OLDEST_FLAGS := PYTENSOR_FLAGS=$$PYTENSOR_FLAGS,base_compiledir=$(CURDIR)/.venv-oldest/cache
 
 # So has a Python for 64-bit Arm, which QEMU runs. The host's C compiler cannot build for it.
 ARM := $(CURDIR)/.venv-aarch64
@@ -70,7 +72,8 @@ test-debugmode: .venv/.dev
 	$(PYTEST) --target=debug -k debug $(or $(TESTS),$(SEMANTICS))
 
 test-oldest: .venv-oldest/.installed
-	$(OLDEST_BIN)/python -m pytest $(PARALLEL) --target=cpu $(or $(TESTS),$(UPSTREAM))
+	$(OLDEST_FLAGS) $(OLDEST_BIN)/python -m pytest $(PARALLEL) --target=cpu \
+	  $(or $(TESTS),$(UPSTREAM))
 
 test-aarch64: .venv-aarch64/.installed
 	$(ARM_PYTHON) -c 'from scalarscan.targets.cpu.simd.machine import host; print(host())'
