@@ -29,6 +29,7 @@ _TAILS: dict[type, tails.LogTail] = {
     pm.InverseGamma.rv_type: tails.inverse_gamma,
     pm.Beta.rv_type: tails.beta,
     pm.StudentT.rv_type: tails.student_t,
+    pm.Weibull.rv_type: tails.weibull,
     pm.Poisson.rv_type: tails.poisson,
     pm.Binomial.rv_type: tails.binomial,
     pm.NegativeBinomial.rv_type: tails.negative_binomial,
@@ -63,7 +64,7 @@ def _checked(result: Variable, conditions: tails.Conditions) -> Variable:
     return pt.switch(verdict < 0, -np.inf, result)
 
 
-def _log_tail(op: Any, value: Variable, *inputs: Variable, upper: bool) -> Variable | None:
+def _apply(formula: tails.LogTail, op: Any, value: Variable, *inputs: Variable) -> Variable | None:
     if type(op) not in _TAILS:  # A subclass may mean something else by its parameters.
         return None
     if isinstance(op, RandomVariable):
@@ -73,8 +74,12 @@ def _log_tail(op: Any, value: Variable, *inputs: Variable, upper: bool) -> Varia
         size, parameters = op.size_param(node), op.dist_params(node)
     wide = [var.astype("float64") for var in (value, *parameters)]
     with weak_python_numbers():
-        result, conditions = _TAILS[type(op)](*wide, upper=upper)
+        result, conditions = formula(*wide)
     return maybe_resize(_checked(result, conditions), size)
+
+
+def _weibull_logp(op: Any, values: tuple[Variable], *inputs: Variable) -> Variable | None:
+    return _apply(tails.weibull_density, op, *values, *inputs)
 
 
 def _is_discrete(rv: Variable) -> bool:
@@ -142,9 +147,10 @@ def _truncated_logcdf(op: TruncatedRV, value: Variable, *inputs: Variable) -> Va
     return check_parameters(logcdf, lower <= upper, msg=_ORDERED)
 
 
-for rv_type in _TAILS:
-    _displace(_logcdf, rv_type, partial(_log_tail, upper=False))
-    _displace(_logccdf, rv_type, partial(_log_tail, upper=True), model=_logcdf)
+for rv_type, tail in _TAILS.items():
+    _displace(_logcdf, rv_type, partial(_apply, partial(tail, upper=False)))
+    _displace(_logccdf, rv_type, partial(_apply, partial(tail, upper=True)), model=_logcdf)
+_displace(_logprob, pm.Weibull.rv_type, _weibull_logp)
 _displace(_logprob, MeasurableClip, _censored_counts)
 _displace(_logprob, TruncatedRV, _truncated_logp)
 _displace(_logcdf, TruncatedRV, _truncated_logcdf)

@@ -108,3 +108,40 @@ def negative_binomial(
 
     result = _on_support(value, value < 0, value >= np.inf, inside, upper)
     return result, {"n > 0": n > 0, "0 <= p <= 1": (p >= 0) & (p <= 1)}
+
+
+def _log_ratio(x: Variable, beta: Variable) -> Variable:
+    """``log(x / beta)`` as a difference, since `x` is often data and `beta` an exponential."""
+    return pt.log(x) - pt.log(beta)
+
+
+def _weibull_conditions(alpha: Variable, beta: Variable) -> Conditions:
+    # Testing the logarithm means that a `beta` of ``exp(eta)`` need never be computed.
+    return {"alpha > 0": alpha > 0, "beta > 0": pt.log(beta) > -np.inf}
+
+
+def weibull(
+    value: Variable, alpha: Variable, beta: Variable, *, upper: bool
+) -> tuple[Variable, Conditions]:
+    def inside(x: Variable) -> Variable:
+        log_hazard = alpha * _log_ratio(x, beta)
+        if upper:
+            return -pt.exp(log_hazard)
+        # The cumulative hazard is clipped where the CDF rounds to it or to 1.
+        hazard = pt.exp(pt.clip(log_hazard, -40, 7))
+        return pt.switch(log_hazard < -40, log_hazard, pt.log1mexp(-hazard))
+
+    result = _on_support(value, value <= 0, value >= np.inf, inside, upper)
+    return result, _weibull_conditions(alpha, beta)
+
+
+def weibull_density(
+    value: Variable, alpha: Variable, beta: Variable
+) -> tuple[Variable, Conditions]:
+    """The log-density, written so that a censored one shares its exponential with the tail."""
+    log_ratio = _log_ratio(pt.switch((value <= 0) | (value >= np.inf), 0.5, value), beta)
+    inside = pt.log(alpha) - pt.log(beta) + (alpha - 1) * log_ratio - pt.exp(alpha * log_ratio)
+    at_zero = pt.switch(alpha < 1, np.inf, pt.switch(alpha > 1, -np.inf, -pt.log(beta)))
+    outside = pt.switch(pt.eq(value, 0), at_zero, -np.inf)
+    result = pt.switch((value > 0) & (value < np.inf), inside, outside)
+    return result, _weibull_conditions(alpha, beta)

@@ -6,8 +6,12 @@ import pytensor.tensor as pt
 import pytest
 import scipy.stats
 from pymc.logprob.utils import ParameterValueError
+from pytensor.compile import get_mode
+from pytensor.graph import FunctionGraph
 
 import scalarscan as ss
+from scalarscan._compat import ps
+from scalarscan.ops.primitives import TRANSCENDENTAL
 from scalarscan.passes.lazy import Guard
 from tests.helpers import close, derivatives, inner_ops, parts, run
 
@@ -98,6 +102,12 @@ DISTRIBUTIONS = {
         lambda a, b: scipy.stats.t(a, 1, b),
         [-1e20, 1, 1 + 1e-9, 4, 1e20],
     ),
+    "weibull": (
+        pm.Weibull,
+        (2.5, 3),
+        lambda a, b: scipy.stats.weibull_min(a, scale=b),
+        [1e-50, 1e-6, 2, 35],
+    ),
     "poisson": (
         lambda a, b: pm.Poisson.dist(a),
         (300, 1),
@@ -156,6 +166,59 @@ def test_two_sided_truncation_far_in_either_tail():
         close(logcdf, [float(mpmath.log(share)) for share in shares], rtol=1e-11)
         steps = [sum(exact(3 + mpmath.mpf(h), *row) for row in rows) for h in (-1e-20, 1e-20)]
         close(slope, float((steps[1] - steps[0]) / 2e-20), atol=1e-11)
+
+
+def test_censored_and_truncated_weibull_far_in_either_tail():
+    def exact(shape, scale):
+        def hazard(x):
+            return (x / scale) ** shape
+
+        def density(x):
+            return mpmath.log(shape * hazard(x) / x) - hazard(x)
+
+        return [
+            -hazard(900),
+            mpmath.log(-mpmath.expm1(-hazard(1e-200))),
+            density(901) + hazard(900),
+            density(901) + hazard(900) - mpmath.log(-mpmath.expm1(hazard(900) - hazard(902))),
+        ]
+
+    dist = pm.Weibull.dist(a, b)
+    logps = [
+        censored(dist, 900),
+        pm.logp(pm.Censored.dist(dist, 1e-200, None), 1e-200),
+        truncated(dist, 901, lower=900),
+        truncated(dist, 901, lower=900, upper=902),
+    ]
+    results = run([y for logp in logps for y in (logp, *pt.grad(logp, [a, b]))], {a: 2, b: 3})
+    with mpmath.workdps(50):
+        expected = [
+            float(mpmath.diff(lambda *at, i=i: exact(*at)[i], (2, 3), order))
+            for i in range(len(logps))
+            for order in ((0, 0), (1, 0), (0, 1))
+        ]
+    close(results, expected, rtol=1e-10)
+
+
+def test_the_weibull_density_at_the_ends_of_its_support_and_with_invalid_parameters():
+    function = pm.compile([a, b, value], pm.logp(pm.Weibull.dist(a, b), value))
+    points = np.array([-1, 0, 1e-300, 2, 1e30])
+    for shape in (0.5, 1, 2):
+        with np.errstate(divide="ignore"):
+            close(function(shape, 3, points), scipy.stats.weibull_min.logpdf(points, shape, 0, 3))
+    for parameters in ((0, 1), (1, 0), (1, -1), (np.nan, 1), (1, np.nan)):
+        close(function(*parameters, points), np.full(5, -INF))
+
+
+def test_a_censored_weibull_regression_takes_one_exponential_for_each_row():
+    lifetime = pm.Weibull.dist(a, pt.exp(value))
+    logp = pm.logp(pm.Censored.dist(lifetime, None, 2.0), np.array([0.5, 2.0, 1.0])).sum()
+    mode = get_mode("FAST_RUN").excluding("fusion", "inplace", "scalarscan")
+    graph = FunctionGraph(outputs=[logp, *pt.grad(logp, [a, value])])
+    mode.optimizer.rewrite(graph)
+    of_rows = [node.op for node in graph.apply_nodes if node.outputs[0].broadcastable == (False,)]
+    scalar_ops = [type(getattr(op, "scalar_op", None)) for op in of_rows]
+    assert [op for op in scalar_ops if op in TRANSCENDENTAL] == [ps.Exp]
 
 
 def test_counts_censored_at_a_fraction_or_at_an_unsigned_zero():
