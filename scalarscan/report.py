@@ -11,10 +11,8 @@ from scalarscan.kernel.access import Write
 from scalarscan.kernel.op import KernelOp
 from scalarscan.link.cuda.linker import CudaLinker
 from scalarscan.link.cuda.placement import describe_transfers
-from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.elemwise import is_dummy
-from scalarscan.ops.loop import ScalarLoop
 from scalarscan.passes.lazy import Guard
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
@@ -70,8 +68,7 @@ def _values(count: int) -> str:
 def _describe_kernel(number: int, node: Apply) -> list[str]:
     op, access = node.op, node.op.kernel.access
     target, slow = op.describe(node)
-    *smaller, last = op.optimized(node)
-    inner = [each.op for part in (*smaller, last) for each in nested_nodes(part.code.graph)]
+    parts = op.compiled(node)
     sums, rows = len(access.totals), access.writes.count(Write.ROW)
     full_size = len(access.writes) - sums - rows
     lines = [
@@ -87,14 +84,13 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
         )
     lines += [
         f"  once for each element of its broadcast inputs: {_values(len(part.access.writes))}"
-        for part in smaller
+        for part in parts[:-1]
     ]
     lines += [
-        f"  loop: {each.name}, carrying {_values(each.n_state)}"
-        for each in inner
-        if isinstance(each, ScalarLoop)
+        f"  loop: {name}, carrying {_values(size)}" for part in parts for name, size in part.loops
     ]
-    if branches := [each for each in inner if isinstance(each, Branch)]:
-        guards = sum(isinstance(each, Guard) for each in branches)
+    kinds = [kind for part in parts for kind, _ in part.ops.elements()]
+    if branches := [kind for kind in kinds if issubclass(kind, Branch)]:
+        guards = branches.count(Guard)
         lines.append(f"  lazy branches: {len(branches)}, of which {guards} from pt.switch")
     return lines + [f"  slow: {reason}" for reason in slow]

@@ -77,7 +77,7 @@ def close(got, expected, rtol=1e-13, atol=0):
 
 
 def forget_kernels():
-    compile.optimize.cache_clear()
+    compile._optimize.cache_clear()
     compile._compile.cache_clear()
 
 

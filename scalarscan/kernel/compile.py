@@ -1,6 +1,7 @@
 """From the description of a kernel to a target's code, by named passes and through the caches."""
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from scalarscan.kernel.body import Body
 from scalarscan.kernel.cache import cached, fingerprint
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.products import plain_products
+from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.loop import ScalarLoop
 from scalarscan.passes.broadcast import split_by_shape
 from scalarscan.passes.hoist import hoist
 from scalarscan.passes.lazy import lazy_bodies
@@ -64,12 +67,26 @@ class Part[T](NamedTuple):
     access: Access
     #: Positions among the inputs of the kernel, which the outputs of the earlier parts follow.
     inputs: tuple[int, ...]
+    #: How often each class and name of Op occurs after the passes, for `scalarscan.explain`.
+    ops: Counter[tuple[type, str]]
+    #: The name of each loop, and the number of values that it carries.
+    loops: list[tuple[str, int]]
+
+
+def _part(kernel: Kernel, inputs: tuple[int, ...]) -> Part[Kernel]:
+    ops = [node.op for node in nested_nodes(kernel.graph)]
+    loops = [(op.name, op.n_state) for op in ops if isinstance(op, ScalarLoop)]
+    return Part(kernel, kernel.access, inputs, Counter((type(op), str(op)) for op in ops), loops)
+
+
+def _flags() -> Hashable:
+    """The settings of PyTensor that passes and targets read, which are part of each cache's key."""
+    return config.numba__fastmath, config.floatX, config.cast_policy
 
 
 def compile_kernel[T](kernel: Kernel, target: Target[T], options: Options) -> list[Part[T]]:
     """The code of `kernel`. A process or an earlier one with the same cache generates it once."""
-    flags = config.numba__fastmath, config.floatX, config.cast_policy
-    return _compile(kernel, target, options, flags)
+    return _compile(kernel, target, options, _flags())
 
 
 @lru_cache(maxsize=256)
@@ -79,7 +96,7 @@ def _compile[T](
     @_without_collection()
     def generate() -> list[Part[T]]:
         parts = optimize(kernel, options.passes)
-        return [Part(target.emit(each, options), access, inputs) for each, access, inputs in parts]
+        return [Part(target.emit(part.code, options), *part[1:]) for part in parts]
 
     key = fingerprint(kernel, target.machine, options, flags)
     return generate() if key is None else cached(f"{key}.{target.name}", generate)
@@ -97,9 +114,13 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@lru_cache(maxsize=256)
 def optimize(kernel: Kernel, passes: frozenset[str]) -> list[Part[Kernel]]:
     """The kernels that `passes` make of `kernel`."""
+    return _optimize(kernel, passes, _flags())
+
+
+@lru_cache(maxsize=256)
+def _optimize(kernel: Kernel, passes: frozenset[str], flags: object) -> list[Part[Kernel]]:
     for name, run in PASSES.items():
         if name in passes:
             kernel = run(kernel)
@@ -110,10 +131,10 @@ def optimize(kernel: Kernel, passes: frozenset[str]) -> list[Part[Kernel]]:
             results = part.graph.outputs
             body = Body(part.graph.inputs, results, [Write.DENSE] * len(results))
             first = kernel.with_body(body, [reads[i] for i in part.inputs])
-            parts.append(Part(first, first.access, part.inputs))
+            parts.append(_part(first, part.inputs))
             reads += [Read(var.dtype, part.pattern) for var in results]
         kernel = kernel.with_body(Body(graph.inputs, graph.outputs, kernel.body.writes), reads)
-    return [*parts, Part(kernel, kernel.access, tuple(range(len(reads))))]
+    return [*parts, _part(kernel, tuple(range(len(reads))))]
 
 
 def run_parts[T, Array](

@@ -55,6 +55,10 @@ class KernelOp(Op, HasMultipleInnerGraph):
     def optimized(self, node: Apply) -> list[Part[Kernel]]:
         return optimize(self.kernel_for(node.inputs), self.options.passes)
 
+    def compiled(self, node: Apply) -> list[Part[Any]]:
+        """The parts as this Op's target runs them."""
+        return self.optimized(node)
+
     @property
     def inner_graphs(self) -> dict[str, Graph]:
         return {"": self.kernel.graph}

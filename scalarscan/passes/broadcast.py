@@ -12,7 +12,7 @@ from scalarscan.ops.scope import ControlFlow, Move, Scope
 from scalarscan.ops.shapes import Pattern
 
 
-class Part(NamedTuple):
+class BroadcastWork(NamedTuple):
     """Work on some of the inputs, whose results are broadcast as `pattern` says."""
 
     graph: Graph
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     pattern: Pattern
 
 
-def split_by_shape(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Part], Graph]:
+def split_by_shape(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[BroadcastWork], Graph]:
     """Lift such work out of branches and loops, and split it off.
 
     The remaining graph takes the inputs of `graph`, followed by the outputs of each part. Work on
@@ -55,7 +55,8 @@ def split_by_shape(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Part
     for pattern, group in groups.items():
         if sum(op_cost(inner.op) for inner in toposort(group)) >= WORTH_STORING:
             leaves = captured(group, ())
-            parts.append(Part(freeze(leaves, group), tuple(map(inputs.index, leaves)), pattern))
+            positions = tuple(map(inputs.index, leaves))
+            parts.append(BroadcastWork(freeze(leaves, group), positions, pattern))
             inputs += group
     return parts, freeze(inputs, outputs)
 

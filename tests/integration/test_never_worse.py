@@ -74,10 +74,12 @@ def test_jax_gets_a_kernel_only_where_pytensors_scan_would_fail(target):
 
 @pytest.mark.skipif(not pytensor.config.cxx, reason="needs a C compiler")
 def test_a_c_linker_calls_the_kernel_of_a_special_function():
-    k = pt.dvector("k")
+    k, x = pt.dvectors("k", "x")
     with ss.enable():
-        total = pt.gammaincc(k, 1.75).sum()
-        function = pytensor.function([k], [total, pt.grad(total, k)], get_mode("CVM"))
+        total = pt.gammaincc(k, x).sum()
+        function = pytensor.function([k, x], [total, pt.grad(total, k)], get_mode("CVM"))
     assert kernels(function) and "Scan" not in ss.explain(function)
-    value, slope = function([2.5])
+    value, slope = function([2.5], [1.75])
     close([value, *slope], [scipy.special.gammaincc(2.5, 1.75), 0.268941112825706], rtol=1e-10)
+    with pytest.raises(ValueError, match=r"`k` has shape \(1,\); `x` has shape \(2,\)"):
+        function([2.5], [1.0, 2.0])

@@ -9,7 +9,7 @@ from pytensor.tensor.elemwise import Elemwise
 import scalarscan as ss
 from scalarscan._compat import ScalarOp
 from scalarscan.kernel.cache import fingerprint
-from scalarscan.kernel.compile import Options, Target, compile_kernel
+from scalarscan.kernel.compile import Options, Target, compile_kernel, optimize
 from tests.helpers import close, kernels
 
 pytestmark = pytest.mark.float64
@@ -37,6 +37,14 @@ def test_equal_kernels_are_generated_once(uncached):
     assert len(generated) == 1
     compile_kernel(kernel_of(scaled(2.0)), target, Options(frozenset({"expand"})))
     assert len(generated) == 2
+
+
+def test_the_passes_run_again_under_other_flags():
+    kernel, passes = kernel_of(scaled(2.0)), frozenset({"expand"})
+    parts = optimize(kernel, passes)
+    assert optimize(kernel, passes) is parts
+    with pytensor.config.change_flags(floatX="float32"):
+        assert optimize(kernel, passes) is not parts
 
 
 def test_every_difference_changes_the_fingerprint():

@@ -17,6 +17,7 @@ x = pt.dvector()
 factor = float(sys.argv[1])
 f = pytensor.function([x], ss.fori_loop(0, 3, lambda i, s: s * factor + pt.j0(s - s), x))
 print(f([1.0])[0], sum(f.vm.jit_fn.stats.cache_hits.values()))
+assert "loop: fori_loop, carrying 1 value" in ss.explain(f)
 """
 
 

@@ -16,8 +16,10 @@ from pytensor.graph.type import Type
 from pytensor.link.c.basic import OpWiseCLinker
 
 from scalarscan._compat import Apply, FunctionGraph, Variable
+from scalarscan.kernel.compile import Part
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.shapes import ShapeMismatch
 
 #: A smaller body becomes a `Scan`. The smallest special function has several hundred nodes.
 MAX_NODES_IN_C = 100
@@ -27,13 +29,23 @@ class CalledKernel(KernelOp):
     """Runs its kernel as a function of its own, which PyTensor's Numba backend compiles."""
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        self.shape(node.inputs, [array.shape for array in inputs])  # An error names the user's own.
-        for cell, output in zip(storage, self._function(node).vm.jit_fn(*inputs), strict=True):
+        try:
+            outputs = self._function(node).vm.jit_fn(*inputs)
+        except ShapeMismatch:
+            self.shape(node.inputs, [x.shape for x in inputs])  # This raises with the user's names.
+            raise
+        for cell, output in zip(storage, outputs, strict=True):
             cell[0] = np.asarray(output)
 
+    def compiled(self, node: Apply) -> list[Part[Any]]:
+        return (called := self._called(node)).op.compiled(called)
+
     def describe(self, node: Apply) -> tuple[str, list[str]]:
+        return (called := self._called(node)).op.describe(called)
+
+    def _called(self, node: Apply) -> Apply:
         nodes = self._function(node).maker.fgraph.toposort()
-        return next(each.op.describe(each) for each in nodes if isinstance(each.op, KernelOp))
+        return next(each for each in nodes if isinstance(each.op, KernelOp))
 
     def _function(self, node: Apply) -> Function:
         return _compiled(self, tuple(var.type for var in node.inputs))

@@ -11,7 +11,6 @@ from scalarscan.kernel.access import is_uniform
 from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.op import KernelOp
-from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.shapes import Shape
 from scalarscan.targets.cpu.along_axis.emitter import emit_along_axis
 from scalarscan.targets.cpu.linker import thread_count
@@ -47,7 +46,8 @@ class CpuKernel(KernelOp):
         return compile_kernel(self.kernel_for(node.inputs), target, self.options)
 
     def describe(self, node: Apply) -> tuple[str, list[str]]:
-        programs = [part.code for part in self.compiled(node)]
+        parts = self.compiled(node)
+        programs = [part.code for part in parts]
         target = f"cpu, {' and '.join(map(str, sorted(set(programs[-1].widths))))} lanes"
         if (threads := self.options.threads) > 1:
             share = max(elements_per_thread(programs[-1].cost), TILE)
@@ -55,10 +55,10 @@ class CpuKernel(KernelOp):
         foreign = (each.op for program in programs for each in program.foreign)
         slow = [f"{op} runs lane by lane: it has no vector form" for op in foreign]
         in_library = {
-            str(inner.op)
-            for part in self.optimized(node)
-            for inner in nested_nodes(part.code.graph)
-            if (kind := type(inner.op)) in IN_C_LIBRARY and VECTOR[kind] is PORTABLE[kind]
+            name
+            for part in parts
+            for kind, name in part.ops
+            if kind in IN_C_LIBRARY and VECTOR[kind] is PORTABLE[kind]
         }
         slow += [f"{name} runs lane by lane, in the C library" for name in sorted(in_library)]
         return target, slow
