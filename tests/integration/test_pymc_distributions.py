@@ -216,7 +216,9 @@ def test_a_censored_weibull_regression_takes_one_exponential_for_each_row():
     mode = get_mode("FAST_RUN").excluding("fusion", "inplace", "scalarscan")
     graph = FunctionGraph(outputs=[logp, *pt.grad(logp, [a, value])])
     mode.optimizer.rewrite(graph)
-    of_rows = [node.op for node in graph.apply_nodes if node.outputs[0].broadcastable == (False,)]
+    of_rows = [
+        node.op for node in graph.apply_nodes if node.outputs[0].type == pt.tensor(shape=(3,)).type
+    ]
     scalar_ops = [type(getattr(op, "scalar_op", None)) for op in of_rows]
     assert [op for op in scalar_ops if op in TRANSCENDENTAL] == [ps.Exp]
 
