@@ -151,22 +151,24 @@ def timed[T](action: Callable[[], T]) -> tuple[T, float]:
     return action(), time.perf_counter() - start
 
 
-def median_seconds(calls: dict[str, Call], rounds: int = 15) -> dict[str, float]:
+def median_seconds(
+    calls: dict[str, Call], rounds: int = 15, round_seconds: float = ROUND_SECONDS
+) -> dict[str, float]:
     """Time the calls in turn, so that a change in the machine's speed falls on all of them."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             if len(samples[name]) < 3 or sum(samples[name]) <= PATIENCE_SECONDS:
-                samples[name].append(_one_round(call))
+                samples[name].append(_one_round(call, round_seconds))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _one_round(call: Call) -> float:
+def _one_round(call: Call, seconds: float) -> float:
     # The first call pays for the contender before it: cold caches, or memory that was given back.
     if (first := timed(call)[1]) > PATIENCE_SECONDS:
         return first
     start, repeats = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or not repeats:
+    while (elapsed := time.perf_counter() - start) < seconds or not repeats:
         call()
         repeats += 1
     return elapsed / repeats

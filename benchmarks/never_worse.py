@@ -1,4 +1,4 @@
-"""The log-density and gradient of each whole model, with `ss.enable()` against without."""
+"""The log-density and gradient of each whole model: with `ss.enable()`, without, and by Stan."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,14 +10,38 @@ import pytensor
 import pytensor.tensor as pt
 
 import scalarscan as ss
+from benchmarks import assorted_models, stan
+from benchmarks import published_models as published
 from benchmarks import whole_models as models
-from benchmarks.harness import Contender, Workload
+from benchmarks.harness import Call, Contender, Workload
+
+OURS, PYMC, STAN = "with ss.enable()", "PyMC alone", "Stan"
+
+#: Each model that is a function of its data: that function, what gives the data, and its size.
+PUBLISHED = {
+    "radon-mn": (published.radon, partial(published.radon_data, "radon_mn"), 919),
+    "radon-all": (published.radon, partial(published.radon_data, "radon_all"), 12_573),
+    "radon-simulated": (published.radon, published.simulated_radon_data, 12_573),
+    "election88": (published.election88, published.election88_data, 11_566),
+    "2pl": (published.irt_2pl, published.irt_2pl_data, 2_000),
+}
+
+
+def _of_size(describe: Callable[..., Any], data: Callable[..., Any], size: int) -> models.Described:
+    return describe(data(size))
+
 
 #: Each model, and its usual number of rows or steps.
 MODELS: dict[str, tuple[Callable[..., models.Described], int]] = {
     **{f"regression-{y}": (partial(models.regression, y), 20_000) for y in models.LIKELIHOODS},
+    **{
+        f"regression-{y}-data": (partial(models.regression, y, is_mutable=True), 20_000)
+        for y in models.LIKELIHOODS
+    },
     "mixture": (models.mixture, 20_000),
     "small": (models.small, 8),
+    **{name: (partial(_of_size, f, data), size) for name, (f, data, size) in PUBLISHED.items()},
+    **assorted_models.MODELS,
     **{f"hmm-{n}": (partial(models.hmm, n), 500) for n in (3, 10)},
     **{f"kalman-{n}": (partial(models.kalman, n), 200) for n in (2, 13, 27)},
     **{f"learning-{n}": (partial(models.learning, n), 500) for n in (1, 100)},
@@ -25,11 +49,32 @@ MODELS: dict[str, tuple[Callable[..., models.Described], int]] = {
     **{f"seasonal-{n}": (partial(models.seasonal, n), 500) for n in (12, 52, 168)},
 }
 
+#: The models that Stan runs too: the name of its program, and what gives the data at a size.
+IN_STAN: dict[str, tuple[str, Callable[[int], models.Data]]] = {
+    **{
+        f"regression-{y}{form}": (f"regression_{y}", partial(models.regression_data, y))
+        for y in models.LIKELIHOODS
+        for form in ("", "-data")
+    },
+    "mixture": ("mixture", models.mixture_data),
+    "small": ("small", models.small_data),
+    **{name: (f.__name__, data) for name, (f, data, _) in PUBLISHED.items()},
+}
+
 
 def _by_pytensor(mode: str, model: Any, point: dict[str, np.ndarray]) -> Callable[..., Any]:
     function = model.logp_dlogp_function(ravel_inputs=True, initial_point=point, mode=mode)
     function._pytensor_function.trust_input = True
     return function._pytensor_function
+
+
+def empty_call() -> Call:
+    """A call of a model that has nothing to compute."""
+    import pymc as pm
+
+    with pm.Model() as model:
+        pm.Flat("x")
+    return partial(_by_pytensor("NUMBA", model, {"x": np.zeros(())}), np.zeros(1))
 
 
 def _by_jax_grad(model: Any, point: dict[str, np.ndarray]) -> Callable[..., Any]:
@@ -54,13 +99,18 @@ def _split(flat: Any, like: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: flat[end - x.size : end].reshape(x.shape) for (name, x), end in parts}
 
 
-def expected(model: Any, likelihood: Callable[..., float], point: dict[str, Any]) -> list[Any]:
-    """The log-density, with its likelihood from NumPy, and the gradient of PyMC alone."""
+def _flat(point: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([value.ravel() for value in point.values()])
+
+
+def _log_density(model: Any, likelihood: Callable[..., float] | None, point: Any) -> float:
+    """By PyMC alone in Python, but for the likelihood if there is one in NumPy."""
+    if likelihood is None:
+        return model.compile_logp(mode="FAST_COMPILE")(point)
     rvs = model.free_RVs
     outputs = [model.varlogp, *model.replace_rvs_by_values(rvs)]
     prior, *values = model.compile_fn(outputs, inputs=model.value_vars, mode="FAST_COMPILE")(point)
-    logp = prior + likelihood(**{rv.name: x for rv, x in zip(rvs, values, strict=True)})
-    return [logp, model.compile_dlogp(mode="FAST_COMPILE")(point)]
+    return prior + likelihood(**{rv.name: x for rv, x in zip(rvs, values, strict=True)})
 
 
 def _start_jax() -> None:
@@ -75,11 +125,16 @@ def workload(name: str, route: str, size: int | None = None) -> Workload:
     if route:
         _start_jax()
     describe, usual = MODELS[name]
-    describe = partial(describe, size=size or usual)
+    size = size or usual
+    describe = partial(describe, size=size)
     model, likelihood = describe()
     rng, start = np.random.default_rng(0), model.initial_point(0)
-    point = {x.name: np.asarray(rng.normal(start[x.name], 0.1)) for x in model.value_vars}
-    flat = np.concatenate([value.ravel() for value in point.values()])
+    point, other = (
+        {x.name: np.asarray(rng.normal(start[x.name], 0.1)) for x in model.value_vars}
+        for _ in range(2)
+    )
+    flat, logp = _flat(point), _log_density(model, likelihood, point)
+    gradient = model.compile_dlogp(mode="FAST_COMPILE")(point)
 
     def build(context: Callable[[], Any]) -> Callable[..., Any]:
         with context():
@@ -88,18 +143,29 @@ def workload(name: str, route: str, size: int | None = None) -> Workload:
     def wait(results: Any) -> Any:
         return list(map(np.asarray, results)) if route else results
 
+    def build_stan() -> Callable[..., Any]:
+        program, data = IN_STAN[name]
+        function = stan.log_density_and_gradient(program, data(size))
+        # Stan drops constant terms, so its log-density is checked by its change between two points.
+        shifted = function(flat)[0] - function(_flat(other))[0]
+        shifted += _log_density(model, likelihood, other)
+        np.testing.assert_allclose(shifted, logp, 1e-8, err_msg="Stan's log-density is wrong")
+        return function
+
     contenders = {
-        "with ss.enable()": Contender(partial(build, ss.enable), [flat], wait=wait),
-        "PyMC alone": Contender(partial(build, nullcontext), [flat], wait=wait),
+        OURS: Contender(partial(build, ss.enable), [flat], wait=wait),
+        PYMC: Contender(partial(build, nullcontext), [flat], wait=wait),
     }
+    if name in IN_STAN and not route and stan.is_installed():
+        contenders[STAN] = Contender(build_stan, [flat], expected=[gradient])
     return Workload(
         name + route,
-        size or usual,
+        size,
         contenders,
-        expected(model, likelihood, point),
+        [logp, gradient],
         rtol=1e-8,
         atol=1e-10,
-        bytes_moved=8 * (size or usual),  # An observation for each row or step.
+        bytes_moved=8 * size,  # An observation for each row or step.
         compiles_its_data=True,
         largest_size=50 * usual,
     )

@@ -4,6 +4,7 @@ Each function gives a model, and its log-likelihood in NumPy as a function of th
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ import pytensor
 import pytensor.tensor as pt
 from scipy import special, stats
 
-type Described = tuple[Any, Callable[..., float]]
+type Described = tuple[Any, Callable[..., float] | None]
+#: Columns and counts by name, which a model shares with its Stan program.
+type Data = dict[str, Any]
 
 LIKELIHOODS = ("normal", "logistic", "counts", "student-t", "censored-weibull", "ordered")
 
 
-def regression(likelihood: str, size: int = 20_000) -> Described:
-    import pymc as pm
-
+@cache
+def regression_data(likelihood: str, size: int) -> Data:
     rng = np.random.default_rng(0)
     x, fine, coarse = rng.normal(size=(size, 2)), *(rng.integers(n, size=size) for n in (100, 10))
     truth = x @ [0.5, -0.3] + rng.normal(0, 0.3, 100)[fine] + rng.normal(0, 0.3, 10)[coarse]
@@ -30,32 +32,51 @@ def regression(likelihood: str, size: int = 20_000) -> Described:
         "censored-weibull": np.minimum(np.exp(truth) * rng.weibull(1.5, size), 1.0),
         "ordered": np.digitize(rng.logistic(truth), [-1, 0, 1]),
     }[likelihood]
+    return {"x": x, "fine": fine, "coarse": coarse, "y": y}
 
-    with pm.Model() as model:
-        a, b = pm.Normal("a"), pm.Normal("b", shape=2)
-        u = pm.Normal("u", 0, pm.HalfNormal("u_scale"), shape=100)
-        v = pm.Normal("v", 0, pm.HalfNormal("v_scale"), shape=10)
+
+def regression(likelihood: str, size: int = 20_000, *, is_mutable: bool = False) -> Described:
+    """If it `is_mutable`, all its data is in `pm.Data` and its axes are named by `dims`."""
+    import pymc as pm
+
+    data = regression_data(likelihood, size)
+    lengths = {"row": size, "covariate": 2, "fine_level": 100, "coarse_level": 10}
+
+    def along(dim: str) -> dict[str, Any]:
+        return {"dims": dim} if is_mutable else {"shape": lengths[dim]}
+
+    coords = {dim: np.arange(n) for dim, n in lengths.items()} if is_mutable else None
+    with pm.Model(coords=coords) as model:
+        x, fine, coarse, y = (
+            pm.Data(f"{name}_data", value, dims=("row", "covariate")[: value.ndim])
+            if is_mutable
+            else value
+            for name, value in data.items()
+        )
+        seen = {"observed": y, "dims": "row" if is_mutable else None}
+        a, b = pm.Normal("a"), pm.Normal("b", **along("covariate"))
+        u = pm.Normal("u", 0, pm.HalfNormal("u_scale"), **along("fine_level"))
+        v = pm.Normal("v", 0, pm.HalfNormal("v_scale"), **along("coarse_level"))
         eta = a + x @ b + u[fine] + v[coarse]
         match likelihood:
             case "normal":
-                pm.Normal("y", eta, pm.HalfNormal("s"), observed=y)
+                pm.Normal("y", eta, pm.HalfNormal("s"), **seen)
             case "logistic":
-                pm.Bernoulli("y", logit_p=eta, observed=y)
+                pm.Bernoulli("y", logit_p=eta, **seen)
             case "counts":
-                pm.NegativeBinomial("y", mu=pt.exp(eta), alpha=pm.Gamma("s", 2, 0.5), observed=y)
+                pm.NegativeBinomial("y", mu=pt.exp(eta), alpha=pm.Gamma("s", 2, 0.5), **seen)
             case "student-t":
-                pm.StudentT(
-                    "y", pm.Gamma("s", 2, 0.5), mu=eta, sigma=pm.HalfNormal("t"), observed=y
-                )
+                pm.StudentT("y", pm.Gamma("s", 2, 0.5), mu=eta, sigma=pm.HalfNormal("t"), **seen)
             case "censored-weibull":
                 lifetime = pm.Weibull.dist(pm.LogNormal("s", 0, 0.5), pt.exp(eta))
-                pm.Censored("y", lifetime, None, 1.0, observed=y)
+                pm.Censored("y", lifetime, None, 1.0, **seen)
             case "ordered":
                 ordered = pm.distributions.transforms.ordered
                 cuts = pm.Normal("s", [-1, 0, 1], transform=ordered)
-                pm.OrderedLogistic("y", eta, cuts, observed=y, compute_p=False)
+                pm.OrderedLogistic("y", eta, cuts, compute_p=False, **seen)
 
     def exact(a: Any, b: Any, u: Any, v: Any, s: Any = None, t: Any = None, **_: Any) -> float:
+        x, fine, coarse, y = data.values()
         eta = a + x @ b + u[fine] + v[coarse]
         match likelihood:
             case "normal":
@@ -77,11 +98,16 @@ def regression(likelihood: str, size: int = 20_000) -> Described:
     return model, exact
 
 
+@cache
+def mixture_data(size: int) -> Data:
+    rng = np.random.default_rng(0)
+    return {"y": rng.normal(rng.choice([-3, 0, 3], size))}
+
+
 def mixture(size: int = 20_000) -> Described:
     import pymc as pm
 
-    rng = np.random.default_rng(0)
-    y = rng.normal(rng.choice([-3, 0, 3], size))
+    y = mixture_data(size)["y"]
     with pm.Model() as model:
         w, mu = pm.Dirichlet("w", np.ones(3)), pm.Normal("mu", [-3, 0, 3])
         pm.NormalMixture("y", w, mu, pm.HalfNormal("sigma", shape=3), observed=y)
@@ -92,12 +118,18 @@ def mixture(size: int = 20_000) -> Described:
     return model, exact
 
 
-def small(size: int = 8) -> Described:
+def small_data(size: int) -> Data:
     """The eight schools of Rubin (1981), repeated at any other size."""
+    return {
+        "y": np.resize([28.0, 8, -3, 7, -1, 1, 18, 12], size),
+        "sigma": np.resize([15.0, 10, 16, 11, 9, 11, 10, 18], size),
+    }
+
+
+def small(size: int = 8) -> Described:
     import pymc as pm
 
-    y = np.resize([28.0, 8, -3, 7, -1, 1, 18, 12], size)
-    sigma = np.resize([15.0, 10, 16, 11, 9, 11, 10, 18], size)
+    y, sigma = small_data(size).values()
     with pm.Model() as model:
         mu, tau, z = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), pm.Normal("z", shape=size)
         pm.Normal("y", mu + tau * z, sigma, observed=y)
