@@ -43,6 +43,11 @@ FUNCTIONS = {
     "erfcx": unary("erfcx", lambda x: mp.erfc(x) * mp.exp(x * x), 1e-5, 1e8, True),
     "sigmoid": unary("sigmoid", mp.sigmoid, 1e-5, 700, True),
     "softplus": unary("softplus", lambda x: mp.log1p(mp.exp(x)), 1e-5, 700, True),
+    "log1mexp": Function(
+        lambda x: pt.log1mexp(-x),
+        lambda x: mp.log1p(-mp.exp(-x)) if x > 1 else mp.log(-mp.expm1(-x)),
+        ((1e-20, 745, False),),
+    ),
     "gammaln": unary("gammaln", mp.loggamma, 1e-10, 1e10, False),
     "psi": unary("psi", mp.digamma, 1e-10, 1e10, False),
     "polygamma(1)": polygamma(1),

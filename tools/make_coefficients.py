@@ -1,9 +1,10 @@
 """Write the coefficient tables: ``python tools/make_coefficients.py``, then ``ruff format``.
 
-Each polynomial interpolates its function at Chebyshev points, at the lowest degree whose error is
-below the stated tolerance. All arithmetic is mpmath's.
+Each polynomial, or ratio of two, interpolates its function at Chebyshev points, at the lowest
+degree whose error is below the stated tolerance. All arithmetic is mpmath's.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -57,6 +58,25 @@ def fit(f: Function, low: float, high: float, tolerance: float) -> tuple[float, 
     return tuple(map(float, to_monomials(truncate(series, tolerance), low, high)))
 
 
+def fit_ratio(
+    f: Function, low: float, high: float, tolerance: float
+) -> tuple[tuple[float, ...], ...]:
+    """The numerator and monic denominator of a ratio within `tolerance` of `f` on [low, high]."""
+    checks = [(x, f(x)) for x in chebyshev_points(low, high, 64)]
+    for size in itertools.count(3):
+        n_top, degree = (size + 1) // 2, size // 2
+        points = [(x, f(x)) for x in chebyshev_points(low, high, size)]
+        rows = [
+            [x**i for i in range(n_top)] + [-y * x**i for i in range(degree)] for x, y in points
+        ]
+        solution = list(mp.lu_solve(rows, [y * x**degree for x, y in points]))
+        top, bottom = solution[:n_top], [*solution[n_top:], 1]
+        errors = (mp.polyval(top[::-1], x) / mp.polyval(bottom[::-1], x) - y for x, y in checks)
+        if max(map(abs, errors)) < tolerance:
+            break
+    return tuple(map(float, top)), tuple(map(float, bottom))
+
+
 def split(value: mp.mpf, *bits: int) -> tuple[float, ...]:
     """`value` as a sum of floats with the given numbers of significant bits."""
     parts = []
@@ -91,7 +111,7 @@ def stirling(z: mp.mpf) -> mp.mpf:
 
 def elementary_tables() -> dict[str, object]:
     reduced, s_squared, quarter = 0.3467, 0.02944, 0.6169  # log(2)/2, (3 - sqrt 8)**2, (pi/4)**2
-    pivot, asymptotic = 3.75, 8
+    pivot, asymptotic = 3.75, 3
     root = mp.findroot(mp.digamma, 1.46)
 
     def erfcx(t: mp.mpf) -> mp.mpf:
@@ -119,6 +139,7 @@ def elementary_tables() -> dict[str, object]:
         },
         "SIXTEENTHS": {"float32": sixteenths(24), "float64": sixteenths(53)},
         "LOG": by_dtype(lambda z: 2 * atanh_tail(z, 1), 0, s_squared, 0.015),
+        "LOG1P": by_dtype(lambda z: 2 * atanh_tail(z, 1), 0, 0.04, 0.02),
         "TWO_THIRDS": split(mp.mpf(2) / 3, 53, 53),
         "PRECISE_LOG": fit(lambda z: 2 * atanh_tail(z, 2), 0, s_squared, 3e-17),
         "HALF_PI": split(mp.pi / 2, 53, 53, 53),
@@ -127,12 +148,13 @@ def elementary_tables() -> dict[str, object]:
         "ERF": fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 1, 2e-17),
         "ERFCX_PIVOT": pivot,
         "ERFCX": fit(erfcx, -1, 1, 3e-17),
-        "GAMMA_ASYMPTOTIC_FROM": asymptotic,
-        "GAMMALN": fit(lambda t: mp.loggamma(2 + t) / t, -0.5, 0.5, 1e-17),
-        "STIRLING": fit(stirling, 0, asymptotic**-2, 1e-15),
+        # These two are fitted less a constant, which keeps the ratio's rounding errors small.
+        "GAMMALN": fit_ratio(lambda t: mp.loggamma(1 + t) / (t * (t - 1)) - 0.5, 0, 1, 1e-17),
+        "PSI": fit_ratio(lambda t: mp.digamma(1 + t) / (1 + t - root) - 1, 0, 1, 2e-17),
         "PSI_ROOT_MINUS_ONE": split(root - 1, 53, 53),
-        "PSI": fit(lambda t: mp.digamma(1.5 + t) / (1.5 + t - root), -0.5, 0.5, 3e-17),
-        "PSI_ASYMPTOTIC": fit(psi_tail, 0, asymptotic**-2, 3e-15),
+        "STIRLING": fit_ratio(stirling, 0, asymptotic**-2, 1e-16),
+        "PSI_ASYMPTOTIC": fit_ratio(psi_tail, 0, asymptotic**-2, 3e-16),
+        "SIN_PI": fit(lambda z: (mp.sincpi(mp.sqrt(z)) - 1) / z, 0, 0.25, 1e-16),
         "EULER_MACLAURIN": tuple(
             float(mp.bernoulli(2 * j) / mp.factorial(2 * j)) for j in range(1, 11)
         ),

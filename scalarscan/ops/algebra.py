@@ -193,6 +193,10 @@ def _involution(op: ps.ScalarOp, x: Variable) -> Variable | None:
     return x.owner.inputs[0] if op_of(x) == op else None
 
 
+def _magnitude(op: ps.ScalarOp, x: Variable) -> Variable | None:
+    return call(op, x.owner.inputs[0]) if op_of(x) == ps.neg and is_float(x.dtype) else None
+
+
 def _logical(op: ps.ScalarOp, a: Variable, b: Variable) -> Variable | None:
     for known, other in ((a, b), (b, a)):
         if isinstance(known, Constant) and known.dtype == "bool":
@@ -224,6 +228,7 @@ _SHORTCUTS: dict[type, Any] = {
     ps.Pow: _power,
     ps.Switch: _switch,
     ps.Neg: _involution,
+    ps.Abs: _magnitude,
     ps.Invert: _involution,
     ps.AND: _logical,
     ps.OR: _logical,

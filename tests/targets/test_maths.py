@@ -5,6 +5,12 @@ import pytest
 
 import scalarscan as ss
 from benchmarks.maths import worst_errors
+from scalarscan._compat import ps
+from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.graph import freeze
+from scalarscan.targets.maths import VECTOR
+from scalarscan.targets.maths.instructions import FastFma, ShiftRight
+from scalarscan.targets.maths.legalize import legalize
 from tests.helpers import close, each, run
 
 #: On the CPU, in units in the last place against mpmath. Other functions, and CUDA, are allowed 6.
@@ -42,3 +48,26 @@ def test_exp_and_log_at_every_magnitude(kernel_mode, dtype):
         expected = np.array([np.exp(wide), np.exp(-wide), np.log(wide)]).astype(dtype)
     close(results, expected, rtol=4 * info.eps, atol=2 * info.smallest_subnormal)
     assert not np.signbit(results[:2]).any()
+
+
+def test_gamma_functions_near_their_zeros_and_where_their_formulas_change(kernel_mode):
+    offsets = np.outer([-1, 1], np.geomspace(1e-16, 0.4, 60)).ravel()
+    x, xs = pt.dvector("x"), np.add.outer([1, 1.4616321449683623, 2, 3], offsets).ravel()
+    functions = ss.custom_derivative(lambda x: (pt.gammaln(x), pt.psi(x)))(x)
+    with mpmath.workdps(50):
+        expected = [each(lambda x, f=f: float(f(x)), xs) for f in (mpmath.loggamma, mpmath.digamma)]
+    close(run(functions, {x: xs}, kernel_mode), expected, rtol=1e-15, atol=0)
+
+
+def test_functions_of_one_argument_share_their_work():
+    x = placeholder("float64")
+
+    def count(kind, *outputs):
+        graph = legalize(freeze([x], outputs), VECTOR)
+        return sum(isinstance(node.op, kind) for node in graph.toposort())
+
+    logistic = [f(y) for f in (ps.sigmoid, ps.softplus) for y in (x, -x)]
+    assert count(FastFma, *logistic) == count(FastFma, ps.softplus(x))
+    assert count(ps.TrueDiv, *logistic) == 2  # One is in the logarithm.
+    # A logarithm takes its argument apart with one shift.
+    assert count(ShiftRight, ps.gammaln(x), ps.psi(x)) == count(ShiftRight, ps.log(x)) == 1

@@ -142,6 +142,10 @@ def test_functions_at_special_values(kernel_mode, dtype):
         "gammaln": (pt.gammaln, lambda x: scipy.special.gammaln(np.where(x == -INF, INF, x))),
         "sigmoid": (pt.sigmoid, lambda x: np.exp(-np.logaddexp(0, -x))),
         "softplus": (pt.softplus, lambda x: np.logaddexp(0, x)),
+        "log1mexp": (
+            pt.log1mexp,
+            lambda x: np.where(x < -1, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+        ),
     }
     in_float64 = {
         name: (f, lambda x, reference=reference: reference(x.astype("float64")))

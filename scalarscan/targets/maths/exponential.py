@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from scalarscan._compat import Variable, ps
-from scalarscan.ops.branch import where_unlikely
+from scalarscan.ops.algebra import constant
+from scalarscan.ops.branch import Unlikely, where_unlikely
 from scalarscan.ops.primitives import is_float
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.arithmetic import integer_power
@@ -61,7 +62,7 @@ def expm1(x: Variable) -> Variable:
     return copysign(_exponential(x, None, minus_one=True), x)
 
 
-def _split_log(x: Variable) -> tuple[Variable, Variable]:
+def _split_normal(x: Variable) -> tuple[Variable, Variable]:
     """``f, n`` with ``x = (1 + f) * 2**n`` and ``1 + f`` between sqrt(1/2) and sqrt(2)."""
     info = np.finfo(x.dtype)
     as_bits = f"uint{info.bits}"
@@ -69,32 +70,41 @@ def _split_log(x: Variable) -> tuple[Variable, Variable]:
         int(np.array(value, x.dtype).view(as_bits))
         for value in (1, math.sqrt(0.5), 2.0**info.nmant)
     )
-    subnormal = x < float(info.tiny)
-    shifted = bits_of(where(subnormal, x * 2.0**info.nmant, x)) + (one - lowest)
+    shifted = bits_of(x) + (one - lowest)
     mantissa = from_bits((shifted & (2**info.nmant - 1)) + lowest)
-    bias = 2.0**info.nmant + info.maxexp - 1
     exponent = from_bits(shift_right(shifted, info.nmant) | big)
-    return mantissa - 1, where(subnormal, exponent - (bias + info.nmant), exponent - bias)
+    return mantissa - 1, exponent - (2.0**info.nmant + info.maxexp - 1)
 
 
-def log_of_parts(f: Variable, n: Variable, correction: Variable | None = None) -> Variable:
-    """``log((1 + f) * 2**n) + correction``, for ``1 + f`` between sqrt(1/2) and sqrt(2)."""
+def _split_log(x: Variable, *corrections: Variable) -> list[Variable]:
+    """The arguments of `log_of_parts` for any `x`. If ``log(x)`` is not finite, `n` is that."""
+    info = np.finfo(x.dtype)
+    is_rare = ~((x >= float(info.tiny)) & (x < math.inf))
+    usual = [*_split_normal(x), *corrections]
+    f, n = _split_normal(x * 2.0**info.nmant)
+    n = where(x > 0, where(x < 1, n - info.nmant, x), where(ps.eq(x, 0), -math.inf, x + math.nan))
+    rare = [f, n, *(constant(0, x.dtype) for _ in corrections)]
+    return Unlikely.build(is_rare, rare, usual, eager=[is_rare, *usual])
+
+
+def log_of_parts(
+    f: Variable,
+    n: Variable,
+    correction: Variable | None = None,
+    series: dict[str, tuple[float, ...]] = coefficients.LOG,
+) -> Variable:
+    """``log((1 + f) * 2**n) + correction``, for an `f` in the range that `series` was fitted on."""
     # log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2s = f - f**2 / 2 + s f**2 / 2.
     s = f / (2 + f)
     half_square = 0.5 * f * f
-    rest = madd(s * s, evaluate_polynomial(coefficients.LOG[f.dtype], s * s), half_square)
+    rest = madd(s * s, evaluate_polynomial(series[f.dtype], s * s), half_square)
     ln2_high, ln2_low = coefficients.LN2[f.dtype]
     small = n * ln2_low if correction is None else madd(n, ln2_low, correction)
     return madd(n, ln2_high, f - (half_square - madd(s, rest, small)))
 
 
-def _with_log_limits(x: Variable, result: Variable) -> Variable:
-    at_edge = where(ps.eq(x, 0), -math.inf, where(x < 0, math.nan, x))
-    return where_unlikely(~((x > 0) & (x < math.inf)), at_edge, result)
-
-
 def log(x: Variable) -> Variable:
-    return _with_log_limits(x, log_of_parts(*_split_log(x)))
+    return log_of_parts(*_split_log(x))
 
 
 def one_plus(x: Variable) -> tuple[Variable, Variable]:
@@ -104,8 +114,7 @@ def one_plus(x: Variable) -> tuple[Variable, Variable]:
 
 
 def log1p(x: Variable) -> Variable:
-    rounded, error = one_plus(x)
-    return copysign(_with_log_limits(rounded, log_of_parts(*_split_log(rounded), error)), x)
+    return copysign(log_of_parts(*_split_log(*one_plus(x))), x)
 
 
 def tanh(x: Variable) -> Variable:
@@ -113,17 +122,28 @@ def tanh(x: Variable) -> Variable:
     return copysign(e / (e + 2), x)
 
 
+# All the costly work of the next two depends on |x| alone, so they share it at x and at -x.
+
+
 def sigmoid(x: Variable) -> Variable:
     e = ps.exp(-abs(x))
-    return where(x >= 0, 1, e) / (1 + e)
+    smaller = e / (1 + e)
+    return where(x > 0, 1 - smaller, smaller)
 
 
 def softplus(x: Variable) -> Variable:
-    return at_least(x, 0) + ps.log1p(ps.exp(-abs(x)))
+    # As e is at most 1, 1 + e splits exactly into (1 + f) * 2**n with -1/4 <= f <= 1/2.
+    e = ps.exp(-abs(x))
+    f, n = where(e > 0.5, madd(e, 0.5, -0.5), e), (e > 0.5).astype(x.dtype)
+    return at_least(x, 0) + log_of_parts(f, n, series=coefficients.LOG1P)
 
 
 def log1mexp(x: Variable) -> Variable:
-    return where(x < -math.log(2), ps.log1p(-ps.exp(x)), ps.log(-ps.expm1(x)))
+    """One logarithm serves both ``log1p(-exp(x))`` and, near zero, ``log(-expm1(x))``."""
+    is_far = x < -math.log(2)
+    rounded, error = one_plus(-exp(x))
+    parts = _split_log(where(is_far, rounded, -expm1(x)), where(is_far, error, 0))
+    return copysign(log_of_parts(*parts), constant(-1, x.dtype))
 
 
 def _fast_two_sum(big: Variable, small: Variable) -> tuple[Variable, Variable]:
@@ -132,9 +152,8 @@ def _fast_two_sum(big: Variable, small: Variable) -> tuple[Variable, Variable]:
     return total, small - (total - big)
 
 
-def _precise_log(x: Variable) -> tuple[Variable, Variable]:
-    """``log(x)`` as a sum of two float64, good to about 2**-64."""
-    f, n = _split_log(x)
+def _precise_log(f: Variable, n: Variable) -> tuple[Variable, Variable]:
+    """``log((1 + f) * 2**n)`` as a sum of two float64, good to about 2**-64."""
     divisor, divisor_low = _fast_two_sum(ps.constant(2.0), f)
     inverse = 1 / divisor
     s = f * inverse
@@ -156,9 +175,9 @@ def _precise_log(x: Variable) -> tuple[Variable, Variable]:
 
 @widened
 def _float_power(x: Variable, y: Variable) -> Variable:
-    size = abs(x)
-    high, low = _precise_log(size)
-    high = _with_log_limits(size, high)
+    f, n = _split_log(abs(x))
+    high, low = _precise_log(f, n)
+    high = where(abs(n) < math.inf, high, n)
     exponent = y * high
     exponent_low = madd(y, low, fma(y, high, -exponent))
     result = exp(exponent, where(abs(exponent) < 800, exponent_low, 0))

@@ -175,6 +175,11 @@ def evaluate_polynomial(coefficients: Sequence[float], x: Variable) -> Variable:
     return _horner(coefficients, x)
 
 
+def evaluate_ratio(polynomials: Sequence[Sequence[float]], x: Variable) -> Variable:
+    top, bottom = polynomials
+    return evaluate_polynomial(top, x) / evaluate_polynomial(bottom, x)
+
+
 def _horner(coefficients: Sequence[float], x: Variable) -> Variable:
     total = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
