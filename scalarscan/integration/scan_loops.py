@@ -1,16 +1,11 @@
 """Build the loop along an axis that does the work of a `Scan`, or say why there is none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import pytensor.tensor as pt
 from pytensor.gradient import zero_grad
-from pytensor.graph.basic import equal_computations
-from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc
-from pytensor.tensor.shape import Shape
 
 from scalarscan._compat import Apply, Scan, Variable, ancestors
-from scalarscan.frontend.reader import checked_apart
 from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.axis_loop import AxisLoop
@@ -49,7 +44,7 @@ def check_options(op: Scan) -> None:
 def loop_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variable]:
     """What the steps of a `Scan` write to each output, given the initial values of its states."""
     op = node.op
-    step = ScalarStep(_in_elementwise_form(op).make_node(*node.inputs))
+    step = ScalarStep(node)
     initial = {
         placeholder(rows.dtype): rows[i]
         for rows, history in zip(initial_values, step.histories, strict=True)
@@ -88,56 +83,3 @@ def loop_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variab
         raise LeftAlone(
             "the static lengths of its inputs do not match; give each sequence a row for each step"
         ) from error
-
-
-def _in_elementwise_form(op: Scan) -> Scan:
-    """`op` without two kinds of node that PyMC leaves in a step, where they have such a form."""
-    step = op.fgraph.unfreeze()
-    fixed = set(op.inner_non_seqs(step.inputs))
-    stepping = set(step.inputs) - fixed
-
-    def moves(*variables: Variable) -> bool:
-        return not stepping.isdisjoint(ancestors(variables))
-
-    for node in step.toposort():
-        if isinstance(node.op, CheckAndRaise | Alloc) and moves(*node.inputs):
-            value, *others = node.inputs
-            if isinstance(node.op, Alloc):
-                result = _broadcast(value, others, moves)
-            elif moves(*others) or not isinstance(value.type, pt.TensorType):
-                continue
-            else:
-                # A check such as ``sigma > 0`` is made once, on a zero. PyMC may have a failure
-                # give -inf in place of raising, and the step's value then becomes that too.
-                result = checked_apart(node)
-            if result is not None and result.type.in_same_class(node.outputs[0].type):
-                step.replace(node.outputs[0], result)
-    return op.clone_with_inner_graph(step)
-
-
-def _broadcast(
-    value: Variable, lengths: Sequence[Variable], moves: Callable[[Variable], bool]
-) -> Variable | None:
-    """``pt.alloc(value, *lengths)`` by `pt.second`, from which canonicalization makes it."""
-    axes: dict[Variable, set[int]] = {}
-    for axis, length in enumerate(lengths, start=-len(lengths)):
-        if moves(length):
-            model = _measured(length, axis)
-            if model is None:
-                return None
-            axes.setdefault(model, set()).add(axis)
-    result = pt.second(pt.zeros([1 if moves(n) else n for n in lengths], "bool"), value)
-    for model, taken in axes.items():
-        shapes = zip(range(-model.ndim, 0), model.type.shape, strict=True)
-        if any(n != 1 and axis not in taken for axis, n in shapes):
-            return None
-        result = pt.second(model, result)
-    return result
-
-
-def _measured(length: Variable, axis: int) -> Variable | None:
-    """The `x` for which `length` is ``x.shape[axis]``, if there is one. `axis` is negative."""
-    shape = length.owner.inputs[0].owner if length.owner else None
-    if not (shape and isinstance(shape.op, Shape) and -axis <= (x := shape.inputs[0]).ndim):
-        return None
-    return x if equal_computations([length], [shape.outputs[0][x.ndim + axis]]) else None

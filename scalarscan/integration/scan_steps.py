@@ -1,22 +1,27 @@
 """Read the step of a `Scan` as scalar expressions, or say why that cannot be done."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import filterfalse
 
+import numpy as np
+import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.compile.ops import ViewOp
 from pytensor.conditional.op import IfElse
+from pytensor.graph.basic import equal_computations
 from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorType
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.shape import Shape
 
-from scalarscan._compat import Apply, Variable
+from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
 from scalarscan.frontend.actions import action_of
 from scalarscan.frontend.dtypes import Kind
-from scalarscan.frontend.reader import Broadcast, Reader, Reading, fits, shape_of
+from scalarscan.frontend.reader import Broadcast, Reader, Reading, checked_apart, fits, shape_of
 from scalarscan.frontend.stabilize import rewritten
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.capacity import MAX_STATE_SIZE
@@ -52,7 +57,7 @@ class ScalarStep:
         op = node.op
         _check_types([*node.inputs, *node.outputs])
         stepping = [var.type() for var in op.inner_inputs[: -op.info.n_non_seqs or None]]
-        outputs = op.fgraph.bind([*stepping, *op.outer_non_seqs(node.inputs)])
+        outputs = _elementwise_step(node, stepping)
         self.ndim = outputs[0].ndim
         reader = _StepReader(op.outer_non_seqs(node.inputs))
         elements, taps = stepping[: op.info.n_seqs], iter(stepping[op.info.n_seqs :])
@@ -127,6 +132,59 @@ class _StepReader(Reader):
         if isinstance(op, Elemwise):
             return type(op) in (Elemwise, LoopElemwise) and all(map(fits, var.owner.inputs))
         return not isinstance(op, CheckAndRaise | ViewOp)
+
+
+def _elementwise_step(scan: Apply, stepping: list[Variable]) -> list[Variable]:
+    """The outputs of a step, with an elementwise form for two kinds of node that PyMC leaves."""
+    n_steps, inputs = scan.inputs[0], [*stepping, *scan.op.outer_non_seqs(scan.inputs)]
+    step = FunctionGraph([n_steps, *inputs], scan.op.fgraph.bind(inputs), clone=False)
+
+    def moves(*variables: Variable) -> bool:
+        return not set(stepping).isdisjoint(ancestors(variables))
+
+    for node in step.toposort():
+        if isinstance(node.op, CheckAndRaise | Alloc) and moves(*node.inputs):
+            value, *others = node.inputs
+            if isinstance(node.op, Alloc):
+                result = _broadcast(value, others, moves)
+            elif moves(*others) or not isinstance(value.type, TensorType):
+                continue
+            else:
+                # A check such as ``sigma > 0`` is made once, on a zero, if there is any step. PyMC
+                # may have a failure give -inf in place of raising, and so does the step then.
+                conditions = (pt.switch(n_steps > 0, each, np.True_) for each in others)
+                result = checked_apart(node.op.make_node(value, *conditions))
+            if result is not None and result.type.in_same_class(node.outputs[0].type):
+                step.replace(node.outputs[0], result)
+    return step.outputs
+
+
+def _broadcast(
+    value: Variable, lengths: Sequence[Variable], moves: Callable[[Variable], bool]
+) -> Variable | None:
+    """``pt.alloc(value, *lengths)`` by `pt.second`, from which canonicalization makes it."""
+    axes: dict[Variable, set[int]] = {}
+    for axis, length in enumerate(lengths, start=-len(lengths)):
+        if moves(length):
+            model = _measured(length, axis)
+            if model is None:
+                return None
+            axes.setdefault(model, set()).add(axis)
+    result = pt.second(pt.zeros([1 if moves(n) else n for n in lengths], "bool"), value)
+    for model, taken in axes.items():
+        shapes = zip(range(-model.ndim, 0), model.type.shape, strict=True)
+        if any(n != 1 and axis not in taken for axis, n in shapes):
+            return None
+        result = pt.second(model, result)
+    return result
+
+
+def _measured(length: Variable, axis: int) -> Variable | None:
+    """The `x` for which `length` is ``x.shape[axis]``, if there is one. `axis` is negative."""
+    shape = length.owner.inputs[0].owner if length.owner else None
+    if not (shape and isinstance(shape.op, Shape) and -axis <= (x := shape.inputs[0]).ndim):
+        return None
+    return x if equal_computations([length], [shape.outputs[0][x.ndim + axis]]) else None
 
 
 def _refuse(obstacles: Sequence[Apply]) -> None:

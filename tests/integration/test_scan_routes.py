@@ -212,6 +212,7 @@ def test_a_failed_check_in_the_step_raises():
     close(function(*VALUES.values()), [3, 5, 9])
     with pytest.raises(AssertionError, match="too large"):
         function([1.0], 2.0, 0.0)
+    assert function([], 2.0, 0.0).shape == (0,)  # With no step there is no check.
 
 
 def test_parts_of_a_trace_of_unknown_length(mode):
