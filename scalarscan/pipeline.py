@@ -7,6 +7,7 @@ from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter, graph_re
 from pytensor.graph.rewriting.db import SequenceDB
 
 from scalarscan.autodiff.expand import merge_scalar_derivatives
+from scalarscan.integration.scan_reasons import tag_reasons
 from scalarscan.integration.scans import give_back_gradients, take_over_scans
 from scalarscan.integration.takeover import local_give_back, local_polygamma_kernel, local_take_over
 from scalarscan.kernel.compile import BROADCAST, PASSES
@@ -98,6 +99,8 @@ IN_OPTDB = {
     "scalarscan_note_updates": (note_in_place_updates, ("fast_run", "inplace"), 50),
     # This must see where every other node will run.
     "scalarscan_cuda_scalars": (_for_cuda("fuse_device_scalars"), CUDA, 99),
+    # No other rewrite replaces a node after this.
+    "scalarscan_scan_reasons": (tag_reasons, REQUIRED, 200),
 }
 for name, (rewriter, tags, place) in IN_OPTDB.items():
     optdb.register(name, rewriter, *tags, position=place)

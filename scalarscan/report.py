@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pytensor.compile import Function
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Scan
-from scalarscan.integration.scans import why_left_alone
+from scalarscan.integration.scan_reasons import why_left_alone
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.op import KernelOp
 from scalarscan.link.cuda.linker import CudaLinker

@@ -5,7 +5,7 @@ returns that buffer filled, and `scan` slices the initial values off again.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 import pytensor.tensor as pt
@@ -13,7 +13,7 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.basic import AllocEmpty, ScalarFromTensor
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor, indices_from_subtensor
 
-from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan._compat import Apply, FunctionGraph, Scan, Variable, ps
 from scalarscan.integration.patterns import operands
 from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.ops.shapes import CheckRows
@@ -23,20 +23,34 @@ def initial_values(buffer: Variable, count: int) -> Variable:
     """``buffer[:count]``, which raises if fewer rows than that were given."""
     if (stop := _rows_given(buffer)) is None:
         return buffer[:count]
-    message = (
+    rows = _written(buffer.owner)
+    return rows if _literal(stop) == count else CheckRows(count, _too_few(count)).of(rows)
+
+
+def _too_few(count: int) -> str:
+    return (
         f"An output of scan has a tap of -{count}, so its initial value needs {count} entries "
         "along its first axis, and it has fewer. Give one for each step back, the oldest first."
     )
-    rows = _written(buffer.owner)
-    return rows if _literal(stop) == count else CheckRows(count, message).of(rows)
 
 
-def has_initial_values(node: Apply) -> bool:
+def check_initial_values(op: Scan, inputs: Sequence[Variable]) -> None:
+    """Raise if a buffer is known to be given too few rows, past which PyTensor would read."""
+    for given, count in _rows_and_depths(op, inputs):
+        if isinstance(given, int) and given < count:
+            raise ValueError(_too_few(count))
+
+
+def has_initial_values(op: Scan, inputs: Sequence[Variable]) -> bool:
     """Whether the buffers of a `Scan` are known to be given a row for each step back."""
-    op = node.op
-    buffers = [*op.outer_mitsot(node.inputs), *op.outer_sitsot(node.inputs)]
-    counts = [-min(taps) for taps in op.info.tap_array]
-    return [_literal(_rows_given(buffer)) for buffer in buffers] == counts
+    return all(given == count for given, count in _rows_and_depths(op, inputs))
+
+
+def _rows_and_depths(op: Scan, inputs: Sequence[Variable]) -> Iterator[tuple[object, int]]:
+    """For each state, how many initial values it is given, and how far back its taps reach."""
+    buffers = [*op.outer_mitsot(inputs), *op.outer_sitsot(inputs)]
+    for buffer, taps in zip(buffers, op.info.tap_array[op.info.n_mit_mot :], strict=True):
+        yield _literal(_rows_given(pt.as_tensor(buffer))), -min(taps)
 
 
 def holds_every_step(node: Apply, outputs: Iterable[int]) -> bool:

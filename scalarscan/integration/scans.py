@@ -20,6 +20,7 @@ from pytensor.tensor.blockwise import Blockwise
 from scalarscan._compat import Apply, FunctionGraph, OpFromGraph, Scan, toposort
 from scalarscan.integration import state
 from scalarscan.integration.scan_buffers import (
+    check_initial_values,
     has_initial_values,
     holds_every_step,
     is_read_whole,
@@ -36,6 +37,7 @@ from scalarscan.integration.scan_gradients import (
     upstream_pullback,
 )
 from scalarscan.integration.scan_loops import check_options
+from scalarscan.integration.scan_reasons import noted, tell_apart
 from scalarscan.integration.scan_steps import LeftAlone
 from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.rewrites.kernels import is_for_jax, replace_all
@@ -46,7 +48,8 @@ _upstream_init, _upstream_pushforward = Scan.__init__, Scan.pushforward
 
 def install() -> None:
     """The methods stay after `disable`, for the scans built before it, and defer for any other."""
-    Scan.__init__, Scan.pullback, Scan.pushforward = _init, _pullback, _pushforward
+    Scan.__init__, Scan.__call__ = _init, _call
+    Scan.pullback, Scan.pushforward = _pullback, _pushforward
 
 
 @wraps(_upstream_init)
@@ -54,6 +57,12 @@ def _init(self: Scan, *args: Any, **kwargs: Any) -> None:
     _upstream_init(self, *args, **kwargs)
     if state.is_active():
         self.built_while_enabled = True  # Neither equality nor a cache's key reads it.
+
+
+def _call(self: Scan, *inputs: Any, **kwargs: Any) -> Any:
+    if state.is_active():
+        check_initial_values(self, inputs)
+    return super(Scan, self).__call__(*inputs, **kwargs)
 
 
 def _is_offered(op: Op) -> bool:
@@ -170,7 +179,7 @@ def _suits_jax(fgraph: FunctionGraph, node: Apply, differentiated: Collection[Sc
         return False
     _, [n_steps] = infer_static_shape([node.inputs[0]])
     is_known = n_steps is not None or (scan not in differentiated and is_read_whole(fgraph, node))
-    return is_known and has_initial_values(scan.make_node(*node.inputs[: scan.n_outer_inputs]))
+    return is_known and has_initial_values(scan, node.inputs)
 
 
 @graph_rewriter
@@ -189,7 +198,7 @@ def take_over_scans(fgraph: FunctionGraph) -> None:
             reason = "a rewrite has changed its buffers; compile the graph as it was built"
         else:
             return _expanded(node, in_kernel=True)
-        _note(fgraph, node, reason)
+        noted(fgraph)[_scan(node)] = reason
         return None
 
     MergeOptimizer().rewrite(fgraph)  # Equal lengths must be one variable, to be compared.
@@ -198,27 +207,16 @@ def take_over_scans(fgraph: FunctionGraph) -> None:
 
 @graph_rewriter
 def give_back_gradients(fgraph: FunctionGraph) -> None:
-    if not hasattr(fgraph, "scans_left_alone"):  # `take_over_scans` has left none, or did not run.
+    if not (reasons := noted(fgraph)):  # `take_over_scans` has left none, or did not run.
         for node in _scan_nodes(fgraph.outputs):
-            _note(fgraph, node, "this mode has no kernels; use the default mode")
+            reasons[_scan(node)] = "this mode has no kernels; use the default mode"
 
     def given_back(graph: FunctionGraph, node: Apply) -> Variables | None:
         return _expanded(node, in_kernel=False) if isinstance(_op(node), ScanPullback) else None
 
+    def renamed(graph: FunctionGraph, node: Apply) -> Variables | None:
+        return numbered[node.op].make_node(*node.inputs).outputs if node.op in numbered else None
+
     _replace_scans(fgraph, given_back)
-
-
-def _note(fgraph: FunctionGraph, node: Apply, reason: str) -> None:
-    """Keep the reason for `explain`, since PyTensor's rewrites will reshape the scan."""
-    vars(fgraph).setdefault("scans_left_alone", []).append((_scan(node).name, reason))
-
-
-def why_left_alone(fgraph: FunctionGraph, op: Scan) -> str:
-    """Why a compiled graph holds `op`, and what to change. Rewrites keep only a scan's name."""
-    noted = [pair for pair in getattr(fgraph, "scans_left_alone", ()) if pair[0] in op.name]
-    # The reason for a scan is that for its gradient too.
-    own = [reason for name, reason in noted if not name.startswith("grad_of_")]
-    return "; ".join(dict.fromkeys(own or (reason for _, reason in noted))) or (
-        "pytensor.scan did not build it under ss.enable(); call that before you build the graph. "
-        "If this function is a copy, explain the original"
-    )
+    if numbered := tell_apart(reasons):
+        _replace_scans(fgraph, renamed)

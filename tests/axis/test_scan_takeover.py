@@ -135,6 +135,31 @@ def test_any_other_scan_is_left_alone_and_explained(step, options, reason, expec
     assert re.search(reason, ss.explain(function))
 
 
+def test_unnamed_scans_keep_their_own_reasons_in_a_copy_too():
+    shares = scan(lambda v: v / v.sum(), outputs_info=V, n_steps=3)
+    powers = scan(lambda v: v * v, outputs_info=shares[-1], n_steps=2, truncate_gradient=2)
+    outputs = [powers[-1], pt.grad(powers[-1, 0], V)]
+    function = pytensor.function([V], outputs, ss.mode("scan"))
+    for each in (function, function.copy()):
+        close(each([1.0, 1.0]), [[1 / 16, 1 / 16], [1 / 8, -1 / 8]])
+        reasons = dict(re.findall(r"Scan: (.*), run by PyTensor\n  slow: (.*)", ss.explain(each)))
+        first, second = reasons["scan_fn#1"], reasons["scan_fn#2"]
+        assert "reduces an array" in first and "truncated" not in first
+        assert "truncated" in second and "reduces an array" not in second
+        assert reasons["grad_of_scan_fn"] == f"{second}; or {first}"
+
+
+def test_a_scan_inside_another_has_its_own_reason():
+    def step(v):
+        return scan(lambda w: 2 * w, outputs_info=v, n_steps=2, truncate_gradient=1)[-1]
+
+    trace = scan(lambda v: (step(v), until(v[0] > 1)), outputs_info=V, n_steps=3)
+    function = pytensor.function([V], trace, ss.mode("scan")).copy()
+    close(function([1.0]), [[4], [16]])
+    found = re.findall("on a condition|is truncated", ss.explain(function))
+    assert found == ["on a condition", "is truncated"]
+
+
 def test_a_random_step_is_left_alone():
     generator = pytensor.shared(np.random.default_rng(0))
 
@@ -256,5 +281,10 @@ def test_too_few_initial_values_are_an_error(mode):
     close(function([1.0, 2, 3]), [4, 6, 9, 13])
     with pytest.raises(ValueError, match="tap of -3, so its initial value needs 3 entries"):
         function([1.0, 2])
-    with pytest.raises(ValueError, match="needs 3 entries"):
-        run(sums(pt.zeros(2)), {}, mode)
+
+
+@pytest.mark.parametrize("start", [pt.zeros(2), pt.constant([0.0]), pt.tensor(shape=(2, None))])
+@pytest.mark.parametrize("options", [{}, {"truncate_gradient": 2}], ids=["taken", "left alone"])
+def test_initial_values_that_are_known_to_be_too_few_are_refused_at_once(start, options):
+    with pytest.raises(ValueError, match="tap of -3, so its initial value needs 3 entries"):
+        scan(pt.add, outputs_info={"initial": start, "taps": [-3, -1]}, n_steps=4, **options)
