@@ -1,0 +1,79 @@
+"""Stan's programs are the PyMC models, and the whole models' commands judge rightly."""
+
+import json
+
+import numpy as np
+import pytest
+
+pytest.importorskip("pymc")
+
+from benchmarks import never_worse, published_models, sampling, stan, table
+from benchmarks.never_worse import OURS, PYMC, STAN
+
+pytestmark = pytest.mark.float64
+
+needs_stan = pytest.mark.skipif(not stan.is_installed(), reason="needs stanli")
+
+
+@pytest.fixture
+def posteriordb(tmp_path, monkeypatch):
+    """Made-up files with the fields of posteriordb's."""
+    rng = np.random.default_rng(0)
+
+    def integers(low, high, shape=20):
+        return rng.integers(low, high + 1, shape).tolist()
+
+    files = {
+        "radon_mn": {"J": 3, "county_idx": integers(1, 3), "floor_measure": integers(0, 1)}
+        | {name: rng.normal(size=20).tolist() for name in ("log_uppm", "log_radon")},
+        "election88": {name: integers(0, 1) for name in ("black", "female", "y")}
+        | {name: integers(1, 3) for name in published_models.FACTORS}
+        | {f"n_{name}": 3 for name in published_models.FACTORS}
+        | {"v_prev_full": rng.uniform(size=20).tolist()},
+        "irt_2pl": {"y": integers(0, 1, (4, 3))},
+    }
+    for name, fields in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(fields))
+    monkeypatch.setenv("POSTERIORDB", str(tmp_path))
+
+
+@needs_stan
+@pytest.mark.parametrize(
+    "name", {program: name for name, (program, _) in reversed(never_worse.IN_STAN.items())}.values()
+)
+def test_each_stan_program_has_its_models_density_and_gradient(name, posteriordb):
+    workload = never_worse.workload(name, "", size=30)
+    contender = workload.contenders[STAN]
+    workload.check(STAN, contender.bind(contender.build())())
+
+
+@needs_stan
+def test_a_stan_program_of_other_data_is_refused(monkeypatch):
+    program, data = never_worse.IN_STAN["small"]
+    changed = (program, lambda size: data(size) | {"y": np.zeros(size)})
+    monkeypatch.setitem(never_worse.IN_STAN, "small", changed)
+    with pytest.raises(AssertionError, match="Stan's log-density is wrong"):
+        never_worse.workload("small", "").contenders[STAN].build()
+
+
+def test_a_missing_data_set_is_named_with_the_remedy(posteriordb, monkeypatch):
+    with pytest.raises(FileNotFoundError, match=r"radon_all\.json, and it is not in .*set POSTERI"):
+        published_models.read("radon_all")
+    monkeypatch.delenv("POSTERIORDB")
+    with pytest.raises(FileNotFoundError, match="POSTERIORDB is not set"):
+        published_models.read("election88")
+
+
+@pytest.mark.parametrize(("ours", "ratios"), [(10, ["4.00", "5.00"]), (20, ["2.00", "2.00"])])
+def test_empty_calls_are_taken_off_only_a_short_calls_ratio_to_stan(ours, ratios):
+    times = {OURS: ours, PYMC: 40, STAN: 40, "our empty call": 4, "Stan's empty call": 10}
+    line = table.describe("model", 8, {name: time / 1e6 for name, time in times.items()})
+    assert line.split()[5:7] == ratios
+
+
+def test_samples_disagree_if_one_mean_of_many_is_shifted():
+    first, second = np.random.default_rng(0).normal(size=(2, 4, 500, 20))
+    largest, allowed = sampling.disagreement(first, second)
+    assert largest < allowed
+    largest, allowed = sampling.disagreement(first, second + 0.3 * np.eye(20)[-1])
+    assert largest > allowed
