@@ -3,14 +3,17 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mpmath as mp
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
+from scalarscan.ops.primitives import i0e, i1e
 
 
 @dataclass
@@ -29,6 +32,12 @@ def polygamma(n: int) -> Function:
     return Function(lambda x: pt.polygamma(n, x), lambda x: mp.psi(n, x), ((1e-5, 1e5, False),))
 
 
+def scaled_bessel(op: Any, order: int) -> Function:
+    return Function(
+        Elemwise(op), lambda x: mp.besseli(order, x) * mp.exp(-abs(x)), ((1e-5, 1e10, True),)
+    )
+
+
 FUNCTIONS = {
     "exp": unary("exp", mp.exp, 1e-10, 745, True),
     "expm1": unary("expm1", mp.expm1, 1e-10, 709, True),
@@ -37,6 +46,7 @@ FUNCTIONS = {
     "pow": Function(pt.pow, mp.power, ((1e-3, 1e3, False), (1e-2, 300, True))),
     "sin": unary("sin", mp.sin, 1e-5, 1e12, True),
     "cos": unary("cos", mp.cos, 1e-5, 1e12, True),
+    "arctan": unary("arctan", mp.atan, 1e-10, 1e10, True),
     "tanh": unary("tanh", mp.tanh, 1e-10, 30, True),
     "erf": unary("erf", mp.erf, 1e-10, 7, True),
     "erfc": unary("erfc", mp.erfc, 1e-5, 27, True),
@@ -50,6 +60,10 @@ FUNCTIONS = {
     ),
     "gammaln": unary("gammaln", mp.loggamma, 1e-10, 1e10, False),
     "psi": unary("psi", mp.digamma, 1e-10, 1e10, False),
+    "i0": unary("i0", partial(mp.besseli, 0), 1e-5, 715, True),
+    "i1": unary("i1", partial(mp.besseli, 1), 1e-5, 715, True),
+    "i0e": scaled_bessel(i0e, 0),
+    "i1e": scaled_bessel(i1e, 1),
     "polygamma(1)": polygamma(1),
     "polygamma(4)": polygamma(4),
 }

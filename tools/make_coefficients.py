@@ -7,6 +7,7 @@ degree whose error is below the stated tolerance. All arithmetic is mpmath's.
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import mpmath as mp
@@ -109,9 +110,20 @@ def stirling(z: mp.mpf) -> mp.mpf:
     return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
 
 
+def bessel_tail(order: int, z: mp.mpf) -> mp.mpf:
+    """The series of ``I(x) / (x / 2)**order`` in ``z = x**2`` without its first term, over z."""
+    return (mp.hyp0f1(order + 1, z / 4) - 1) / z
+
+
+def scaled_bessel(order: int, start: float, t: mp.mpf) -> mp.mpf:
+    """``I(x) exp(-x) sqrt(x)``, where t falls from 1 at ``x = start`` to -1 at infinity."""
+    x = 2 * start / (t + 1)
+    return mp.besseli(order, x) * mp.exp(-x) * mp.sqrt(x)
+
+
 def elementary_tables() -> dict[str, object]:
     reduced, s_squared, quarter = 0.3467, 0.02944, 0.6169  # log(2)/2, (3 - sqrt 8)**2, (pi/4)**2
-    pivot, asymptotic = 3.75, 3
+    pivot, asymptotic, large_bessel = 3.75, 3, 8
     root = mp.findroot(mp.digamma, 1.46)
 
     def erfcx(t: mp.mpf) -> mp.mpf:
@@ -145,6 +157,7 @@ def elementary_tables() -> dict[str, object]:
         "HALF_PI": split(mp.pi / 2, 53, 53, 53),
         "SIN": fit(lambda z: (mp.sinc(mp.sqrt(z)) - 1) / z, 0, quarter, 3e-17),
         "COS": fit(lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2, 0, quarter, 3e-17),
+        "ARCTAN": fit(lambda z: -atanh_tail(-z, 1), 0, 0.625**2, 3e-17),
         "ERF": fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 1, 2e-17),
         "ERFCX_PIVOT": pivot,
         "ERFCX": fit(erfcx, -1, 1, 3e-17),
@@ -155,6 +168,11 @@ def elementary_tables() -> dict[str, object]:
         "STIRLING": fit_ratio(stirling, 0, asymptotic**-2, 1e-16),
         "PSI_ASYMPTOTIC": fit_ratio(psi_tail, 0, asymptotic**-2, 3e-16),
         "SIN_PI": fit(lambda z: (mp.sincpi(mp.sqrt(z)) - 1) / z, 0, 0.25, 1e-16),
+        "BESSEL_ASYMPTOTIC_FROM": large_bessel,
+        "BESSEL": tuple(fit(partial(bessel_tail, n), 0, large_bessel**2, 3e-17) for n in (0, 1)),
+        "BESSEL_ASYMPTOTIC": tuple(
+            fit(partial(scaled_bessel, n, large_bessel), -1, 1, 1e-17) for n in (0, 1)
+        ),
         "EULER_MACLAURIN": tuple(
             float(mp.bernoulli(2 * j) / mp.factorial(2 * j)) for j in range(1, 11)
         ),

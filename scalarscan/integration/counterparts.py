@@ -17,7 +17,8 @@ from scalarscan.special.hypergeometric import hyp2f1_or_polynomial
 
 type Function = Callable[..., Variable]
 
-_FUNCTIONS: dict[type, Function] = {
+#: Our function for each scalar Op. `integration/pymc.py` adds those that are PyMC's own.
+FUNCTIONS: dict[type, Function] = {
     ps.GammaInc: special.gammainc,
     ps.GammaIncC: special.gammaincc,
     ps.GammaIncInv: special.gammaincinv,
@@ -54,8 +55,8 @@ def original(node: Apply) -> list[Variable] | None:
 def counterpart(node: Apply) -> list[Variable] | None:
     """Our outputs for `node`, with the same dtypes, or None where PyTensor's should stay."""
     op = node.op.scalar_op
-    if type(op) in _FUNCTIONS and _has_supported_dtypes(node):
-        result = as_probability(_FUNCTIONS[type(op)](*node.inputs))
+    if type(op) in FUNCTIONS and _has_supported_dtypes(node):
+        result = as_probability(FUNCTIONS[type(op)](*node.inputs))
         return [result.astype(node.outputs[0].dtype)]
     if isinstance(op, UpstreamLoop):
         op = node.op.make_scalar_node(*node.inputs).op

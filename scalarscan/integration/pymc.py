@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import check_parameters
+from pymc.distributions.dist_math import I0e, I1e, check_parameters
 from pymc.distributions.shape_utils import maybe_resize
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.abstract import _logccdf, _logcdf, _logprob
 from pymc.logprob.censoring import MeasurableClip
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
 from scalarscan._compat import Constant, Variable, weak_python_numbers
 from scalarscan.frontend import cond
-from scalarscan.integration import state, tails
+from scalarscan.integration import counterparts, state, tails
+from scalarscan.ops import primitives
 
 _ORDERED = "lower_bound <= upper_bound"
 _TAILS: dict[type, tails.LogTail] = {
@@ -147,6 +149,12 @@ def _truncated_logcdf(op: TruncatedRV, value: Variable, *inputs: Variable) -> Va
     return check_parameters(logcdf, lower <= upper, msg=_ORDERED)
 
 
+def _in_float64(op: primitives.ScaledBessel, x: Variable) -> Variable:
+    return Elemwise(op)(x.astype("float64"))
+
+
+counterparts.FUNCTIONS[I0e] = partial(_in_float64, primitives.i0e)
+counterparts.FUNCTIONS[I1e] = partial(_in_float64, primitives.i1e)
 for rv_type, tail in _TAILS.items():
     _displace(_logcdf, rv_type, partial(_apply, partial(tail, upper=False)))
     _displace(_logccdf, rv_type, partial(_apply, partial(tail, upper=True)), model=_logcdf)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.special
 
 from scalarscan._compat import ScalarOp, Variable, ps, resolve_dtypes
 
@@ -97,7 +98,43 @@ class Polynomial(Primitive):
         return np.polynomial.polynomial.polyval(x, self.coefficients)
 
 
+class ScaledBessel(ScalarOp):
+    """``I(x) * exp(-abs(x))`` of a float. PyMC has such Ops, but PyMC is optional.
+
+    Unlike a `Primitive`, it needs no kernel: PyTensor's backends find theirs by `nfunc_spec`.
+    """
+
+    nin = 1
+
+    def resolve_dtypes(self, input_dtypes: Dtypes) -> tuple[Dtypes, Dtypes]:
+        return input_dtypes, input_dtypes
+
+
+class I0e(ScaledBessel):
+    nfunc_spec = ("scipy.special.i0e", 1, 1)
+
+    def impl(self, x: Any) -> Any:
+        return scipy.special.i0e(x)
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
+    ) -> list[Variable]:
+        (x,), (grad,) = inputs, grads
+        return [grad * (i1e(x) - ps.sign(x) * i0e(x))]
+
+
+class I1e(ScaledBessel):
+    """It serves the gradient of `I0e`. Like PyMC's, it has no gradient of its own."""
+
+    nfunc_spec = ("scipy.special.i1e", 1, 1)
+
+    def impl(self, x: Any) -> Any:
+        return scipy.special.i1e(x)
+
+
 chain = Chain()
+i0e = I0e()
+i1e = I1e()
 mul_add = MulAdd()
 nan_if = NanIf()
 stop_gradient = StopGradient()
@@ -114,7 +151,7 @@ TRANSCENDENTAL = frozenset({
     ps.Exp, ps.Exp2, ps.Expm1, ps.Log, ps.Log2, ps.Log10, ps.Log1p, ps.Pow, ps.Sin, ps.Cos, ps.Tan,
     ps.ArcSin, ps.ArcCos, ps.ArcTan, ps.ArcTan2, ps.Sinh, ps.Cosh, ps.Tanh, ps.ArcSinh, ps.ArcCosh,
     ps.ArcTanh, ps.Erf, ps.Erfc, ps.Erfcx, ps.Sigmoid, ps.Softplus, ps.Log1mexp, ps.Gamma,
-    ps.GammaLn, ps.Psi, ps.TriGamma, ps.PolyGamma,
+    ps.GammaLn, ps.Psi, ps.TriGamma, ps.PolyGamma, ps.I0, ps.I1, I0e, I1e,
 })  # fmt: skip
 
 #: Ops that every target implements itself and that never raise, whatever their operands.

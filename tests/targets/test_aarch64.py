@@ -27,7 +27,7 @@ def collatz(x):
 
 def float32_maths(x):
     def body(i, s):
-        return pt.sin(s) + pt.exp(s) * pt.erf(s) - pt.floor(pt.log(s)) + pt.arctan(s) ** s
+        return pt.sin(s) + pt.exp(s) * pt.erf(s) - pt.floor(pt.log(s)) + pt.tan(s) ** s
 
     return ss.fori_loop(0, 3, body, x.astype("float32"))
 

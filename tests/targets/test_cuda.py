@@ -90,7 +90,7 @@ def test_more_elements_than_threads_and_the_same_sum_in_every_run():
 def test_functions_of_cudas_own_library():
     cuda = mode_for("cuda")
     special = pytest.importorskip("scipy.special")
-    names, xs = ["erfinv", "erfcinv", "j0", "j1", "i0", "i1"], np.linspace(0.1, 0.9, 9)
+    names, xs = ["erfinv", "erfcinv", "j0", "j1"], np.linspace(0.1, 0.9, 9)
     outputs = ss.custom_derivative(lambda x: tuple(getattr(pt, name)(x) for name in names))(k)
     close(pytensor.function([k], outputs, cuda)(xs), [getattr(special, name)(xs) for name in names])
 

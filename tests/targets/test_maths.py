@@ -14,7 +14,7 @@ from scalarscan.targets.maths.legalize import legalize
 from tests.helpers import close, each, run
 
 #: On the CPU, in units in the last place against mpmath. Other functions, and CUDA, are allowed 6.
-BOUNDS = dict.fromkeys(["exp", "log", "log1p", "pow", "sin", "cos", "expm1"], 2.5)
+BOUNDS = dict.fromkeys(["exp", "log", "log1p", "pow", "sin", "cos", "expm1", "arctan"], 2.5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -8,8 +8,10 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import scipy.special
+from pytensor.tensor.elemwise import Elemwise
 
 import scalarscan as ss
+from scalarscan.ops.primitives import i0e, i1e
 from tests.helpers import close, run
 
 INF, NAN = np.inf, np.nan
@@ -56,6 +58,12 @@ def check(functions, arrays, mode, rtol=0):
         np.testing.assert_allclose(got, expected, rtol=rtol, atol=tiny * (rtol > 0), err_msg=name)
         zeros = (expected == 0) & (name not in ("maximum", "minimum", "sign", "psi", "gammaln"))
         assert (np.signbit(got) == np.signbit(expected))[zeros].all(), name
+
+
+def bessel(scaled, x):
+    """SciPy's unscaled functions overflow too early, and are NaN at infinity."""
+    half = np.exp(abs(x) / 2)
+    return scaled(np.clip(x, -1e30, 1e30)) * half * half
 
 
 def named(*names, module=np):
@@ -140,6 +148,11 @@ def test_functions_at_special_values(kernel_mode, dtype):
         **named("log2", "exp2", "sinh"),
         **named("erf", "erfc", "erfcx", "psi", module=scipy.special),
         "gammaln": (pt.gammaln, lambda x: scipy.special.gammaln(np.where(x == -INF, INF, x))),
+        "i0": (pt.i0, lambda x: bessel(scipy.special.i0e, x)),
+        "i0e": (Elemwise(i0e), scipy.special.i0e),
+        # These two are odd functions, but SciPy's drop the sign of -0.
+        "i1": (pt.i1, lambda x: np.copysign(bessel(scipy.special.i1e, x), x)),
+        "i1e": (Elemwise(i1e), lambda x: np.copysign(scipy.special.i1e(x), x)),
         "sigmoid": (pt.sigmoid, lambda x: np.exp(-np.logaddexp(0, -x))),
         "softplus": (pt.softplus, lambda x: np.logaddexp(0, x)),
         "log1mexp": (
@@ -155,7 +168,10 @@ def test_functions_at_special_values(kernel_mode, dtype):
         in_float64, [np.array(FLOATS + edges[:2] + edges[3:], dtype)], kernel_mode, 200 * info.eps
     )
     check(
-        named("log", "log1p", "expm1", "sin"), [np.array(edges, dtype)], kernel_mode, 4 * info.eps
+        named("log", "log1p", "expm1", "sin", "arctan"),
+        [np.array(edges, dtype)],
+        kernel_mode,
+        4 * info.eps,
     )
     check(named("power", "arctan2"), pairs(FLOATS, dtype), kernel_mode, 4 * info.eps)
 
@@ -170,14 +186,22 @@ def test_polygamma_of_any_order(kernel_mode):
     close(trigamma, scipy.special.polygamma(1, xs), rtol=1e-13)
 
 
+def test_bessel_functions_in_a_loop_on_every_target(mode):
+    x, xs = pt.dvector("x"), np.array([-20, -0.5, 0, 7.9, 8.1])
+    functions = {"i0": pt.i0, "i1": pt.i1, "i0e": Elemwise(i0e), "i1e": Elemwise(i1e)}
+    results = ss.fori_loop(0, 1, lambda i, s: tuple(f(s[0]) for f in functions.values()), (x,) * 4)
+    expected = [getattr(scipy.special, name)(xs) for name in functions]
+    close(run(list(results), {x: xs}, mode), expected, rtol=1e-13)
+
+
 def test_any_other_op_runs_lane_by_lane_on_the_cpu():
     a, x = pt.dscalar("a"), pt.fvector("x")
-    y = ss.fori_loop(0, 2, lambda i, s: pt.owens_t(s, pt.i0(a)) + pt.erfinv(s / 4), x)
+    y = ss.fori_loop(0, 2, lambda i, s: pt.owens_t(s, pt.j0(a)) + pt.erfinv(s / 4), x)
     function = pytensor.function([a, x], y)
     expected = xs = np.linspace(-1, 1, 45, dtype="float32")
     for _ in range(2):
         wide = expected.astype("float64")
-        expected = scipy.special.owens_t(wide, scipy.special.i0(0.5)) + scipy.special.erfinv(
+        expected = scipy.special.owens_t(wide, scipy.special.j0(0.5)) + scipy.special.erfinv(
             wide / 4
         )
     close(function(0.5, xs), expected)

@@ -8,9 +8,10 @@ also have the instructions `Scale`, `Exponent`, `Mantissa` and `Lookup`.
 from collections.abc import Callable
 
 from scalarscan._compat import Variable, ps
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.primitives import I0e, I1e, is_float
 from scalarscan.targets.maths import (
     arithmetic,
+    bessel,
     error_function,
     exponential,
     gamma,
@@ -57,6 +58,10 @@ PORTABLE: Definitions = {
     ps.Psi: gamma.psi,
     ps.TriGamma: gamma.trigamma,
     ps.PolyGamma: gamma.polygamma,
+    ps.I0: bessel.i0,
+    ps.I1: bessel.i1,
+    I0e: bessel.i0e,
+    I1e: bessel.i1e,
 }
 
 VECTOR: Definitions = {
@@ -69,6 +74,7 @@ VECTOR: Definitions = {
     ps.Tanh: exponential.tanh,
     ps.Sin: trigonometric.sin,
     ps.Cos: trigonometric.cos,
+    ps.ArcTan: trigonometric.arctan,
     ps.Erf: error_function.erf,
     ps.Erfc: error_function.erfc,
 }

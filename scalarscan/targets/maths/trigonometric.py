@@ -1,12 +1,14 @@
-"""Sine and cosine."""
+"""Sine, cosine and arctangent."""
 
 import math
 
 from scalarscan._compat import Variable, ps
+from scalarscan.ops.algebra import constant
 from scalarscan.ops.branch import where_unlikely
 from scalarscan.targets.maths import coefficients
 from scalarscan.targets.maths.instructions import (
     bits_of,
+    copysign,
     evaluate_polynomial,
     fma,
     from_bits,
@@ -47,3 +49,18 @@ def sin(x: Variable) -> Variable:
 @widened
 def cos(x: Variable) -> Variable:
     return where_unlikely(abs(x) > MAX_REDUCED, library("cos")(x), _sine(x, 1))
+
+
+@widened
+def arctan(x: Variable) -> Variable:
+    """An angle of 0, pi/4 or pi/2 plus ``arctan(r)`` with ``|r| <= 5/8``."""
+    size = abs(x)
+
+    def by_range(low: Variable | float, middle: Variable, high: Variable | float) -> Variable:
+        return where(size > 2, high, where(size > 0.625, middle, low))
+
+    r = by_range(size, size - 1, -1) / by_range(1, size + 1, size)
+    turns = by_range(0, constant(0.5, x.dtype), 1)
+    high, low, _ = coefficients.HALF_PI
+    rest = madd(r * (r * r), evaluate_polynomial(coefficients.ARCTAN, r * r), turns * low)
+    return copysign(madd(turns, high, r + rest), x)

@@ -19,10 +19,7 @@ C_TYPES = {
     "uint64": "unsigned long long",
 }  # fmt: skip
 
-_IN_CUDA_LIBRARY = {
-    ps.Erfinv: "erfinv", ps.Erfcinv: "erfcinv", ps.J0: "j0", ps.J1: "j1",
-    ps.I0: "cyl_bessel_i0", ps.I1: "cyl_bessel_i1",
-}  # fmt: skip
+_IN_CUDA_LIBRARY = {ps.Erfinv: "erfinv", ps.Erfcinv: "erfcinv", ps.J0: "j0", ps.J1: "j1"}
 DEFINITIONS = PORTABLE | {op: instructions.library(name) for op, name in _IN_CUDA_LIBRARY.items()}
 
 PRELUDE = """\
