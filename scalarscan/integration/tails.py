@@ -110,9 +110,19 @@ def negative_binomial(
     return result, {"n > 0": n > 0, "0 <= p <= 1": (p >= 0) & (p <= 1)}
 
 
-def _log_ratio(x: Variable, beta: Variable) -> Variable:
-    """``log(x / beta)`` as a difference, since `x` is often data and `beta` an exponential."""
-    return pt.log(x) - pt.log(beta)
+def _log_ratio(value: Variable, beta: Variable) -> Variable:
+    """``log(value / beta)``, or a harmless 0 outside the open support.
+
+    It is a difference, since `value` is often data and `beta` an exponential.
+    """
+    outside = (value <= 0) | (value >= np.inf)
+    return pt.switch(outside, 0, pt.log(pt.switch(outside, 1, value)) - pt.log(beta))
+
+
+def _hazard(log_hazard: Variable) -> Variable:
+    """The exponential, with no slope once it overflows, as ``0 * inf`` would spoil a gradient."""
+    overflows = log_hazard > np.log(np.finfo("float64").max)
+    return pt.switch(overflows, np.inf, pt.exp(pt.switch(overflows, 0, log_hazard)))
 
 
 def _weibull_conditions(alpha: Variable, beta: Variable) -> Conditions:
@@ -123,15 +133,14 @@ def _weibull_conditions(alpha: Variable, beta: Variable) -> Conditions:
 def weibull(
     value: Variable, alpha: Variable, beta: Variable, *, upper: bool
 ) -> tuple[Variable, Conditions]:
-    def inside(x: Variable) -> Variable:
-        log_hazard = alpha * _log_ratio(x, beta)
-        if upper:
-            return -pt.exp(log_hazard)
+    log_hazard = alpha * _log_ratio(value, beta)
+    if upper:
+        inside = -_hazard(log_hazard)
+    else:
         # The cumulative hazard is clipped where the CDF rounds to it or to 1.
         hazard = pt.exp(pt.clip(log_hazard, -40, 7))
-        return pt.switch(log_hazard < -40, log_hazard, pt.log1mexp(-hazard))
-
-    result = _on_support(value, value <= 0, value >= np.inf, inside, upper)
+        inside = pt.switch(log_hazard < -40, log_hazard, pt.log1mexp(-hazard))
+    result = _on_support(value, value <= 0, value >= np.inf, lambda _: inside, upper)
     return result, _weibull_conditions(alpha, beta)
 
 
@@ -139,8 +148,8 @@ def weibull_density(
     value: Variable, alpha: Variable, beta: Variable
 ) -> tuple[Variable, Conditions]:
     """The log-density, written so that a censored one shares its exponential with the tail."""
-    log_ratio = _log_ratio(pt.switch((value <= 0) | (value >= np.inf), 0.5, value), beta)
-    inside = pt.log(alpha) - pt.log(beta) + (alpha - 1) * log_ratio - pt.exp(alpha * log_ratio)
+    log_ratio = _log_ratio(value, beta)
+    inside = pt.log(alpha) - pt.log(beta) + (alpha - 1) * log_ratio - _hazard(alpha * log_ratio)
     at_zero = pt.switch(alpha < 1, np.inf, pt.switch(alpha > 1, -np.inf, -pt.log(beta)))
     outside = pt.switch(pt.eq(value, 0), at_zero, -np.inf)
     result = pt.switch((value > 0) & (value < np.inf), inside, outside)

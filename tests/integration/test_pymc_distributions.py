@@ -200,6 +200,17 @@ def test_censored_and_truncated_weibull_far_in_either_tail():
     close(results, expected, rtol=1e-10)
 
 
+def test_a_weibull_bound_that_cuts_nothing_off_leaves_the_gradient_finite():
+    dist, lower, upper = pm.Weibull.dist(a, b), np.array([0, 0, 1e-9]), np.array([INF, 5, 1e300])
+    logps = [
+        truncated(dist, 1e-3, lower=lower, upper=upper).mean(),
+        pm.logp(dist, 1e-3) + pm.logp(pm.Censored.dist(dist, 5.0, None), 5.0),
+    ]
+    results = run([y for logp in logps for y in (logp, *pt.grad(logp, [a, b]))], {a: 200, b: 1e-3})
+    # At the scale, the log-density is log(a / b) - 1.
+    close(results, [np.log(200 / 1e-3) - 1, 1 / 200, 0] * 2, atol=1e-9)
+
+
 def test_the_weibull_density_at_the_ends_of_its_support_and_with_invalid_parameters():
     function = pm.compile([a, b, value], pm.logp(pm.Weibull.dist(a, b), value))
     points = np.array([-1, 0, 1e-300, 2, 1e30])
