@@ -179,6 +179,15 @@ def test_jax_differentiates_the_function_itself(case, rng):
     close(jax.grad(lambda p: function(p)[0])(point), expected, rtol=1e-10, atol=1e-13)
 
 
+@pytest.mark.float64
+def test_jax_differentiates_a_tree_of_several_levels(rng):
+    jax = pytest.importorskip("jax")
+    x, value = pt.dvector("x"), rng.uniform(0.9, 1.1, 53)
+    function = pytensor.function([x], ss.cumprod(x).sum(), mode="JAX").vm.jit_fn
+    expected = value.cumprod()[::-1].cumsum()[::-1] / value
+    close(jax.grad(lambda x: function(x)[0])(value), expected, rtol=1e-12)
+
+
 def test_a_derivative_that_does_not_exist_is_refused():
     x, n = pt.dvector("x"), pt.lvector("n")
     with pytest.raises(NullTypeGradError, match="It is int64"):

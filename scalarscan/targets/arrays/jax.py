@@ -20,6 +20,9 @@ from scalarscan.targets.phases import bind
 type Arrays = list[Array]
 type Shape = tuple[int, ...]
 
+#: XLA compiles each level of a tree apart, so a level combines about this many runs, in a loop.
+RADIX = 16
+
 
 class JaxKernel(KernelOp):
     """A kernel whose passes run while JAX traces, once for each derivative that JAX asks for."""
@@ -117,7 +120,7 @@ class _Rows:
         """Give the same results as `_in_order`, by combining summaries in a tree."""
         body, summary = self.body, self.body.summary
         runs = self._evaluate(summary.lifted, (self.length,), {})
-        runs = jax.lax.associative_scan(self._combine, runs) if self.emitted else self._reduce(runs)
+        runs = self._prefixes(runs) if self.emitted else self._reduce(runs)
         bound = bind(body.state, self.init) | bind(summary.later, runs)
         after = self._evaluate(summary.applied, runs[0].shape[:1], bound)
         emitted = []
@@ -130,11 +133,41 @@ class _Rows:
     def _combine(self, earlier: Arrays, later: Arrays) -> Arrays:
         summary = self.body.summary
         bound = bind(summary.earlier, earlier) | bind(summary.later, later)
-        return self._evaluate(summary.combined, earlier[0].shape[:1], bound)
+        leading = later[0].shape[: later[0].ndim - len(self.row_shape)]
+        return self._evaluate(summary.combined, leading, bound)
 
     def _reduce(self, runs: Arrays) -> Arrays:
         """Combine neighbours until one run is left; `lax.reduce` would assume that they commute."""
-        while (n := len(runs[0])) > 1:
-            pairs = self._combine([x[: n - 1 : 2] for x in runs], [x[1::2] for x in runs])
-            runs = [jnp.concatenate([y, x[n - n % 2 :]]) for x, y in zip(runs, pairs, strict=True)]
+        while len(runs[0]) > 1:
+            _, runs = self._level(runs)
         return runs
+
+    def _prefixes(self, runs: Arrays) -> Arrays:
+        """Combine each run with all those before it."""
+        if len(runs[0]) <= RADIX // 2:  # For so few, a binary tree is small and runs faster.
+            return jax.lax.associative_scan(self._combine, runs)
+        within, fewer = self._level(runs)
+        across, (n_groups, size) = self._prefixes(fewer), within[0].shape[:2]
+        parts = [[x[0] for x in within], [x[n_groups:] for x in across]]
+        if n_groups > 1:
+            rest = self._combine([x[: n_groups - 1, None] for x in across], [x[1:] for x in within])
+            parts.insert(1, [x.reshape((n_groups - 1) * size, *self.row_shape) for x in rest])
+        return list(map(jnp.concatenate, zip(*parts, strict=True)))
+
+    def _level(self, runs: Arrays) -> tuple[Arrays, Arrays]:
+        """The prefixes within each group of neighbours, and the runs of the tree's next level.
+
+        Those are the total of each group, then the runs that were too few to fill a last group.
+        """
+        n_groups = max(len(runs[0]) // RADIX, 1)
+        size = len(runs[0]) // n_groups
+        end, shape = n_groups * size, (n_groups, size, *self.row_shape)
+        members = [x[:end].reshape(shape).swapaxes(0, 1) for x in runs]
+        totals, before = jax.lax.scan(
+            lambda total, member: (self._combine(total, member), total),
+            [x[0] for x in members],
+            [x[1:] for x in members],
+        )
+        pairs = zip(before, totals, strict=True)
+        within = [jnp.concatenate([x, y[None]]).swapaxes(0, 1) for x, y in pairs]
+        return within, [jnp.concatenate([y, x[end:]]) for x, y in zip(runs, totals, strict=True)]
