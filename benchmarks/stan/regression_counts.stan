@@ -14,8 +14,8 @@ transformed data {
   }
   int most = max(y);
   vector[most + 1] frequency = zeros_vector(most + 1);
-  for (count in y) {
-    frequency[count + 1] += 1;
+  for (i in 1:rows) {
+    frequency[y[i] + 1] += 1;
   }
 }
 parameters {

@@ -1,4 +1,5 @@
-// This ties with a plain `normal` and with a loop: stanli's time hardly grows with the rows.
+// This ties with a plain `normal` and with a loop. One gather from a table of u + v is several times
+// slower at 20,000 rows, though faster at 1e6.
 data {
   int rows;
   matrix[rows, 2] x;
