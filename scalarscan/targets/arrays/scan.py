@@ -96,7 +96,8 @@ class _Rows:
         state, reads = _like(self.init), _like([model, *fixed.values()])
         inner = bind([*running, *body.state, *fixed], elements + state + reads[1:])
         outputs = [pt.second(reads[0], y) for y in self.evaluate([*emitted, *body.update], inner)]
-        n, length = len(emitted), self.shape[self.axis]
+        # Where there are no rows, no step would compute anything.
+        n, length = len(emitted), pt.switch(model.size > 0, self.shape[self.axis], 0)
         # A `Scan` of no steps emits an array whose every length is 0. No length of it may therefore
         # be static, so each step's results are flattened and cut to a symbolic `size`.
         size = pt.lscalar()
