@@ -9,7 +9,12 @@ from pytensor.graph.rewriting.db import SequenceDB
 from scalarscan.autodiff.expand import merge_scalar_derivatives
 from scalarscan.integration.scan_reasons import tag_reasons
 from scalarscan.integration.scans import give_back_gradients, take_over_scans
-from scalarscan.integration.takeover import local_give_back, local_polygamma_kernel, local_take_over
+from scalarscan.integration.takeover import (
+    local_give_back,
+    local_polygamma_kernel,
+    local_take_over,
+    when_enabled,
+)
 from scalarscan.kernel.compile import BROADCAST, PASSES
 from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
@@ -26,6 +31,10 @@ from scalarscan.rewrites.kernels import (
     request,
 )
 from scalarscan.rewrites.merge import merge_derivatives
+from scalarscan.rewrites.rows.checks import checks_as_sums
+from scalarscan.rewrites.rows.equal_rows import merge_equal_rows
+from scalarscan.rewrites.rows.start import inline_large_functions, start_kernels
+from scalarscan.rewrites.rows.unroll import unroll_short_axes
 
 OPTIONAL = ("fast_run", "fast_compile")
 REQUIRED = (*OPTIONAL, "minimum_compile")
@@ -57,9 +66,14 @@ _SEQUENCE = [
     ("merge", merge_derivatives, OPTIONAL),
     ("kernels", dfs_rewriter(local_make_kernel), REQUIRED),
     ("polygamma", dfs_rewriter(local_polygamma_kernel), NUMBA),
+    ("inline", when_enabled(inline_large_functions), NUMBA),
+    ("short_axes", when_enabled(unroll_short_axes), NUMBA),
+    ("checks", when_enabled(checks_as_sums), NUMBA),
+    ("rows", when_enabled(start_kernels), NUMBA),
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
     ("cuda_elemwise", elemwise_as_kernels, CUDA),
     ("fuse", fuse(is_over_elements), OPTIONAL),
+    ("equal_rows", when_enabled(for_each_kernel(merge_equal_rows, is_over_elements)), NUMBA),
     # These two need the whole of a fused expression, but not the steps that it may join next.
     ("lazy_switch", for_each_kernel(lazy_step, is_over_elements), OPTIONAL),
     ("zero_slope", for_each_kernel(on_graph(zero_slope), is_over_elements), OPTIONAL),

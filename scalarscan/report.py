@@ -69,7 +69,7 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
     op, access = node.op, node.op.kernel.access
     target, slow = op.describe(node)
     parts = op.compiled(node)
-    sums, rows = len(access.totals), access.writes.count(Write.ROW)
+    sums, rows = sum(write.is_sum for write in access.writes), access.writes.count(Write.ROW)
     full_size = len(access.writes) - sums - rows
     lines = [
         f"Kernel {number}: {target}",

@@ -20,10 +20,11 @@ from pymc.logprob.censoring import MeasurableClip
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
-from scalarscan._compat import Constant, Variable, weak_python_numbers
+from scalarscan._compat import Constant, Variable, toposort, weak_python_numbers
 from scalarscan.frontend import cond
 from scalarscan.integration import counterparts, state, tails
 from scalarscan.ops import primitives
+from scalarscan.ops.elemwise import is_dummy
 
 _ORDERED = "lower_bound <= upper_bound"
 _TAILS: dict[type, tails.LogTail] = {
@@ -57,11 +58,13 @@ def _displace(
 
 
 def _checked(result: Variable, conditions: tails.Conditions) -> Variable:
-    """As `check_parameters`, but with the check beside the result instead of around it.
+    """As `check_parameters`, but with the check beside a result that has a loop.
 
     Around it, it would part a censored likelihood's loop from the `Switch` that makes it lazy.
     """
     message = ", ".join(conditions)
+    if not any(map(is_dummy, toposort([result]))):
+        return check_parameters(result, *conditions.values(), msg=message)
     verdict = check_parameters(pt.zeros((), result.dtype), *conditions.values(), msg=message)
     return pt.switch(verdict < 0, -np.inf, result)
 

@@ -6,7 +6,12 @@ derivatives.
 
 from typing import Any
 
-from pytensor.graph.rewriting.basic import get_active_mode, node_rewriter
+from pytensor.graph.rewriting.basic import (
+    GraphRewriter,
+    get_active_mode,
+    graph_rewriter,
+    node_rewriter,
+)
 from pytensor.link.mlx.linker import MLXLinker
 from pytensor.link.pytorch.linker import PytorchLinker
 from pytensor.tensor.elemwise import Elemwise
@@ -56,6 +61,21 @@ def local_polygamma_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable,
     if state.is_active() and isinstance(node.op.scalar_op, ps.TriGamma | ps.PolyGamma):
         return as_kernel(fgraph, node) if is_fusable(node) else None
     return None
+
+
+def when_enabled(rewriter: GraphRewriter) -> GraphRewriter:
+    """`rewriter`, under `enable()` and for the graph of a whole function.
+
+    Only that graph has an `update_mapping`. In the step of a scan, a tensor of unknown length is
+    most often tiny, and the call of a kernel would be paid for in every step.
+    """
+
+    @graph_rewriter
+    def guarded(fgraph: FunctionGraph) -> None:
+        if state.is_active() and fgraph.update_mapping is not None:
+            rewriter.rewrite(fgraph)
+
+    return guarded
 
 
 @node_rewriter([LoopElemwise])

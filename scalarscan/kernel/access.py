@@ -19,19 +19,25 @@ def is_uniform(var: Variable) -> bool:
 
 @dataclass(frozen=True)
 class Read:
-    """An input that is broadcast against the others, and read one element at a time."""
+    """An input that is broadcast against the others and read one element at a time, or a table."""
 
     dtype: str
     pattern: Pattern
+    #: The number of dimensions of a table, which the body looks up in. It is 0 for other inputs.
+    table_ndim: int = 0
 
     @classmethod
     def of(cls, var: Variable, ndim: int) -> Self:
         """The read of a tensor of `ndim` dimensions, or of anything that has one element."""
         return cls(var.dtype, (True,) * ndim if is_uniform(var) else var.type.broadcastable)
 
+    @classmethod
+    def whole(cls, table: Variable, ndim: int) -> Self:
+        return cls(table.dtype, (True,) * ndim, table.ndim)
+
     @property
     def is_uniform(self) -> bool:
-        """Whether the input has one element, which all elements of the kernel share."""
+        """Whether all elements of the kernel share the input: it has one element, or is a table."""
         return all(self.pattern)
 
 
@@ -46,6 +52,12 @@ class Write(Enum):
     ROW = auto()
     #: One value for each element, from the final state, which takes a second pass over the row.
     SECOND_PASS = auto()
+    #: The terms of an `AddAt`, summed for each entry of a table.
+    SCATTER = auto()
+
+    @property
+    def is_sum(self) -> bool:
+        return self in (Write.TOTAL, Write.SCATTER)
 
 
 @dataclass(frozen=True)
@@ -57,11 +69,13 @@ class Access:
     dtypes
         The dtype of each output.
     ndim
-        The number of dimensions of every input.
+        The number of dimensions of every input but the tables.
     axis
         The axis along which a state is carried, or None if the elements are independent.
     reverse
         Whether the steps run from the end of a row to its start.
+    scatters
+        For each output that is scattered, its position and that of the table whose shape it has.
     """
 
     reads: tuple[Read, ...]
@@ -70,6 +84,7 @@ class Access:
     ndim: int
     axis: int | None = None
     reverse: bool = False
+    scatters: tuple[tuple[int, int], ...] = ()
 
     @property
     def pattern(self) -> Pattern:
@@ -78,8 +93,12 @@ class Access:
 
     @property
     def totals(self) -> list[int]:
-        """The positions of the outputs that are sums."""
+        """The positions of the outputs that are sums over all elements."""
         return [j for j, write in enumerate(self.writes) if write is Write.TOTAL]
+
+    @property
+    def has_tables(self) -> bool:
+        return any(read.table_ndim for read in self.reads)
 
     @property
     def shape_rule(self) -> str:
@@ -112,7 +131,11 @@ class Access:
     def row_shape[T](self, shape: Sequence[T], one: T) -> tuple[T, ...]:
         return tuple(one if axis == self.axis else length for axis, length in enumerate(shape))
 
-    def output_shapes[T](self, shape: Sequence[T], one: T) -> list[tuple[T, ...]]:
-        """The shape of each output, given the `shape` that the inputs broadcast to."""
+    def output_shapes[T](self, shapes: Sequence[Sequence[T]], one: T) -> list[tuple[T, ...]]:
+        """The shape of each output, given the `shapes` of the inputs."""
+        shape, tables = self.shape(shapes, one), dict(self.scatters)
         smaller = {Write.TOTAL: (), Write.ROW: self.row_shape(shape, one)}
-        return [smaller.get(write, tuple(shape)) for write in self.writes]
+        return [
+            tuple(shapes[tables[j]]) if j in tables else smaller.get(write, shape)
+            for j, write in enumerate(self.writes)
+        ]

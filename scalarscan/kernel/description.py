@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from scalarscan._compat import Graph
-from scalarscan.kernel.access import Access, Read
+from scalarscan.kernel.access import Access, Read, Write
 from scalarscan.kernel.body import Body
 from scalarscan.ops.graph import dtypes_of
 
@@ -35,9 +35,14 @@ class Kernel:
         reverse: bool = False,
     ) -> Self:
         graph, dtypes = body.graph(), dtypes_of(body.results)
-        access = Access(tuple(reads), tuple(body.writes), dtypes, ndim, axis, reverse)
+        body = body.with_graph(graph)
+        scatters = tuple(
+            (j, body.operands.index(result.owner.inputs[1]))
+            for j, result in body.results_of(Write.SCATTER).items()
+        )
+        access = Access(tuple(reads), tuple(body.writes), dtypes, ndim, axis, reverse, scatters)
         sizes = len(body.state), len(body.summary.lifted)
-        return cls(graph, access, sizes, body.summary.commutes, body.with_graph(graph))
+        return cls(graph, access, sizes, body.summary.commutes, body)
 
     def with_graph(self, graph: Graph) -> Self:
         """The kernel whose graph is a transformation of this one's."""

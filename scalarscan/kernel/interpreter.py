@@ -23,13 +23,17 @@ def interpret_kernel(kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.nd
         np.empty(row_shape if write is Write.ROW else shape, dtype)
         for write, dtype in zip(access.writes, access.dtypes, strict=True)
     ]
+    for j, table in access.scatters:
+        outputs[j] = np.zeros(inputs[table].shape)
     cached_graph = cache(lambda *expressions: graph_of(expressions, ()))
 
     def evaluate(expressions: Sequence[Variable], state: Sequence[Any], at: Index) -> list[Any]:
         graph, reads = cached_graph(*expressions)
         values = dict(zip(body.state, state, strict=False))
-        for var, array in zip(body.operands, inputs, strict=True):
-            if var in reads:
+        for var, read, array in zip(body.operands, access.reads, inputs, strict=True):
+            if read.table_ndim:
+                values[var] = array
+            elif var in reads:
                 values[var] = array[tuple(np.minimum(at, np.subtract(array.shape, 1)))]
         return interpret(graph, [values[var] for var in reads])
 
@@ -46,10 +50,13 @@ def interpret_kernel(kernel: Kernel, inputs: Sequence[np.ndarray]) -> list[np.nd
         state = evaluate(body.init, (), row)
         for at in elements:
             emit(state, at, Write.DENSE, Write.TOTAL)
+            for j, result in body.results_of(Write.SCATTER).items():
+                position, _, term = evaluate(result.owner.inputs, state, at)
+                outputs[j].flat[position] += term
             state = evaluate(body.update, state, at)
         emit(state, row, Write.ROW)
         for at in elements:
             emit(state, at, Write.SECOND_PASS)
     for j in access.totals:
-        outputs[j] = np.asarray(outputs[j].sum(dtype="float64"), outputs[j].dtype)
-    return outputs
+        outputs[j] = outputs[j].sum(dtype="float64")
+    return list(map(np.asarray, outputs, access.dtypes))

@@ -11,7 +11,7 @@ from pytensor.graph.op import Op
 from pytensor.tensor.extra_ops import broadcast_shape
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable, ps
-from scalarscan.kernel.access import Read, is_uniform
+from scalarscan.kernel.access import Read
 from scalarscan.kernel.compile import Options, Part, optimize, run_parts
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.format_1 import kernel_op_state
@@ -50,7 +50,10 @@ class KernelOp(Op, HasMultipleInnerGraph):
 
     def kernel_for(self, inputs: Sequence[Variable]) -> Kernel:
         """The kernel as it reads `inputs`. A rewrite may have found a length to be 1."""
-        return self.kernel.with_reads([Read.of(var, self.kernel.access.ndim) for var in inputs])
+        access = self.kernel.access
+        pairs = zip(access.reads, inputs, strict=True)
+        reads = [read if read.table_ndim else Read.of(var, access.ndim) for read, var in pairs]
+        return self.kernel.with_reads(reads)
 
     def optimized(self, node: Apply) -> list[Part[Kernel]]:
         return optimize(self.kernel_for(node.inputs), self.options.passes)
@@ -63,41 +66,45 @@ class KernelOp(Op, HasMultipleInnerGraph):
     def inner_graphs(self) -> dict[str, Graph]:
         return {"": self.kernel.graph}
 
-    def shape(self, inputs: Sequence[Variable], shapes: Sequence[Shape]) -> tuple[Any, ...]:
-        """The shape that `inputs` broadcast to, if they have these `shapes`."""
+    def check_shapes(self, inputs: Sequence[Variable], shapes: Sequence[Shape]) -> None:
+        """Raise unless `inputs` broadcast together, if they have these `shapes`."""
         access = self.kernel_for(inputs).access
         if not access.fits(shapes):
             shown = [i for i, read in enumerate(access.reads) if not read.is_uniform]
             lengths = [length for i in shown for length in shapes[i]]
             origins = [Origin.of(inputs[i]) for i in shown]
             raise ShapeMismatch(access.shape_rule, origins, lengths)
-        return access.shape(shapes, 1)
 
     def make_node(self, *inputs: Variable) -> Apply:
-        op, shape = self, self.shape(inputs, [var.type.shape for var in inputs])
+        op, shapes = self, [var.type.shape for var in inputs]
+        self.check_shapes(inputs, shapes)
         if (kernel := self.kernel_for(inputs)) != self.kernel:
             op = self.replace(kernel=kernel)
-        shapes = kernel.access.output_shapes(shape, 1)
+        shapes = kernel.access.output_shapes(shapes, 1)
         return Apply(op, inputs, list(map(self.make_output, kernel.access.dtypes, shapes)))
 
     def make_output(self, dtype: str, shape: Shape) -> Variable:
         return pt.TensorType(dtype, shape)()
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
-        access = self.kernel.access
-        running = [s for s, var in zip(shapes, node.inputs, strict=True) if not is_uniform(var)]
-        shape = broadcast_shape((1,) * access.ndim, *running, arrays_are_shapes=True)
-        found = access.output_shapes(list(map(pt.as_tensor, shape)), pt.constant(1, dtype="int64"))
+        access = self.kernel_for(node.inputs).access
+        pairs = list(zip(shapes, access.reads, strict=True))
+        running = [shape for shape, read in pairs if not read.is_uniform]
+        checked = broadcast_shape((1,) * access.ndim, *running, arrays_are_shapes=True)
+        shapes = [s if read.is_uniform else [*map(pt.as_tensor, checked)] for s, read in pairs]
+        found = access.output_shapes(shapes, pt.constant(1, dtype="int64"))
         return [each[: var.ndim] for each, var in zip(found, node.outputs, strict=True)]
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         return False
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        self.shape(node.inputs, list(map(np.shape, inputs)))
-        ones = (1,) * self.kernel.access.ndim
-        pairs = zip(inputs, node.inputs, strict=True)
-        arrays = [np.reshape(x, ones) if is_uniform(var) else x for x, var in pairs]
+        self.check_shapes(node.inputs, list(map(np.shape, inputs)))
+        access = self.kernel_for(node.inputs).access
+        arrays = [
+            np.reshape(x, (1,) * access.ndim) if read.is_uniform and not read.table_ndim else x
+            for x, read in zip(inputs, access.reads, strict=True)
+        ]
         parts = self.optimized(node)
         outputs = run_parts(parts, arrays, lambda part, xs: interpret_kernel(part.code, xs))
         for cell, output, var in zip(storage, outputs, node.outputs, strict=True):

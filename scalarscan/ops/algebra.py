@@ -142,7 +142,9 @@ def _sum(op: ps.ScalarOp, *terms: Variable) -> Variable | None:
 
 def _product(op: ps.ScalarOp, *factors: Variable) -> Variable | None:
     if len(factors) != 2:
-        return reduce(lambda a, b: call(op, a, b), factors)
+        # A sign is applied last, which rounds alike and shares the product without it.
+        signs_last = sorted(factors, key=lambda var: is_constant(var, -1))
+        return reduce(lambda a, b: call(op, a, b), signs_last)
     if factors[0].dtype == "bool":
         return call(ps.and_, *factors)
     for a, b in (factors, factors[::-1]):

@@ -15,7 +15,7 @@ WORTH_STORING = 8
 def op_cost(op: ps.ScalarOp) -> int:
     if isinstance(op, Branch):
         return sum(map(cost, op.arms))
-    if isinstance(op, Subgraph):
+    if isinstance(op, Subgraph | ps.Composite):
         return cost(op.fgraph)
     if isinstance(op, Polynomial):
         return len(op.coefficients)

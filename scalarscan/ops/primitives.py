@@ -60,10 +60,11 @@ class NanIf(Primitive):
 
 
 class RaiseIf(Primitive):
-    """The second operand, or a `RuntimeError` where the first is true."""
+    """The second operand, or an `error` where the first is true."""
 
     __props__ = ("message",)
     nin = 2
+    error: type[Exception] = RuntimeError
 
     def __init__(self, message: str) -> None:
         self.message = message
@@ -71,7 +72,7 @@ class RaiseIf(Primitive):
 
     def impl(self, failed: Any, value: Any) -> Any:
         if failed:
-            raise RuntimeError(self.message)
+            raise self.error(self.message)
         return value
 
 

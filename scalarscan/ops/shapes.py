@@ -64,13 +64,13 @@ class Origin(NamedTuple):
         while not var.name and var.owner and isinstance(op := var.owner.op, DimShuffle):
             [var], moved = var.owner.inputs, dict(zip(op.new_order, axes, strict=True))
             axes = [moved.get(axis) for axis in range(var.ndim)]
-        return cls(_label(var), tuple(axes), pattern)
+        return cls(label_of(var), tuple(axes), pattern)
 
     def shape(self, of_input: Shape) -> Shape:
         return [1 if axis is None else of_input[axis] for axis in self.axes]
 
 
-def _label(var: Variable) -> str:
+def label_of(var: Variable) -> str:
     if var.name:
         return f"`{var.name}`"
     if var.owner is None:

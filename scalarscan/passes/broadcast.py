@@ -10,6 +10,7 @@ from scalarscan.ops.cost import WORTH_STORING, is_speculable, op_cost
 from scalarscan.ops.graph import captured, freeze, inline
 from scalarscan.ops.scope import ControlFlow, Move, Scope
 from scalarscan.ops.shapes import Pattern
+from scalarscan.ops.tables import add_at
 
 
 class BroadcastWork(NamedTuple):
@@ -37,7 +38,7 @@ def split_by_shape(graph: Graph, patterns: Sequence[Pattern]) -> tuple[list[Broa
 
     def visit(node: Apply, operands: list[Variable]) -> list[Variable]:
         results = _offer_bodies(lift, node, operands)
-        if (pattern := pattern_of(operands)) != full:
+        if (pattern := pattern_of(operands)) != full and node.op != add_at:
             for var in results:
                 small.setdefault(var, pattern)
         return results

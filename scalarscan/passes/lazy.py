@@ -10,6 +10,7 @@ from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import freeze, substitute, transform
 from scalarscan.ops.primitives import Chain
 from scalarscan.ops.scope import rebuild_nested
+from scalarscan.ops.tables import Lookup
 
 #: A boolean variable and the value that it must have.
 type Literal = tuple[Variable, bool]
@@ -103,7 +104,9 @@ def _demand(graph: Graph, test_seeds: bool) -> dict[Variable, Condition]:
     for node in reversed(graph.toposort()):
         needed = _either(demand.get(var, NEVER) for var in node.outputs)
         limits = [ALWAYS] * len(node.inputs)
-        if isinstance(node.op, ps.Switch):
+        if isinstance(node.op, Lookup):
+            needed = ALWAYS  # It runs for every element, so its indices must all be checked.
+        elif isinstance(node.op, ps.Switch):
             limits[1:] = _holds(node.inputs[0], True), _holds(node.inputs[0], False)
         elif isinstance(node.op, Chain):
             seed = node.inputs[0]

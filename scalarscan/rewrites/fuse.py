@@ -14,7 +14,7 @@ from scalarscan.rewrites.kernels import (
     is_over_elements,
     replace_all,
 )
-from scalarscan.rewrites.region import Region, is_fusable
+from scalarscan.rewrites.region import ScalarRegion, SeededRegion, is_fusable
 
 #: On the CPU, Numba compiles fewer Ops on scalars than this as quickly as it does a call.
 MIN_SCALAR_OPS = 12
@@ -28,7 +28,7 @@ def fuse(is_seed: Callable[[Apply], bool]) -> GraphRewriter:
         finished: set[Apply] = set()
         while seeds := set(filter(is_seed, fgraph.apply_nodes)) - finished:
             order = fgraph.toposort()
-            region = Region(fgraph, order, next(filter(seeds.__contains__, order)))
+            region = SeededRegion(fgraph, order, next(filter(seeds.__contains__, order)))
             # Consumers go first: a producer could shut out the `Switch` that makes a loop lazy.
             for candidates in (region.consumers, region.neighbours):
                 region.grow(candidates, finished)
@@ -40,13 +40,10 @@ def fuse(is_seed: Callable[[Apply], bool]) -> GraphRewriter:
 
 
 def fuse_scalars(fgraph: FunctionGraph, nodes: set[Apply], min_size: int) -> list[Apply]:
-    """Put the work on one element among `nodes` in as few kernels as can be, and return those.
-
-    Any two such nodes have the same shape, so they need not be neighbours.
-    """
+    """Put the work on one element among `nodes` in as few kernels as can be, and return those."""
     kernels = []
     while nodes:
-        region = Region(fgraph, fgraph.toposort(), None)
+        region = ScalarRegion(fgraph, fgraph.toposort())
         for node in region.order:
             if node in nodes or isinstance(node.op, DimShuffle):
                 region.join(node)

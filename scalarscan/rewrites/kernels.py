@@ -32,13 +32,18 @@ class Operands:
     """The inputs of a new kernel. Each tensor is read once, and a constant moves into the body."""
 
     def __init__(self) -> None:
-        self.scalars: dict[Variable, Variable] = {}
+        #: The placeholder for each tensor, and whether it is read as a table.
+        self._scalars: dict[tuple[Variable, bool], Variable] = {}
 
     def __call__(self, tensor: Variable) -> Variable:
         """The scalar that stands for one element of `tensor`."""
         if (number := scalar_constant(tensor)) is not None:
             return number
-        return self.scalars.setdefault(tensor, placeholder(tensor.dtype))
+        return self._scalars.setdefault((tensor, False), placeholder(tensor.dtype))
+
+    def table(self, tensor: Variable) -> Variable:
+        """The placeholder that stands for the whole of `tensor`."""
+        return self._scalars.setdefault((tensor, True), placeholder(tensor.dtype))
 
     def apply(
         self,
@@ -49,9 +54,10 @@ class Operands:
         reverse: bool = False,
     ) -> Apply:
         """The node that runs `body`, which is written in these scalars, on their tensors."""
-        body = replace(body, operands=list(self.scalars.values()))
-        kernel = Kernel.of(body, [Read.of(var, ndim) for var in self.scalars], ndim, axis, reverse)
-        return KernelOp(kernel, sources).make_node(*self.scalars)
+        body = replace(body, operands=list(self._scalars.values()))
+        reads = [(Read.whole if whole else Read.of)(var, ndim) for var, whole in self._scalars]
+        kernel = Kernel.of(body, reads, ndim, axis, reverse)
+        return KernelOp(kernel, sources).make_node(*(var for var, _ in self._scalars))
 
 
 @node_rewriter([Elemwise])
@@ -102,6 +108,10 @@ def is_along_axis(node: Apply) -> bool:
     return is_open(node) and node.op.kernel.access.axis is not None
 
 
+def reads_table(node: Apply, position: int) -> bool:
+    return is_open(node) and bool(node.op.kernel.access.reads[position].table_ndim)
+
+
 def for_each_kernel(rewrite: Replace, accepts: Callable[[Apply], bool] = is_open) -> GraphRewriter:
     """A rewriter that offers each node that it `accepts` to `rewrite`, once."""
 
@@ -139,7 +149,7 @@ def request(name: str) -> Replace:
 def lazy_step(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """The lazy switch, in what a kernel does for one element. The rest cannot test the state."""
     kernel = node.op.kernel
-    body, emitted = kernel.body, kernel.body.results_of(Write.DENSE, Write.TOTAL)
+    body, emitted = kernel.body, kernel.body.results_of(Write.DENSE, Write.TOTAL, Write.SCATTER)
     # Along an axis a seed waits for the state, and the work behind a test of it would wait too.
     # JAX may differentiate the kernel in a seed, and then needs the partial where that is zero.
     test_seeds = kernel.access.axis is None and not is_for_jax(fgraph)

@@ -41,7 +41,8 @@ def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable
 
     def function(*inputs: Array) -> Any:
         arrays = [jnp.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
-        shape = op.shape(node.inputs, [array.shape for array in arrays])
+        op.check_shapes(node.inputs, shapes := [array.shape for array in arrays])
+        shape = kernel.access.shape(shapes, 1)
         if kernel.access.axis is None:
             outputs = _evaluate(kernel.graph, op.options.passes, arrays, shape)
         else:

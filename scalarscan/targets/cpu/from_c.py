@@ -32,7 +32,7 @@ class CalledKernel(KernelOp):
         try:
             outputs = self._function(node).vm.jit_fn(*inputs)
         except ShapeMismatch:
-            self.shape(node.inputs, [x.shape for x in inputs])  # This raises with the user's names.
+            self.check_shapes(node.inputs, [x.shape for x in inputs])  # It knows the user's names.
             raise
         for cell, output in zip(storage, outputs, strict=True):
             cell[0] = np.asarray(output)

@@ -35,7 +35,9 @@ class CpuKernel(KernelOp):
     """
 
     def make_node(self, *inputs: Variable) -> Apply:
-        return super().make_node(*map(_cheapest_form, inputs))
+        pairs = zip(inputs, self.kernel.access.reads, strict=True)
+        forms = (var if read.table_ndim else _cheapest_form(var) for var, read in pairs)
+        return super().make_node(*forms)
 
     def make_output(self, dtype: str, shape: Shape) -> Variable:
         is_scalar = all(length == 1 for length in shape)

@@ -72,7 +72,7 @@ def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
                 arrays += tuple(launch_part(*[arrays[i] for i in positions]))
             return launch(*arrays)
         except ShapeMismatch:
-            op.shape(node.inputs, [x.shape for x in inputs])  # This raises with the inputs' names.
+            op.check_shapes(node.inputs, [x.shape for x in inputs])  # It knows the inputs' names.
             raise
 
     return run

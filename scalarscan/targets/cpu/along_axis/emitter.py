@@ -19,6 +19,7 @@ from scalarscan.targets.cpu.along_axis.reduction import Reduction, summary_colum
 from scalarscan.targets.cpu.along_axis.steps import Steps, lanes_across_rows
 from scalarscan.targets.cpu.schedule.columns import Column, Operand
 from scalarscan.targets.cpu.schedule.program import Program, ProgramBuilder
+from scalarscan.targets.cpu.schedule.sums import add_up
 from scalarscan.targets.cpu.schedule.tasks import Task
 from scalarscan.targets.cpu.schedule.tiles import Tile
 from scalarscan.targets.cpu.schedule.work import expected_cost
@@ -49,7 +50,7 @@ class _Emitter:
     def emit(self) -> Program:
         def prepare() -> Task:
             graph, reads = graph_of(self.phases.shared, ())
-            inputs = [self.program.first_element(self.position[var]) for var in reads]
+            inputs = [self.program.shared_value(self.position[var]) for var in reads]
             shared = bind(self.phases.shared, Group(self.frame).run(graph, inputs))
             return lambda number: self._band(number, shared)
 
@@ -193,7 +194,7 @@ class _Emitter:
         count, terms = self.builder.mul(panel.steps, panel.rows), []
         for j, column in zip(results, columns, strict=True):
             if j in self.access.totals:
-                terms.append(column.sum(self.builder, count))
+                terms += add_up(self.builder, [column], count)
             else:
                 self._output(j).copy(panel, column, to_array=True)
         return terms

@@ -72,7 +72,8 @@ class Call:
         no_strides = [int64(0)] * len(read.pattern)
         if isinstance(kind, types.Array):
             array = context.make_array(kind)(context, builder, value)
-            return Argument(array.data, (), no_strides) if read.is_uniform else self._view(array)
+            has_axes = read.table_ndim or not read.is_uniform
+            return self._view(array) if has_axes else Argument(array.data, (), no_strides)
         # Numba may have given a scalar a wider type than PyTensor's.
         declared = numba_type(read.dtype)
         value = context.cast(builder, value, kind, declared)
@@ -108,12 +109,17 @@ class Call:
     ) -> list[Argument]:
         """Allocate outputs of these `kinds`, and fill them. If that fails, the call raises."""
         context, builder, program = self.context, self.builder, part.code
-        shape = part.access.shape([x.shape for x in inputs], int64(1))
-        outputs = list(map(self._allocate, kinds, part.access.output_shapes(shape, int64(1))))
-        memory = context.nrt.allocate(builder, int64(program.board_bytes + program.scratch_bytes))
+        access, shapes = part.access, [x.shape for x in inputs]
+        layout = list(shape := access.shape(shapes, int64(1)))
+        for read, x in zip(access.reads, inputs, strict=True):
+            layout += [*x.strides, *x.shape] if read.table_ndim else x.strides
+        outputs = list(map(self._allocate, kinds, access.output_shapes(shapes, int64(1))))
+        partials = tasks.PartialTables(builder, shape, [shapes[i] for _, i in access.scatters])
+        fixed = int64(program.scratch_bytes + program.board_bytes)
+        memory = context.nrt.allocate(builder, builder.add(fixed, partials.bytes))
         tables = [
             self._table(POINTER, [x.data for x in (*inputs, *outputs)]),
-            self._table(INT64, [*shape, *(stride for x in inputs for stride in x.strides)]),
+            self._table(INT64, layout),
             self._table(POINTER, list(map(self._thunk, program.foreign))),
         ]
         status, failure = self._launch(symbol, program, tables, memory)
@@ -122,9 +128,9 @@ class Call:
         failed = builder.or_(status.is_error, builder.icmp_signed("!=", failure, int64(0)))
         with builder.if_then(failed, likely=False):
             self._release(kept=[])
-            for number, message in enumerate(program.messages, start=1):
+            for number, (error, message) in enumerate(program.errors, start=1):
                 with builder.if_then(builder.icmp_signed("==", failure, int64(number))):
-                    context.call_conv.return_user_exc(builder, RuntimeError, (message,))
+                    context.call_conv.return_user_exc(builder, error, (message,))
             context.call_conv.return_status_propagate(builder, status)
         return outputs
 
@@ -144,9 +150,9 @@ class Call:
     def _launch(
         self, symbol: str, program: Program, tables: list[Value], memory: Value
     ) -> tuple[Any, Value]:
-        """Call the kernel, with `memory` for its board and this thread's scratch space."""
+        """Call the kernel, with `memory` for this thread's scratch space and then the board."""
         builder = self.builder
-        board, scratch = memory, builder.gep(memory, [int64(program.board_bytes)])
+        scratch, board = memory, builder.gep(memory, [int64(program.scratch_bytes)])
         tasks.reset(builder, board)
         function = self._declare(symbol, N_KERNEL_ARGUMENTS)
         arguments = [*tables, board, scratch, NULL]

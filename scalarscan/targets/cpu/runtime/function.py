@@ -8,7 +8,6 @@ from numba.core import cgutils, types
 from pytensor.link.numba.dispatch.basic import get_numba_type, numba_funcify_and_cache_key
 
 from scalarscan._compat import Apply
-from scalarscan.kernel.access import is_uniform
 from scalarscan.kernel.cache import digest, generator_digest
 from scalarscan.kernel.compile import Part
 from scalarscan.ops.algebra import placeholder
@@ -32,7 +31,7 @@ def numba_function(node: Apply, parts: list[Part[Program]]) -> tuple[Any, str | 
     team_symbol = link(runner()) if threads > 1 else None
     foreign = {each: _lane_function(each) for part in parts for each in part.code.foreign}
     functions = {each: function for each, (function, _) in foreign.items()}
-    origins = {i: Origin.of(var) for i, var in enumerate(node.inputs) if not is_uniform(var)}
+    origins = {i: Origin.of(x) for i, x in enumerate(node.inputs) if not access.reads[i].is_uniform}
     if all(None not in var.type.shape for var in node.inputs):
         # Only a caller who misleads PyTensor can see this error, and equal kernels share the rest.
         origins = {i: origin._replace(label="an input") for i, origin in origins.items()}
@@ -62,8 +61,7 @@ def numba_function(node: Apply, parts: list[Part[Program]]) -> tuple[Any, str | 
 
     keys = [key for _, key in foreign.values()]
     calls = [
-        (p.access, p.inputs, p.code.board_bytes, p.code.scratch_bytes, p.code.messages)
-        for p in parts
+        (p.access, p.inputs, p.code.board_bytes, p.code.scratch_bytes, p.code.errors) for p in parts
     ]
     described = symbols, team_symbol, threads, calls, origins, str(result), keys
     return cpu_kernel, None if None in keys else digest(*described, generator_digest())

@@ -12,8 +12,6 @@ from scalarscan.targets.cpu.simd.llvm_ir import POINTER, Value, int64
 from scalarscan.targets.cpu.simd.machine import TILE
 
 CACHE_LINE = 64
-#: The number of partial sums in a tile. It is fixed, so a sum has the same bits on every processor.
-SUM_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,10 @@ class Column:
     def at(self, builder: ir.IRBuilder, index: Value) -> Value:
         element = llvm_ir.stored_type(self.dtype)
         return llvm_ir.element_pointer(builder, self.address, element, index)
+
+    def after(self, builder: ir.IRBuilder, count: Value) -> "Column":
+        """The column that starts `count` elements on."""
+        return Column(self.at(builder, count), self.dtype)
 
     def load(self, lanes: Lanes, index: Value) -> Value:
         kind = lanes.vector(llvm_ir.stored_type(self.dtype)).as_pointer()
@@ -41,21 +43,6 @@ class Column:
         """This column, or `other` if `condition` holds at run time."""
         addresses = (builder.bitcast(column.address, POINTER) for column in (other, self))
         return Column(builder.select(condition, *addresses), self.dtype)
-
-    def sum(self, builder: ir.IRBuilder, count: Value) -> Value:
-        """Add up the first `count` values in float64."""
-        lanes = Lanes(builder, SUM_LANES, 64)
-        zero = lanes.spread(lanes.zero("float64"))
-
-        def add(start: Value, partial: Value) -> list[Value]:
-            terms = lanes.cast(self.load(lanes, start), self.dtype, "float64")
-            return [builder.fadd(partial, lanes.select(lanes.in_range(start, count), terms, zero))]
-
-        [partial] = llvm_ir.for_range(builder, count, add, [zero], stride=SUM_LANES)
-        terms = [builder.extract_element(partial, int64(lane)) for lane in range(SUM_LANES)]
-        while len(terms) > 1:
-            terms = [builder.fadd(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
-        return terms[0]
 
 
 class Scratch:

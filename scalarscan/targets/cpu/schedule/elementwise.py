@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from scalarscan._compat import Graph
+from scalarscan.kernel.access import Write
 from scalarscan.kernel.description import Kernel
-from scalarscan.ops.graph import captured
+from scalarscan.ops.graph import captured, freeze
 from scalarscan.targets.cpu.schedule.columns import Column, Operand
 from scalarscan.targets.cpu.schedule.lines import copy_line
 from scalarscan.targets.cpu.schedule.program import Program, ProgramBuilder
+from scalarscan.targets.cpu.schedule.sums import add_at, add_up
 from scalarscan.targets.cpu.schedule.tasks import Task
-from scalarscan.targets.cpu.schedule.tiles import Tile
+from scalarscan.targets.cpu.schedule.tiles import Tile, regroups_elements
 from scalarscan.targets.cpu.schedule.work import expected_cost
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.group import Group
@@ -19,20 +22,23 @@ from scalarscan.targets.cpu.simd.llvm_ir import INT64, POINTER, TRUE, Value, int
 from scalarscan.targets.cpu.simd.machine import TILE, host
 from scalarscan.targets.maths.legalize import legalize
 
+#: Without loops or sorted branches, a tile is cut so short that its columns stay in the L1 cache.
+SHORT_TILE = 256
+
 
 def emit_elementwise(kernel: Kernel) -> Program:
-    access, graph = kernel.access, legalize(kernel.graph, host().definitions)
+    access, graph = kernel.access, legalize(_terms_and_positions(kernel), host().definitions)
     program = ProgramBuilder(access)
     builder, frame, scratch = program.builder, program.frame, program.scratch
-    targets = [(column, j in access.totals) for j, column in enumerate(program.outputs)]
+    length = int64(TILE if regroups_elements(graph) else SHORT_TILE)
 
     def only_element(index: Value) -> list[Value]:
-        lanes, inputs = Group(frame), list(map(program.first_element, range(len(access.reads))))
+        lanes, inputs = Group(frame), list(map(program.shared_value, range(len(access.reads))))
         for column, value in zip(program.outputs, lanes.run(graph, inputs), strict=True):
             builder.store(lanes.to_memory(value, column.dtype), column.at(builder, int64(0)))
         return []
 
-    if all(access.pattern) and not access.totals:
+    if all(access.pattern) and not any(write.is_sum for write in access.writes):
         frame.widths.append(1)
         return program.finish(int64(1), lambda: only_element, expected_cost(graph))
 
@@ -42,38 +48,46 @@ def emit_elementwise(kernel: Kernel) -> Program:
         needed = set(captured(graph.outputs, ()))
         for i, (read, data) in enumerate(zip(access.reads, program.inputs, strict=True)):
             if read.is_uniform or graph.inputs[i] not in needed:
-                operands.append(program.first_element(i))
+                operands.append(program.shared_value(i))
             else:
                 operands.append(scratch.column(read.dtype))
                 array = _Array(builder, data.address, program.shape, program.strides(i), read.dtype)
                 sources.append((array, operands[-1]))
         tile = Tile(frame, scratch, graph, operands)
 
-        def one_tile(index: Value) -> list[Value]:
-            start = builder.mul(index, int64(TILE))
-            count = llvm_ir.minimum(builder, builder.sub(program.size, start), int64(TILE))
+        def one_tile(index: Value, *tables: Column) -> list[Value]:
+            start = builder.mul(index, length)
+            count = llvm_ir.minimum(builder, builder.sub(program.size, start), length)
             # Stages read and write whole groups of lanes, which only a full tile has room for.
-            is_full = builder.icmp_signed("==", count, int64(TILE))
+            is_full = builder.icmp_signed("==", count, length)
             tile.relocate({own: array.tile(own, start, count, is_full) for array, own in sources})
-            results = list(map(scratch.column, access.dtypes))
-            for i, (target, summed) in enumerate(targets):
-                if not summed:
-                    in_place = Column(target.at(builder, start), target.dtype)
-                    results[i] = results[i].unless(builder, is_full, in_place)
-            tile.run(results, count)
-            terms = []
-            for result, (target, summed) in zip(results, targets, strict=True):
-                if summed:
-                    terms.append(result.sum(builder, count))
-                    continue
-                with builder.if_then(builder.not_(is_full)):
-                    _copy(builder, target.at(builder, start), result.address, result.dtype, count)
-            return terms
+            targets = {j: program.outputs[j].after(builder, start) for j in dense}
+            columns = {
+                j: scratch.column(target.dtype).unless(builder, is_full, target)
+                for j, target in targets.items()
+            }
+            results = tile.run(list(map(columns.get, range(len(graph.outputs)))), count)
+            with builder.if_then(builder.not_(is_full)):
+                for j, column in columns.items():
+                    _copy(builder, targets[j].address, column.address, column.dtype, count)
+            terms = [results[j] for j, _ in access.scatters]
+            add_at(builder, tables, results[len(access.writes) :], terms, count)
+            return add_up(builder, [results[j] for j in access.totals], count)
 
         return one_tile
 
-    n_tiles = llvm_ir.divide_up(builder, program.size, int64(TILE))
+    dense = kernel.body.results_of(Write.DENSE)
+    n_tiles = llvm_ir.divide_up(builder, program.size, length)
     return program.finish(n_tiles, prepare, expected_cost(graph))
+
+
+def _terms_and_positions(kernel: Kernel) -> Graph:
+    """The graph of the results, in which a scatter gives its term, and then of their positions."""
+    outputs = list(kernel.graph.outputs)
+    for j, _ in kernel.access.scatters:
+        position, _, outputs[j] = outputs[j].owner.inputs
+        outputs.append(position)
+    return freeze(kernel.graph.inputs, outputs)
 
 
 def _copy(builder: ir.IRBuilder, target: Value, source: Value, dtype: str, count: Value) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from scalarscan.kernel.access import Access
 from scalarscan.targets.cpu.schedule.columns import CACHE_LINE, Column, Scratch
-from scalarscan.targets.cpu.schedule.tasks import Board, Task
+from scalarscan.targets.cpu.schedule.tasks import Board, PartialTables, Task
 from scalarscan.targets.cpu.schedule.threads import N_KERNEL_ARGUMENTS, recruit
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import ENTRY, Foreign, Frame, numba_function_type
@@ -22,14 +24,15 @@ class Program:
 
     The function follows Numba's calling convention. `arrays` points to the data of the inputs, then
     of the C-ordered outputs. `layout` holds the broadcast shape, then each input's strides in
-    bytes. The threads of one call share a `Board`, and each has its own `scratch`. `team` is null
-    unless this thread may start the others. The result is 0, or the number of an error message.
+    bytes, which a table's shape follows. The threads of one call share a `Board`, and each has its
+    own `scratch`. `team` is null unless this thread may start the others. The result is 0, or the
+    number of one of the `errors`.
     """
 
     source: str
     board_bytes: int
     scratch_bytes: int
-    messages: tuple[str, ...]
+    errors: tuple[tuple[type[Exception], str], ...]
     foreign: tuple[Foreign, ...]
     widths: tuple[int, ...]
     #: The cost of one element, in multiplications. It decides how many threads a call is worth.
@@ -55,9 +58,9 @@ class ProgramBuilder:
         padding = builder.and_(builder.neg(builder.ptrtoint(memory, INT64)), int64(CACHE_LINE - 1))
         self.scratch = Scratch(builder, builder.gep(memory, [padding]))
         self.shape = self._read(self._layout, INT64, 0, access.ndim)
-        self.size = int64(1)
-        for length in self.shape:
-            self.size = builder.mul(self.size, length)
+        self.size = llvm_ir.product(builder, self.shape)
+        counts = (2 * read.table_ndim or access.ndim for read in access.reads)
+        self._starts = list(accumulate(counts, initial=access.ndim))
         dtypes = [*(read.dtype for read in access.reads), *access.dtypes]
         columns = list(map(Column, self._read(arrays, POINTER, 0, len(dtypes)), dtypes))
         self.inputs, self.outputs = columns[: len(access.reads)], columns[len(access.reads) :]
@@ -68,13 +71,19 @@ class ProgramBuilder:
 
     def strides(self, i: int) -> list[Value]:
         """The strides of input `i` in bytes. They are 0 along the axes where it is broadcast."""
-        ndim = len(self.shape)
-        strides = self._read(self._layout, INT64, (i + 1) * ndim, ndim)
+        strides = self._read(self._layout, INT64, self._starts[i], len(self.shape))
         pattern = zip(self.access.reads[i].pattern, strides, strict=True)
         return [int64(0) if broadcast else stride for broadcast, stride in pattern]
 
-    def first_element(self, i: int) -> Value:
-        """Load the first element of input `i`, which must not be empty, as a scalar."""
+    def _table_shape(self, i: int) -> list[Value]:
+        ndim = self.access.reads[i].table_ndim
+        return self._read(self._layout, INT64, self._starts[i] + ndim, ndim)
+
+    def shared_value(self, i: int) -> Value:
+        """Input `i` as all elements see it: a table, or its first element, which must exist."""
+        if ndim := self.access.reads[i].table_ndim:
+            strides = self._read(self._layout, INT64, self._starts[i], ndim)
+            return cgutils.make_anonymous_struct(self.builder, [self.inputs[i].address, *strides])
         return self.inputs[i].load(Group(self.frame), int64(0))
 
     def finish(self, n_tasks: Value, prepare: Callable[[], Task], cost: int) -> Program:
@@ -91,11 +100,15 @@ class ProgramBuilder:
         cost
             The cost of one element of the broadcast shape, in multiplications.
         """
-        builder = self.builder
-        board = Board(builder, self._board, n_tasks, [self.outputs[j] for j in self.access.totals])
+        builder, access = self.builder, self.access
+        totals = [self.outputs[j] for j in access.totals]
+        tables = [self.outputs[j] for j, _ in access.scatters]
+        shapes = [self._table_shape(i) for _, i in access.scatters]
+        partials = PartialTables(builder, self.shape, shapes)
+        board = Board(builder, self._board, n_tasks, totals, tables, partials)
         with builder.if_else(builder.icmp_signed("==", n_tasks, int64(0))) as (idle, busy):
             with idle:
-                board.store_totals()
+                board.store_sums()
             with busy:
                 recruit(builder, self._team, board.n_chunks, self.size, cost)
                 board.work(prepare())
@@ -105,7 +118,7 @@ class ProgramBuilder:
             str(builder.module),
             board.size,
             self.scratch.size + CACHE_LINE,
-            tuple(frame.messages),
+            tuple(frame.errors),
             tuple(frame.foreign),
             tuple(frame.widths),
             cost,

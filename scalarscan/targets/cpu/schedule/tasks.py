@@ -1,23 +1,31 @@
 """How the threads of one call share a kernel's tasks, and add up their sums in a fixed order.
 
 Consecutive tasks form a chunk, and each thread claims the next chunk until none is left. The chunks
-depend on the number of tasks alone, so a sum has the same bits on any number of threads.
+depend on the shapes alone, so a sum has the same bits on any number of threads.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 
 from llvmlite import ir
 
 from scalarscan.targets.cpu.schedule.columns import Column
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import slot
-from scalarscan.targets.cpu.simd.llvm_ir import Value, int64
+from scalarscan.targets.cpu.simd.lanes import Lanes
+from scalarscan.targets.cpu.simd.llvm_ir import INT32, POINTER, Value, int64
 
-#: Emits the task of the given number, and returns its float64 term of each sum.
-type Task = Callable[[Value], Sequence[Value] | None]
+#: ``task(number, *tables)`` emits a task. It adds to its chunk's float64 table for each scatter,
+#: and returns its float64 term of each total.
+type Task = Callable[..., Sequence[Value] | None]
 
 #: This bounds the memory for the partial sums. It also bounds the number of threads.
 MAX_CHUNKS = 256
+#: A chunk clears tables of its own and adds them up, so it has this many elements for each entry.
+MIN_ELEMENTS_PER_ENTRY = 32
+#: Those tables are added this many entries at a time, and padded to match.
+TABLE_LANES = 8
 
 _CLAIMED, _FINISHED, _PARTIAL_SUMS = range(3)
 
@@ -33,21 +41,47 @@ def cancel(builder: ir.IRBuilder, board: Value) -> None:
     builder.atomic_rmw("add", slot(builder, board, _CLAIMED), int64(MAX_CHUNKS), "monotonic")
 
 
+class PartialTables:
+    """The memory for the scatters of a kernel over `shape`, which have tables of these `shapes`."""
+
+    def __init__(
+        self, builder: ir.IRBuilder, shape: Sequence[Value], shapes: Sequence[Sequence[Value]]
+    ) -> None:
+        self.sizes = [llvm_ir.product(builder, each) for each in shapes]
+        #: Where each table starts among the `length` entries of one chunk.
+        *self.starts, total = accumulate(self.sizes, builder.add, initial=int64(0))
+        self.length = builder.and_(builder.add(total, int64(TABLE_LANES)), int64(-TABLE_LANES))
+        self.max_chunks, self.bytes = int64(MAX_CHUNKS), int64(0)
+        if shapes:
+            share = builder.mul(self.length, int64(MIN_ELEMENTS_PER_ENTRY))
+            worth = builder.add(builder.udiv(llvm_ir.product(builder, shape), share), int64(1))
+            self.max_chunks = llvm_ir.minimum(builder, worth, self.max_chunks)
+            self.bytes = llvm_ir.product(builder, [self.max_chunks, self.length, int64(8)])
+
+
 class Board:
     """Shared memory that counts the chunks claimed and finished, and holds the sums of each."""
 
     def __init__(
-        self, builder: ir.IRBuilder, address: Value, n_tasks: Value, sums: Sequence[Column]
+        self,
+        builder: ir.IRBuilder,
+        address: Value,
+        n_tasks: Value,
+        totals: Sequence[Column],
+        tables: Sequence[Column],
+        partials: PartialTables,
     ) -> None:
-        self.builder, self.address, self.n_tasks, self.sums = builder, address, n_tasks, sums
-        self.size = 8 * (_PARTIAL_SUMS + MAX_CHUNKS * len(sums))
+        self.builder, self.address, self.n_tasks = builder, address, n_tasks
+        self.totals, self.tables, self.partials = totals, tables, partials
+        #: The bytes before the partial tables.
+        self.size = 8 * (_PARTIAL_SUMS + MAX_CHUNKS * len(totals))
         self.chunk_length = llvm_ir.maximum(
-            builder, llvm_ir.divide_up(builder, n_tasks, int64(MAX_CHUNKS)), int64(1)
+            builder, llvm_ir.divide_up(builder, n_tasks, partials.max_chunks), int64(1)
         )
         self.n_chunks = llvm_ir.divide_up(builder, n_tasks, self.chunk_length)
         self.partial_sums = [
             Column(slot(builder, address, _PARTIAL_SUMS + MAX_CHUNKS * i), "float64")
-            for i in range(len(sums))
+            for i in range(len(totals))
         ]
 
     def work(self, task: Task) -> None:
@@ -61,26 +95,66 @@ class Board:
         def one_chunk(chunk: Value) -> tuple[list[Value], Value]:
             first = builder.mul(chunk, self.chunk_length)
             length = llvm_ir.minimum(builder, self.chunk_length, builder.sub(self.n_tasks, first))
-            totals = self._add_up(length, lambda i: task(builder.add(first, i)))
+            tables = self._cleared_tables(chunk)
+            totals = self._add_up(length, lambda i: task(builder.add(first, i), *tables))
             for column, total in zip(self.partial_sums, totals, strict=True):
                 builder.store(total, column.at(builder, chunk))
-            if self.sums:
+            if self.totals or self.tables:
                 finished = builder.add(self._count(_FINISHED), int64(1))
                 with builder.if_then(builder.icmp_signed("==", finished, self.n_chunks)):
-                    self.store_totals()
+                    self.store_sums()
             return claim()
 
         chunk, exists = claim()
         llvm_ir.repeat(builder, exists, chunk, one_chunk)
 
-    def store_totals(self) -> None:
+    def store_sums(self) -> None:
         builder = self.builder
         totals = self._add_up(
             self.n_chunks, lambda i: [builder.load(x.at(builder, i)) for x in self.partial_sums]
         )
-        for target, total in zip(self.sums, totals, strict=True):
+        for target, total in zip(self.totals, totals, strict=True):
             rounded = builder.fptrunc(total, llvm_ir.stored_type(target.dtype))
             builder.store(rounded, target.at(builder, int64(0)))
+        if self.tables:
+            self._store_tables()
+
+    def _entries(self, chunk: Value) -> Column:
+        """All the partial tables of `chunk`, one after another."""
+        first = Column(slot(self.builder, self.address, self.size // 8), "float64")
+        return first.after(self.builder, self.builder.mul(chunk, self.partials.length))
+
+    def _cleared_tables(self, chunk: Value) -> list[Column]:
+        if not self.tables:
+            return []
+        builder, entries = self.builder, self._entries(chunk)
+        size = builder.mul(self.partials.length, int64(8))
+        start = builder.bitcast(entries.address, POINTER)
+        llvm_ir.call(builder, "memset", POINTER, start, INT32(0), size)
+        return [entries.after(builder, start) for start in self.partials.starts]
+
+    def _store_tables(self) -> None:
+        builder, partials, sums = self.builder, self.partials, self._entries(int64(0))
+        lanes = Lanes(builder, TABLE_LANES, 64)
+        with builder.if_then(builder.icmp_signed("==", self.n_chunks, int64(0))):
+            self._cleared_tables(int64(0))
+
+        def add_chunk(earlier: Value) -> None:
+            terms = self._entries(builder.add(earlier, int64(1)))
+
+            def add(i: Value) -> None:
+                sums.store(lanes, i, builder.fadd(sums.load(lanes, i), terms.load(lanes, i)))
+
+            llvm_ir.for_range(builder, partials.length, add, stride=lanes.width)
+
+        def store(target: Column, source: Column, i: Value) -> None:
+            value = builder.load(source.at(builder, i))
+            rounded = builder.fptrunc(value, llvm_ir.stored_type(target.dtype))
+            builder.store(rounded, target.at(builder, i))
+
+        llvm_ir.for_range(builder, builder.sub(self.n_chunks, int64(1)), add_chunk)
+        for target, start, size in zip(self.tables, partials.starts, partials.sizes, strict=True):
+            llvm_ir.for_range(builder, size, partial(store, target, sums.after(builder, start)))
 
     def _count(self, counter: int) -> Value:
         """Increment `counter` atomically, and return its previous value."""
@@ -91,5 +165,5 @@ class Board:
         def add(i: Value, *totals: Value) -> list[Value]:
             return [self.builder.fadd(a, b) for a, b in zip(totals, terms(i) or (), strict=True)]
 
-        zeros = [ir.Constant(ir.DoubleType(), 0)] * len(self.sums)
+        zeros = [ir.Constant(ir.DoubleType(), 0)] * len(self.totals)
         return llvm_ir.for_range(self.builder, count, add, zeros)

@@ -1,7 +1,8 @@
 """Run a scalar graph on a tile of elements, as stages that pass columns through scratch memory.
 
-Each loop is a stage with its own lane count. A costly branch sorts the elements by its predicate
-and runs each arm on a dense tile of its own, so that no group of lanes runs both.
+Each loop is a stage with its own lane count, and look-ups are one with a single lane. A costly
+branch sorts the elements by its predicate and runs each arm on a dense tile of its own, so that no
+group of lanes runs both.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,9 @@ from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import op_cost
 from scalarscan.ops.dataflow import loop_varies, per_element, used_variables
-from scalarscan.ops.graph import captured
+from scalarscan.ops.graph import captured, dependents
 from scalarscan.ops.loop import ScalarLoop
+from scalarscan.ops.tables import Lookup
 from scalarscan.targets.cpu.schedule.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.schedule.rounds import Rounds, needs_rounds
 from scalarscan.targets.cpu.schedule.selection import Selection, select
@@ -55,22 +57,23 @@ class Tile:
             if isinstance(operand := self.values[var], Column):
                 self.values[var] = columns.get(operand, operand)
 
-    def run(self, outputs: Sequence[Column], count: Value) -> None:
-        self.destination = dict(zip(self.graph.outputs, outputs, strict=True))
-        for node in [node for node in self.pending if _is_stage(node)]:
-            gate = self._gate(node)
-            members = [node] if gate is None else [gate, node]
+    def run(self, outputs: Sequence[Column | None], count: Value) -> list[Operand]:
+        """Return where each output is: in its column of `outputs`, or for None wherever it fell."""
+        pairs = list(zip(self.graph.outputs, outputs, strict=True))
+        self.destination = {var: column for var, column in pairs if column}
+        while node := next(filter(_is_stage, self.pending), None):
+            members = self._members(node)
             needs = [var for member in members for var in member.inputs if var.owner not in members]
             self._stage(self._producers(needs), count)
             if isinstance(node.op, Branch):
                 self._sorted_branch(node, count)
-            elif needs_rounds(node, self.varying):
+            elif isinstance(node.op, ScalarLoop) and needs_rounds(node, self.varying):
                 self._rounds(members, count)
             else:
                 self._stage(members, count)
-        pairs = zip(self.graph.outputs, outputs, strict=True)
-        copies = [(var, column) for var, column in pairs if self._place_of(var) is not column]
+        copies = [(var, to) for var, to in pairs if to and self._place_of(var) is not to]
         self._stage(self._producers(self.graph.outputs), count, copies)
+        return [to or self._operand(var) for var, to in pairs]
 
     def _place_of(self, output: Variable) -> Operand | None:
         """Where `output` is now, or where its stage will put it. None for a constant."""
@@ -83,6 +86,15 @@ class Tile:
 
     def _producers(self, variables: Sequence[Variable]) -> list[Apply]:
         return list(toposort(variables, blockers=self.values))
+
+    def _members(self, node: Apply) -> list[Apply]:
+        """The nodes of the stage for `node`. Look-ups that wait for no other stage share one."""
+        if not isinstance(node.op, Lookup):
+            return [gate, node] if (gate := self._gate(node)) else [node]
+        staged = (var for each in filter(_is_stage, self.pending) for var in each.outputs)
+        waiting = dependents(self.pending, staged)
+        lookups = (each for each in self.pending if isinstance(each.op, Lookup))
+        return [each for each in lookups if waiting.isdisjoint(each.inputs)]
 
     def _gate(self, node: Apply) -> Apply | None:
         """The node that gives a while loop its step count, which belongs in the loop's stage."""
@@ -142,6 +154,8 @@ class Tile:
         self.values.update(results)
 
     def _lanes_for(self, nodes: list[Apply], results: list[Variable]) -> Group:
+        if any(isinstance(node.op, Lookup) for node in nodes):
+            return self.scalars  # Gather instructions are no faster than single loads.
         variables = [*results, *(var for node in nodes for var in node.inputs)]
         dtypes = {var.dtype for var in variables if var in self.varying}
         size, state, lockstep = len(nodes), 0, True
@@ -213,8 +227,13 @@ class Tile:
             selection.scatter(list(zip(outputs, results, strict=True)))
 
 
+def regroups_elements(graph: Graph) -> bool:
+    """Whether `graph` has a loop or a sorted branch, which fill their lanes from a long tile."""
+    return any(_is_stage(node) and not isinstance(node.op, Lookup) for node in graph.toposort())
+
+
 def _is_stage(node: Apply) -> bool:
     op = node.op
     if isinstance(op, Branch):
         return not isinstance(op, Unlikely) and op_cost(op) >= MIN_SORTED_COST
-    return isinstance(op, ScalarLoop)
+    return isinstance(op, ScalarLoop | Lookup)

@@ -37,7 +37,8 @@ class Frame:
     exception: Value
     #: An array with a function for each of `foreign`. Each passes its values in 8-byte slots.
     functions: Value
-    messages: list[str] = field(default_factory=list)
+    #: The class and the message of what each check raises.
+    errors: list[tuple[type[Exception], str]] = field(default_factory=list)
     foreign: list[Foreign] = field(default_factory=list)
     #: The lane count of each stage, for `scalarscan.explain`.
     widths: list[int] = field(default_factory=list)

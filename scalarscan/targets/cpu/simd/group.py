@@ -16,6 +16,7 @@ from scalarscan.ops.dataflow import loop_varies, outputs_vary, used_variables
 from scalarscan.ops.graph import dtypes_of, walk
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import RaiseIf
+from scalarscan.ops.tables import Lookup
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Foreign, Frame, numba_function_type, slot
 from scalarscan.targets.cpu.simd.lanes import EVERY_LANE, NATIVE, Lanes
@@ -89,9 +90,26 @@ class Group(Lanes):
         if isinstance(op, Branch):
             return self._branch(op, operands, mask)
         if isinstance(op, RaiseIf):
-            self._raise_if(self.any(self.both(mask, operands[0])), op.message)
+            self._raise_if(self.any(self.both(mask, operands[0])), (op.error, op.message))
             return [operands[1]]
+        if isinstance(op, Lookup):
+            return [self._look_up(node, operands, mask)]
         return self._foreign(node, operands, mask)
+
+    def _look_up(self, node: Apply, operands: list[Value], mask: Value) -> Value:
+        """A table's value is a structure of its address and its strides."""
+        builder, (*indices, table), dtype = self.builder, operands, node.outputs[0].dtype
+        kind = llvm_ir.stored_type(dtype)
+
+        def load(*indices: Value) -> list[Value]:
+            address = builder.extract_value(table, 0)
+            for axis, index in enumerate(indices, start=1):
+                wide = builder.zext(index, INT64)
+                offset = builder.mul(wide, builder.extract_value(table, axis))
+                address = builder.gep(address, [offset])
+            return [builder.load(builder.bitcast(address, kind.as_pointer()), align=1)]
+
+        return self.from_memory(self._lane_by_lane(load, indices, [kind], mask)[0], dtype)
 
     def _widen(self, values: Sequence[Value], vary: Sequence[bool]) -> list[Value]:
         return [self.spread(x) if varies else x for x, varies in zip(values, vary, strict=True)]
@@ -189,12 +207,12 @@ class Group(Lanes):
             results = blend(op.if_false, self.invert(pred), zeros, skip=True)
         return blend(op.if_true, pred, results, skip=is_rare or not is_cheap(op.if_true))
 
-    def _raise_if(self, failed: Value, message: str) -> None:
+    def _raise_if(self, failed: Value, error: tuple[type[Exception], str]) -> None:
         frame = self.frame
-        if message not in frame.messages:
-            frame.messages.append(message)
+        if error not in frame.errors:
+            frame.errors.append(error)
         with self.builder.if_then(failed, likely=False):
-            self.builder.store(int64(frame.messages.index(message) + 1), frame.failure)
+            self.builder.store(int64(frame.errors.index(error) + 1), frame.failure)
             self.builder.ret(ir.Constant(INT32, 0))
 
     def _foreign(self, node: Apply, operands: list[Value], mask: Value) -> list[Value]:

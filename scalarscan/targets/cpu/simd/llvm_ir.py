@@ -1,7 +1,7 @@
 """Types, constants and structured control flow for `llvmlite`, straight in SSA form."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,10 @@ def maximum(builder: ir.IRBuilder, a: Value, b: Value) -> Value:
 
 def absolute(builder: ir.IRBuilder, value: Value) -> Value:
     return maximum(builder, value, builder.neg(value))
+
+
+def product(builder: ir.IRBuilder, factors: Sequence[Value]) -> Value:
+    return reduce(builder.mul, factors, int64(1))
 
 
 def divide_up(builder: ir.IRBuilder, count: Value, divisor: Value) -> Value:

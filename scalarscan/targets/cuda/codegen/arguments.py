@@ -96,7 +96,7 @@ class Layout:
 
     def __init__(self, access: Access, inputs: Sequence[Any]) -> None:
         shape = access.shape([x.shape for x in inputs], 1)
-        shapes = access.output_shapes(shape, 1)
+        shapes = access.output_shapes([x.shape for x in inputs], 1)
         self.outputs = list(zip(shapes, map(np.dtype, access.dtypes), strict=True))
         arrays = [(x.shape, x.strides) for x in inputs] + [
             (each, [dtype.itemsize * math.prod(each[axis + 1 :]) for axis in range(len(each))])

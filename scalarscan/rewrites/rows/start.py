@@ -1,0 +1,139 @@
+"""Start kernels in large work that has no loop. Fusion then grows them over the rest of it."""
+
+from collections.abc import Sequence
+
+import pytensor.tensor as pt
+from pytensor import config
+from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.rewriting.ofg import inline_ofg_node
+from pytensor.tensor.symbolic import FusibleSymbolicOp, FusibleSymbolicOpDerivative
+
+from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan.kernel.access import Write, is_uniform
+from scalarscan.kernel.body import Body
+from scalarscan.ops.algebra import build, call, cast
+from scalarscan.ops.cost import op_cost
+from scalarscan.ops.primitives import is_float
+from scalarscan.ops.shapes import label_of
+from scalarscan.ops.tables import add_at, checked_index, lookup
+from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
+from scalarscan.rewrites.region import is_fusable, is_total_sum
+from scalarscan.rewrites.rows import indices
+from scalarscan.rewrites.rows.lengths import MAX_SHORT, Lengths, reduced_axes
+from scalarscan.rewrites.rows.worth import worth_kernels
+
+
+@graph_rewriter
+def inline_large_functions(fgraph: FunctionGraph) -> None:
+    """PyTensor inlines such functions as `softmax` only for its own fusion, which follows ours."""
+    lengths = Lengths(())
+    while functions := [
+        node
+        for node in fgraph.toposort()
+        if isinstance(node.op, FusibleSymbolicOp | FusibleSymbolicOpDerivative)
+        and any(map(lengths.is_large, node.inputs))
+    ]:
+        for node in functions:
+            replace_all(fgraph, dict(zip(node.outputs, inline_ofg_node(node), strict=True)))
+
+
+@graph_rewriter
+def start_kernels(fgraph: FunctionGraph) -> None:
+    nodes, lengths = worth_kernels(fgraph)
+
+    def suits_lanes(var: Variable) -> bool:
+        """A tile is filled a line at a time, which is slow for lines that are short."""
+        shape = [length for length in lengths.shape(var) if length != 1]
+        return lengths.is_large(var) and not 0 < (shape[-1] or 0) <= MAX_SHORT
+
+    # Later nodes go first, so that a scatter still sees those before it.
+    for node in reversed(nodes):
+        [out, *_], new = node.outputs, None
+        if node not in fgraph.apply_nodes:
+            continue
+        if indices.is_gather(node) and suits_lanes(out):
+            new = _gather(node)
+        elif indices.is_scatter(node) and suits_lanes(node.inputs[1]):
+            new = _scatter(node)
+        elif _is_partial_sum(node) and suits_lanes(node.inputs[0]):
+            new = _partial_sum(node)
+        elif is_fusable(node) and suits_lanes(out):
+            is_summed = any(is_total_sum(client) for client, _ in fgraph.clients[out])
+            if _divides_by_a_scalar(node):
+                new = _by_reciprocal(node)
+            elif is_summed or op_cost(node.op.scalar_op) > 1:
+                new = as_kernel(fgraph, node)[out]
+        if new is not None:
+            replace_all(fgraph, {out: new})
+
+
+def _kernel(operands: Operands, result: Variable, write: Write, name: str, ndim: int) -> Variable:
+    return operands.apply(Body((), [result], [write]), [name], ndim).outputs[0]
+
+
+def _divides_by_a_scalar(node: Apply) -> bool:
+    """Under `numba__fastmath`, PyTensor's own loop would multiply by the reciprocal too."""
+    divides = node.op.scalar_op == ps.true_div and is_uniform(node.inputs[1])
+    return divides and config.numba__fastmath
+
+
+def _by_reciprocal(node: Apply) -> Variable:
+    operands, [out] = Operands(), node.outputs
+    x, divisor = (cast(operands(var), out.dtype) for var in node.inputs)
+    quotient = call(ps.mul, x, call(ps.reciprocal, divisor))
+    return _kernel(operands, quotient, Write.DENSE, str(node.op), out.ndim)
+
+
+def _checked(operands: Operands, table: Variable, axis: int, index: Variable) -> Variable:
+    if indices.is_within(index, table.type.shape[axis]):
+        return operands(index)
+    message = f"An index is out of bounds: {label_of(index)} has a value that its table lacks."
+    return checked_index(operands(index), _length(operands, table, axis, index.ndim), message)
+
+
+def _length(operands: Operands, table: Variable, axis: int, ndim: int) -> Variable:
+    return operands(indices.place(indices.length_of(table, axis), (), ndim))
+
+
+def _gather(node: Apply) -> Variable:
+    operands, table, [out] = Operands(), node.inputs[0], node.outputs
+    given = enumerate(indices.full_indices(node))
+    at = [_checked(operands, table, axis, index) for axis, index in given]
+    [entry] = build(lookup, [*at, operands.table(table)], (out.dtype,))
+    return _kernel(operands, entry, Write.DENSE, "Gather", out.ndim)
+
+
+def _scatter(node: Apply) -> Variable | None:
+    (base, terms), at = node.inputs[:2], indices.full_indices(node)
+    if terms.ndim > at[0].ndim:
+        return None
+    sums = _sums_at(indices.zeros_like(base), at, pt.atleast_Nd(terms, n=at[0].ndim), "Scatter")
+    return sums if indices.is_zero(base) else base + sums
+
+
+def _is_partial_sum(node: Apply) -> bool:
+    if not (isinstance(node.op, CAReduce) and node.op.scalar_op == ps.add):
+        return False
+    [terms], [out] = node.inputs, node.outputs
+    return is_float(terms.dtype) and out.dtype == terms.dtype and not is_uniform(out)
+
+
+def _partial_sum(node: Apply) -> Variable | None:
+    """Without static lengths, the shape of the sums would have to wait for the terms."""
+    [terms], [out] = node.inputs, node.outputs
+    if None in out.type.shape:
+        return None
+    kept = (axis for axis in range(terms.ndim) if axis not in reduced_axes(node))
+    at = [indices.positions(terms, axis, axis, terms.ndim) for axis in kept]
+    return _sums_at(indices.zeros_like(out), at, terms, "Sum")
+
+
+def _sums_at(table: Variable, at: Sequence[Variable], terms: Variable, name: str) -> Variable:
+    operands, ndim = Operands(), terms.ndim
+    position, *others = (_checked(operands, table, *each) for each in enumerate(at))
+    for axis, index in enumerate(others, start=1):
+        start = call(ps.mul, cast(position, "int64"), _length(operands, table, axis, ndim))
+        position = call(ps.add, start, cast(index, "int64"))
+    [result] = build(add_at, [position, operands.table(table), operands(terms)], (terms.dtype,))
+    return _kernel(operands, result, Write.SCATTER, name, ndim)

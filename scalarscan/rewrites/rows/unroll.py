@@ -1,0 +1,350 @@
+"""Unroll the short axes of large tensors, so that all their work is over the long axes alone.
+
+A mixture's components, ordered categories and a few covariates then stay in one kernel's registers.
+Each rule does to the `Cells` of its operands what NumPy would do to their numbers.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import partial, singledispatch
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.tensor.basic import Alloc, Join, Split
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+    unflatten_index_variables,
+)
+
+from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps
+from scalarscan.frontend.reader import fits
+from scalarscan.kernel.access import is_uniform
+from scalarscan.ops.primitives import ELEMENTARY
+from scalarscan.rewrites.kernels import replace_all
+from scalarscan.rewrites.region import is_fusable
+from scalarscan.rewrites.rows.cells import Cells, apply, entries, map_cells, spread
+from scalarscan.rewrites.rows.indices import (
+    full_indices,
+    is_gather,
+    is_scatter,
+    is_within,
+    is_zero,
+    zeros_like,
+)
+from scalarscan.rewrites.rows.lengths import Lengths, is_positions, reduced_axes
+from scalarscan.rewrites.rows.worth import worth_kernels
+
+#: A tensor with more cells is left whole, as the code for each would take too long to compile.
+MAX_CELLS = 16
+
+
+@graph_rewriter
+def unroll_short_axes(fgraph: FunctionGraph) -> None:
+    nodes, lengths = worth_kernels(fgraph)
+    unroller = Unroller(lengths, nodes)
+
+    # Cells are never joined to a large tensor again: what PyTensor reads whole, it also computes.
+    inside: dict[Apply, None] = {}
+
+    def is_exposed(var: Variable) -> bool:
+        return any(client not in inside for client, _ in fgraph.clients[var])
+
+    for node in reversed(unroller.nodes):
+        exposed = (var for var in node.outputs if var in unroller.computed and is_exposed(var))
+        if all(unroller.n_cells(var) == 1 for var in filter(lengths.is_large, exposed)):
+            inside[node] = None
+    if len(inside) < len(unroller.nodes):
+        unroller = Unroller(lengths, list(reversed(inside)))
+
+    # Later results go first, since their cells still read the old forms of earlier ones.
+    for old in (var for node in reversed(unroller.nodes) for var in node.outputs):
+        if fgraph.clients.get(old):  # Nothing reads it any more if all its readers were unrolled.
+            replace_all(fgraph, {old: unroller.tensor(old)})
+
+
+class Unroller:
+    """The cells of the outputs of those `nodes` that have short axes and a rule."""
+
+    def __init__(self, lengths: Lengths, nodes: Sequence[Apply]) -> None:
+        self.lengths = lengths
+        self.nodes: list[Apply] = []
+        #: What a rule gave for each output of those nodes.
+        self.computed: dict[Variable, Cells] = {}
+        #: The results that a rule gave whole.
+        self.whole: dict[Variable, Variable] = {}
+        self._cells: dict[Variable, Cells] = {}
+        self._constants: dict[Any, Constant] = {}
+        for node in nodes:
+            large = list(filter(lengths.is_large, (*node.inputs, *node.outputs)))
+            has_short_axis = any(len(lengths.long_axes(var)) < var.ndim for var in large)
+            is_few = all(self.n_cells(var) <= MAX_CELLS for var in large)
+            if has_short_axis and is_few and (results := unroll_node(node.op, node, self)):
+                for var, result in zip(node.outputs, results, strict=True):
+                    (self.computed if isinstance(result, Cells) else self.whole)[var] = result
+                self.nodes.append(node)
+
+    def short_shape(self, var: Variable) -> list[int]:
+        long = self.lengths.long_axes(var)
+        return [1 if i in long else n or 1 for i, n in enumerate(self.lengths.shape(var))]
+
+    def n_cells(self, var: Variable) -> int:
+        return math.prod(self.short_shape(var))
+
+    def cells(self, var: Variable) -> Cells:
+        if var in self.computed:
+            return self.computed[var]
+        if var not in self._cells:
+            is_view = var.owner and isinstance(var.owner.op, DimShuffle) and fits(var)
+            results = is_view and unroll_node(var.owner.op, var.owner, self)
+            self._cells[var] = results[0] if results else self._slices(var)
+        return self._cells[var]
+
+    def tensor(self, var: Variable) -> Variable:
+        return self.whole[var] if var in self.whole else self.computed[var].tensor()
+
+    def _slices(self, var: Variable) -> Cells:
+        long, shape = self.lengths.long_axes(var), self.lengths.shape(var)
+        whole = var if shape == var.type.shape else pt.specify_shape(var, shape)
+
+        def item(index: Sequence[int]) -> Variable:
+            key = tuple(slice(None) if axis in long else i for axis, i in enumerate(index))
+            if isinstance(var, Constant):
+                return self._constant(var.data[key])
+            return var if len(long) == var.ndim else whole[key]
+
+        return Cells.of(self.short_shape(var), long, item)
+
+    def _constant(self, data: np.ndarray) -> Variable:
+        """Equal data, such as a column and the row of its transpose, gives one constant."""
+        content = data.tobytes()
+        if data.size > 1 and content == content[: data.itemsize] * data.size:
+            return pt.alloc(pt.constant(data.flat[0], dtype=data.dtype), *data.shape)
+        key = data.dtype, data.shape, content
+        return self._constants.setdefault(key, pt.constant(np.array(data, order="C")))
+
+
+@singledispatch
+def unroll_node(op: Op, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    """The cells of the outputs of `node`, or None if it needs its operands whole."""
+    return None
+
+
+@unroll_node.register
+def _elemwise(op: Elemwise, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    if not is_fusable(node):
+        return None
+
+    def item(*operands: Variable) -> Variable:
+        return _cast(apply(op.scalar_op, *operands), node.outputs[0].dtype)
+
+    return [map_cells(item, *map(unroller.cells, node.inputs))]
+
+
+def _cast(item: Variable, dtype: str) -> Variable:
+    return item if item.dtype == dtype else apply(ps.Cast(ps.get_scalar_type(dtype)), item)
+
+
+@unroll_node.register
+def _dimshuffle(op: DimShuffle, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    cells = unroller.cells(node.inputs[0])
+    return None if set(op.drop) & set(cells.long) else [cells.reorder(op.new_order)]
+
+
+@unroll_node.register
+def _specify_shape(op: SpecifyShape, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    """The tensors that are cut into cells are checked instead, against the same lengths."""
+    long = unroller.lengths.long_axes(node.outputs[0])
+    only_short = all(getattr(node.inputs[1 + axis], "data", 0) is None for axis in long)
+    return [unroller.cells(node.inputs[0])] if only_short else None
+
+
+@unroll_node.register
+def _alloc(op: Alloc, node: Apply, unroller: Unroller) -> list[Cells]:
+    (value, *lengths), [out] = node.inputs, node.outputs
+    values = unroller.cells(pt.atleast_Nd(value, n=out.ndim) if value.ndim else value)
+    values = values if value.ndim else values.reorder(["x"] * out.ndim)
+    long = unroller.lengths.long_axes(out)
+    frame = pt.alloc(0, *(lengths[axis] for axis in long))
+    frames = Cells.of(unroller.short_shape(out), long, lambda index: frame)
+    return [map_cells(lambda item, frame: spread(item, [frame]), values, frames)]
+
+
+@unroll_node.register
+def _reduce(op: CAReduce, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    [terms], [out], axes = node.inputs, node.outputs, reduced_axes(node)
+    if type(op.scalar_op) not in ELEMENTARY:
+        return None
+    cells = map_cells(partial(_cast, dtype=op.acc_dtype or out.dtype), unroller.cells(terms))
+    for axis in set(axes) - set(cells.long):
+        cells = cells.fold(op.scalar_op, axis)
+    cells = map_cells(partial(_cast, dtype=out.dtype), cells)
+    return [_reduce_long(op, cells, axes)]
+
+
+def _reduce_long(op: CAReduce, cells: Cells, axes: Collection[int]) -> Cells:
+    """Reduce the long ones among `axes` in each item, and drop them all."""
+    if inner := tuple(i for i, axis in enumerate(cells.long) if axis in axes):
+        items, long = cells.items, tuple(axis for axis in cells.long if axis not in axes)
+        cells = Cells.of(items.shape, long, lambda index: op.clone(axis=inner)(items[index]))
+    return cells.reorder([axis for axis in range(cells.items.ndim) if axis not in axes])
+
+
+@unroll_node.register
+def _dot(op: Dot, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    """With two long axes, BLAS is faster."""
+    (a, b), long_axes = node.inputs, unroller.lengths.long_axes
+    long = {*long_axes(a), *(axis + 1 for axis in long_axes(b))}
+    n_products = math.prod([*unroller.short_shape(a), unroller.short_shape(b)[1]])
+    if len(long) > 1 or n_products > MAX_CELLS or a.dtype == "bool":
+        return None
+    dtype = node.outputs[0].dtype
+    factors = unroller.cells(a).reorder([0, 1, "x"]), unroller.cells(b).reorder(["x", 0, 1])
+    products = map_cells(lambda *xs: apply(ps.mul, *(_cast(x, dtype) for x in xs)), *factors)
+    return [_reduce_long(pt.math.Sum(None, dtype), products.fold(ps.add, 1), [1])]
+
+
+@unroll_node.register
+def _join(op: Join, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    long, dtype = unroller.lengths.long_axes(node.outputs[0]), node.outputs[0].dtype
+    if op.axis in long:
+        return None
+    parts = [map_cells(partial(_cast, dtype=dtype), unroller.cells(x)) for x in node.inputs]
+    if any(part.long != long for part in parts):
+        return None
+    return [Cells(np.concatenate([part.items for part in parts], op.axis), long)]
+
+
+@unroll_node.register
+def _split(op: Split, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    (items, long), sizes = unroller.cells(node.inputs[0]), node.inputs[1]
+    if op.axis in long or not isinstance(sizes, Constant) or (sizes.data <= 0).any():
+        return None
+    *starts, end = np.cumsum(sizes.data)
+    parts = [Cells(part, long) for part in np.split(items, starts, op.axis)]
+    return parts if end == items.shape[op.axis] else None
+
+
+def _selection(op: Op, indices: Sequence[Variable], cells: Cells) -> Cells | None:
+    """The flat positions that a constant index takes from the short axes of `cells`."""
+    if not all(isinstance(var, Constant) for var in indices):
+        return None
+    key = unflatten_index_variables([int(var.data) for var in indices], op.idx_list)
+    dropped = [axis for axis, entry in enumerate(key) if not isinstance(entry, slice)]
+    shape = cells.items.shape
+    if any(key[axis] != slice(None) for axis in cells.long if axis < len(key)):
+        return None
+    if any(not -shape[axis] <= key[axis] < shape[axis] for axis in dropped):
+        return None
+    positions = np.arange(cells.items.size).reshape(shape)[*key, ...]
+    long = tuple(axis - sum(other < axis for other in dropped) for axis in cells.long)
+    return Cells(positions, long) if positions.size else None
+
+
+@unroll_node.register
+def _subtensor(op: Subtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    cells = unroller.cells(node.inputs[0])
+    if (taken := _selection(op, node.inputs[1:], cells)) is None:
+        return None
+    return [Cells.of(taken.items.shape, taken.long, lambda i: cells.items.flat[taken.items[i]])]
+
+
+@unroll_node.register
+def _inc_subtensor(op: IncSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    base, terms = map(unroller.cells, node.inputs[:2])
+    if (taken := _selection(op, node.inputs[2:], base)) is None:
+        return None
+
+    def update(old: Variable, term: Variable) -> Variable:
+        return spread(_cast(term, old.dtype), [old]) if op.set_instead_of_inc else _add(old, term)
+
+    old = Cells.of(taken.items.shape, taken.long, lambda i: base.items.flat[taken.items[i]])
+    padding = ["x"] * (old.items.ndim - terms.items.ndim)
+    new = map_cells(update, old, terms.reorder([*padding, *range(terms.items.ndim)]))
+    if (new.items.shape, new.long) != (old.items.shape, old.long):
+        return None
+    items = base.items.copy()
+    items.put(taken.items, new.items)
+    return [Cells(items, base.long)]
+
+
+def _add(old: Variable, term: Variable) -> Variable:
+    return _cast(spread(term, [old]) if is_zero(old) else apply(ps.add, old, term), old.dtype)
+
+
+@unroll_node.register
+def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    if not is_gather(node):
+        return None
+    table, indices = node.inputs[0], list(map(unroller.cells, full_indices(node)))
+    if not _picks_in_each_row(table, indices, unroller):
+        if table in unroller.computed:
+            return None
+        return [map_cells(lambda *at: table[_key(at)], *indices)]
+    options = list(unroller.cells(table).items.flat)
+
+    def pick(choice: Variable) -> Variable:
+        tests, result = _is_chosen(choice, len(options)), options[-1]
+        for is_chosen, option in zip(tests, options[:-1], strict=False):
+            result = apply(ps.switch, is_chosen, option, result)
+        return result
+
+    return [map_cells(lambda _, choice: pick(choice), *indices)]
+
+
+@unroll_node.register
+def _scatter(op: AdvancedIncSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
+    if not is_scatter(node):
+        return None
+    (table, terms), indices = node.inputs[:2], list(map(unroller.cells, full_indices(node)))
+    cells = unroller.cells(pt.atleast_Nd(terms, n=indices[0].items.ndim))
+    if _picks_in_each_row(table, indices, unroller):
+        options = list(unroller.cells(table).items.flat)
+        zero = pt.constant(np.zeros([1], table.dtype))
+        for term, _, choice in entries(cells, *indices):
+            tests = _is_chosen(choice, len(options))
+            terms = (apply(ps.switch, is_chosen, term, zero) for is_chosen in tests)
+            options = list(map(_add, options, terms))
+        return [Cells.of([1, len(options)], (0,), lambda index: options[index[1]])]
+    if table in unroller.computed:
+        return None
+
+    # A number as an index picks a line of the table, which is all that its terms need.
+    result, blank = table, zeros_like(table)
+    for term, *at in entries(cells, *indices):
+        line = tuple(i if isinstance(i, int) else slice(None) for i in _key(at))
+        if not (vectors := tuple(i for i in _key(at) if not isinstance(i, int))):
+            return None
+        result = result[line].inc(zeros_like(blank[line])[vectors].inc(term))
+    return [result]
+
+
+def _key(indices: Sequence[Variable]) -> tuple[Any, ...]:
+    """Constants of one element become numbers."""
+    return tuple(x.data.item() if isinstance(x, Constant) and is_uniform(x) else x for x in indices)
+
+
+def _picks_in_each_row(table: Variable, indices: Sequence[Cells], unroller: Unroller) -> bool:
+    """Whether this is ``table[arange(n), choice]``, with `n` rows of a few options each."""
+    lengths, rows = unroller.lengths, indices[0].items
+    if table.ndim != 2 or lengths.long_axes(table) != (0,) or unroller.n_cells(table) < 2:
+        return False
+    if rows.size > 1 or {cells.long for cells in indices} != {indices[0].long}:
+        return False
+    row = rows.item()
+    return row.ndim == 1 and is_positions(row) and lengths.are_equal((row, 0), (table, 0))
+
+
+def _is_chosen(choice: Variable, count: int) -> list[Variable]:
+    """Whether the index `choice` takes each of `count` options. One out of range must raise."""
+    if not is_within(choice, count):
+        choice = pt.constant(np.arange(count))[choice]
+    return [apply(ps.eq, choice, pt.constant(np.array([j], "int8"))) for j in range(count)]
