@@ -32,7 +32,7 @@ from scalarscan.rewrites.kernels import (
 )
 from scalarscan.rewrites.merge import merge_derivatives
 from scalarscan.rewrites.rows.checks import checks_as_sums
-from scalarscan.rewrites.rows.equal_rows import merge_equal_rows
+from scalarscan.rewrites.rows.constant_rows import arrange_constant_rows
 from scalarscan.rewrites.rows.start import inline_large_functions, start_kernels
 from scalarscan.rewrites.rows.unroll import unroll_short_axes
 
@@ -55,6 +55,7 @@ def _for_cuda(name: str) -> GraphRewriter:
     return graph_rewriter(lambda fgraph: resolve_name(name).rewrite(fgraph))
 
 
+_ARRANGE_ROWS = for_each_kernel(arrange_constant_rows, is_over_elements)
 _PASS_TAGS = {"axis_products": NUMBA, "expand": REQUIRED}
 _SEQUENCE = [
     ("give_back", dfs_rewriter(local_give_back), REQUIRED),
@@ -73,7 +74,7 @@ _SEQUENCE = [
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
     ("cuda_elemwise", elemwise_as_kernels, CUDA),
     ("fuse", fuse(is_over_elements), OPTIONAL),
-    ("equal_rows", when_enabled(for_each_kernel(merge_equal_rows, is_over_elements)), NUMBA),
+    ("constant_rows", when_enabled(_ARRANGE_ROWS), NUMBA),
     # These two need the whole of a fused expression, but not the steps that it may join next.
     ("lazy_switch", for_each_kernel(lazy_step, is_over_elements), OPTIONAL),
     ("zero_slope", for_each_kernel(on_graph(zero_slope), is_over_elements), OPTIONAL),

@@ -4,6 +4,7 @@ A *table* is an input of a kernel that its body sees whole. Its placeholder has 
 entries, and only these Ops may read it. They trust their indices, which `checked_index` gives.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from scalarscan._compat import Variable, ps
@@ -20,6 +21,9 @@ class Lookup(Primitive):
         *indices, table = operands
         return table[*indices]
 
+    def indices(self, operands: Sequence[Variable]) -> Sequence[Variable]:
+        return operands[:-1]
+
 
 class AddAt(Primitive):
     """``add_at(position, table, term)`` is a result of a kernel, and no operand of any Op.
@@ -31,6 +35,9 @@ class AddAt(Primitive):
 
     def impl(self, position: Any, table: Any, term: Any) -> Any:
         return term
+
+    def indices(self, operands: Sequence[Variable]) -> Sequence[Variable]:
+        return operands[:1]
 
 
 class OutOfRange(RaiseIf):

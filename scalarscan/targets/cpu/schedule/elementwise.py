@@ -12,7 +12,8 @@ from scalarscan.ops.graph import captured, freeze
 from scalarscan.targets.cpu.schedule.columns import Column, Operand
 from scalarscan.targets.cpu.schedule.lines import copy_line
 from scalarscan.targets.cpu.schedule.program import Program, ProgramBuilder
-from scalarscan.targets.cpu.schedule.sums import add_at, add_up
+from scalarscan.targets.cpu.schedule.sums import add_up
+from scalarscan.targets.cpu.schedule.tables import add_at
 from scalarscan.targets.cpu.schedule.tasks import Task
 from scalarscan.targets.cpu.schedule.tiles import Tile, regroups_elements
 from scalarscan.targets.cpu.schedule.work import expected_cost
@@ -70,8 +71,9 @@ def emit_elementwise(kernel: Kernel) -> Program:
             with builder.if_then(builder.not_(is_full)):
                 for j, column in columns.items():
                     _copy(builder, targets[j].address, column.address, column.dtype, count)
-            terms = [results[j] for j, _ in access.scatters]
-            add_at(builder, tables, results[len(access.writes) :], terms, count)
+            positions = results[len(access.writes) :]
+            for table, position, (j, _) in zip(tables, positions, access.scatters, strict=True):
+                add_at(builder, table, position, results[j], count)
             return add_up(builder, [results[j] for j in access.totals], count)
 
         return one_tile

@@ -5,11 +5,13 @@ from functools import partial
 from llvmlite import ir
 
 from scalarscan.targets.cpu.simd import llvm_ir
-from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.simd.llvm_ir import BYTE, INT32, INT64, POINTER, Value, int64
 from scalarscan.targets.cpu.simd.shuffles import shuffle
 
 #: A copy moves a cache line at a time. LLVM splits such a vector among narrower registers.
 VECTOR_BYTES = 64
+#: With other strides it moves this many elements in each turn of its loop.
+UNROLLED = 8
 
 #: The address of a line's first element, and the stride between its elements in bytes.
 type Line = tuple[Value, Value]
@@ -77,5 +79,13 @@ def _vector_copier(module: ir.Module, element: ir.IntType) -> ir.Function:
         with builder.if_then(strides_are(*strides)):
             llvm_ir.for_range(builder, whole, partial(one_vector, *strides), stride=width)
             builder.ret(whole)
-    builder.ret(int64(0))
+
+    def unrolled(i: Value) -> None:
+        ends = [(_at(builder, line, i, BYTE), line[1]) for line in (source, target)]
+        for offset in map(int64, range(UNROLLED)):
+            here, there = (_at(builder, line, offset, element) for line in ends)
+            builder.store(builder.load(here, align=1), there, align=1)
+
+    llvm_ir.for_range(builder, whole, unrolled, stride=UNROLLED)
+    builder.ret(whole)
     return function

@@ -1,6 +1,6 @@
 """Run a scalar graph on a tile of elements, as stages that pass columns through scratch memory.
 
-Each loop is a stage with its own lane count, and look-ups are one with a single lane. A costly
+Each loop is a stage with its own lane count, and so is each look-up. A costly
 branch sorts the elements by its predicate and runs each arm on a dense tile of its own, so that no
 group of lanes runs both.
 """
@@ -12,12 +12,13 @@ from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import op_cost
 from scalarscan.ops.dataflow import loop_varies, per_element, used_variables
-from scalarscan.ops.graph import captured, dependents
+from scalarscan.ops.graph import captured
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.tables import Lookup
 from scalarscan.targets.cpu.schedule.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.schedule.rounds import Rounds, needs_rounds
 from scalarscan.targets.cpu.schedule.selection import Selection, select
+from scalarscan.targets.cpu.schedule.tables import look_up
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Frame
 from scalarscan.targets.cpu.simd.group import Group, is_cheap, is_gated_limit
@@ -61,13 +62,16 @@ class Tile:
         """Return where each output is: in its column of `outputs`, or for None wherever it fell."""
         pairs = list(zip(self.graph.outputs, outputs, strict=True))
         self.destination = {var: column for var, column in pairs if column}
-        while node := next(filter(_is_stage, self.pending), None):
-            members = self._members(node)
+        for node in [node for node in self.pending if _is_stage(node)]:
+            gate = self._gate(node)
+            members = [node] if gate is None else [gate, node]
             needs = [var for member in members for var in member.inputs if var.owner not in members]
             self._stage(self._producers(needs), count)
             if isinstance(node.op, Branch):
                 self._sorted_branch(node, count)
-            elif isinstance(node.op, ScalarLoop) and needs_rounds(node, self.varying):
+            elif isinstance(node.op, Lookup):
+                self._look_up(node, count)
+            elif needs_rounds(node, self.varying):
                 self._rounds(members, count)
             else:
                 self._stage(members, count)
@@ -86,15 +90,6 @@ class Tile:
 
     def _producers(self, variables: Sequence[Variable]) -> list[Apply]:
         return list(toposort(variables, blockers=self.values))
-
-    def _members(self, node: Apply) -> list[Apply]:
-        """The nodes of the stage for `node`. Look-ups that wait for no other stage share one."""
-        if not isinstance(node.op, Lookup):
-            return [gate, node] if (gate := self._gate(node)) else [node]
-        staged = (var for each in filter(_is_stage, self.pending) for var in each.outputs)
-        waiting = dependents(self.pending, staged)
-        lookups = (each for each in self.pending if isinstance(each.op, Lookup))
-        return [each for each in lookups if waiting.isdisjoint(each.inputs)]
 
     def _gate(self, node: Apply) -> Apply | None:
         """The node that gives a while loop its step count, which belongs in the loop's stage."""
@@ -144,6 +139,15 @@ class Tile:
         llvm_ir.for_range(self.builder, count, one_group, stride=lanes.width)
         self.values.update(results)
 
+    def _look_up(self, node: Apply, count: Value) -> None:
+        operands, results = list(map(self._operand, node.inputs)), self._columns_for([node])
+
+        def load(scalars: list[Value]) -> Value:
+            return self.scalars.visit(node, scalars, EVERY_LANE, self.used)[0]
+
+        look_up(self.builder, load, operands, results[node.outputs[0]], count)
+        self.values.update(results)
+
     def _rounds(self, nodes: list[Apply], count: Value) -> None:
         reads = [var for node in nodes for var in node.inputs if var.owner not in nodes]
         operands = {var: self._operand(var) for var in reads}
@@ -154,8 +158,6 @@ class Tile:
         self.values.update(results)
 
     def _lanes_for(self, nodes: list[Apply], results: list[Variable]) -> Group:
-        if any(isinstance(node.op, Lookup) for node in nodes):
-            return self.scalars  # Gather instructions are no faster than single loads.
         variables = [*results, *(var for node in nodes for var in node.inputs)]
         dtypes = {var.dtype for var in variables if var in self.varying}
         size, state, lockstep = len(nodes), 0, True
@@ -169,7 +171,8 @@ class Tile:
                     t for t, varies in zip(node.op.output_dtypes, members, strict=False) if varies
                 }
         bits = element_bits(dtypes)
-        width = host().lanes(bits, registers_per_value(size, state, lockstep))
+        columns = len({*results, *(var for var in variables if var in self.values)} & self.varying)
+        width = host().lanes(bits, registers_per_value(size, state, lockstep, columns))
         self.frame.widths.append(width)
         return Group(self.frame, width, bits)
 

@@ -63,7 +63,7 @@ def host() -> Machine:
     return Machine(*cpu_target.target_context.codegen().magic_tuple())
 
 
-def registers_per_value(size: int, state: int, lockstep: bool) -> int:
+def registers_per_value(size: int, state: int, lockstep: bool, columns: int = 0) -> int:
     """How many registers each value of a stage should span.
 
     Independent registers hide the latency of a dependent chain. More of them cost spills, code
@@ -75,11 +75,14 @@ def registers_per_value(size: int, state: int, lockstep: bool) -> int:
         The number of instructions in the stage.
     state
         The number of varying values that its loop carries, or 0 if it is not a loop.
+    columns
+        The number of varying values that it loads and stores.
     """
     if size >= 400:
         return 1 if size >= 1200 else 2
     if not state:
-        return 4
+        # A few instructions between many loads and stores have no long chain, and would only spill.
+        return 2 if size < 4 * columns and 4 * columns > host().n_registers else 4
     if lockstep:
         return 8 if state <= 2 and size < 200 else 4
     fitting = host().n_registers // (2 * state + 2)
