@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import pytensor.tensor as pt
-from pytensor import config
 from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.rewriting.ofg import inline_ofg_node
@@ -21,7 +20,7 @@ from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
 from scalarscan.rewrites.region import is_fusable, is_total_sum
 from scalarscan.rewrites.rows import indices
 from scalarscan.rewrites.rows.lengths import MAX_SHORT, Lengths, reduced_axes
-from scalarscan.rewrites.rows.worth import worth_kernels
+from scalarscan.rewrites.rows.worth import divides_by_a_scalar, worth_kernels
 
 
 @graph_rewriter
@@ -60,7 +59,7 @@ def start_kernels(fgraph: FunctionGraph) -> None:
             new = _partial_sum(node)
         elif is_fusable(node) and suits_lanes(out):
             is_summed = any(is_total_sum(client) for client, _ in fgraph.clients[out])
-            if _divides_by_a_scalar(node):
+            if divides_by_a_scalar(node):
                 new = _by_reciprocal(node)
             elif is_summed or op_cost(node.op.scalar_op) > 1:
                 new = as_kernel(fgraph, node)[out]
@@ -70,12 +69,6 @@ def start_kernels(fgraph: FunctionGraph) -> None:
 
 def _kernel(operands: Operands, result: Variable, write: Write, name: str, ndim: int) -> Variable:
     return operands.apply(Body((), [result], [write]), [name], ndim).outputs[0]
-
-
-def _divides_by_a_scalar(node: Apply) -> bool:
-    """Under `numba__fastmath`, PyTensor's own loop would multiply by the reciprocal too."""
-    divides = node.op.scalar_op == ps.true_div and is_uniform(node.inputs[1])
-    return divides and config.numba__fastmath
 
 
 def _by_reciprocal(node: Apply) -> Variable:

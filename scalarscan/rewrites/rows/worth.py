@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
+from pytensor import config
 from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor
 
-from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps
+from scalarscan.kernel.access import is_uniform
 from scalarscan.ops.cost import cost, op_cost
 from scalarscan.ops.primitives import is_float
 from scalarscan.rewrites.kernels import is_over_elements
@@ -18,9 +20,13 @@ from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 
 #: The least gain for each element, in multiplications, that is worth leaving PyTensor's own fusion.
 MIN_GAIN = 30
-#: What a gather or scatter gains with one long axis. With more it loses that much, as does a sum
-#: over some of them: PyTensor moves whole lines as vectors, and a kernel moves single elements.
-TABLE_GAIN = 8
+#: What a gather or scatter gains if its indices are constant, and so can be sorted into runs.
+SORTED_GAIN = 8
+#: What it loses otherwise. PyTensor's loop does it beside the arithmetic, and a kernel apart.
+UNSORTED_LOSS = 4
+#: What it loses with several long axes, as does a sum over some of them. PyTensor moves whole lines
+#: as vectors, and a kernel moves single elements.
+LINES_LOSS = 8
 
 _MOVES = (Alloc, Join, Split, DimShuffle, Dot, SpecifyShape, Subtensor, IncSubtensor, CAReduce)
 
@@ -79,14 +85,23 @@ def _gain(node: Apply, lengths: Lengths) -> int:
     if is_over_elements(node):
         return cost(node.op.kernel.graph)
     if is_fusable(node):
-        return op_cost(node.op.scalar_op)
+        return 1 if divides_by_a_scalar(node) else op_cost(node.op.scalar_op)
     if is_gather(node) or is_scatter(node):
         entries = node.outputs[0] if is_gather(node) else node.inputs[1]
-        return TABLE_GAIN if len(lengths.long_axes(entries)) <= 1 else -TABLE_GAIN
+        if len(lengths.long_axes(entries)) > 1:
+            return -LINES_LOSS
+        indices = node.inputs[1 if is_gather(node) else 2 :]
+        return SORTED_GAIN if all(isinstance(x, Constant) for x in indices) else -UNSORTED_LOSS
     if isinstance(node.op, CAReduce):
         long = set(lengths.long_axes(node.inputs[0]))
-        return -TABLE_GAIN if set() < long.intersection(reduced_axes(node)) < long else 0
+        return -LINES_LOSS if set() < long.intersection(reduced_axes(node)) < long else 0
     return 0
+
+
+def divides_by_a_scalar(node: Apply) -> bool:
+    """Under `numba__fastmath` that is a product with the reciprocal, in PyTensor's own loop too."""
+    divides = node.op.scalar_op == ps.true_div and is_uniform(node.inputs[1])
+    return divides and config.numba__fastmath
 
 
 def raises_for_integers(node: Apply) -> bool:
