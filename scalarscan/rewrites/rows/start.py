@@ -17,7 +17,7 @@ from scalarscan.ops.primitives import is_float
 from scalarscan.ops.shapes import label_of
 from scalarscan.ops.tables import add_at, checked_index, lookup
 from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
-from scalarscan.rewrites.region import is_fusable, is_total_sum
+from scalarscan.rewrites.region import is_fusable
 from scalarscan.rewrites.rows import indices
 from scalarscan.rewrites.rows.lengths import MAX_SHORT, Lengths, reduced_axes
 from scalarscan.rewrites.rows.worth import divides_by_a_scalar, worth_kernels
@@ -58,10 +58,9 @@ def start_kernels(fgraph: FunctionGraph) -> None:
         elif _is_partial_sum(node) and suits_lanes(node.inputs[0]):
             new = _partial_sum(node)
         elif is_fusable(node) and suits_lanes(out):
-            is_summed = any(is_total_sum(client) for client, _ in fgraph.clients[out])
             if divides_by_a_scalar(node):
                 new = _by_reciprocal(node)
-            elif is_summed or op_cost(node.op.scalar_op) > 1:
+            elif op_cost(node.op.scalar_op) > 1:
                 new = as_kernel(fgraph, node)[out]
         if new is not None:
             replace_all(fgraph, {out: new})

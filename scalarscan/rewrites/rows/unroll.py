@@ -52,7 +52,7 @@ def unroll_short_axes(fgraph: FunctionGraph) -> None:
     nodes, lengths = worth_kernels(fgraph)
     unroller = Unroller(lengths, nodes)
 
-    # Cells are never joined to a large tensor again: what PyTensor reads whole, it also computes.
+    # To join cells into a large tensor is a copy, which a node that only moves data is not worth.
     inside: dict[Apply, None] = {}
 
     def is_exposed(var: Variable) -> bool:
@@ -60,7 +60,8 @@ def unroll_short_axes(fgraph: FunctionGraph) -> None:
 
     for node in reversed(unroller.nodes):
         exposed = (var for var in node.outputs if var in unroller.computed and is_exposed(var))
-        if all(unroller.n_cells(var) == 1 for var in filter(lengths.is_large, exposed)):
+        is_copied = any(lengths.is_large(var) and unroller.n_cells(var) > 1 for var in exposed)
+        if isinstance(node.op, Elemwise) or not is_copied:
             inside[node] = None
     if len(inside) < len(unroller.nodes):
         unroller = Unroller(lengths, list(reversed(inside)))
@@ -161,10 +162,13 @@ def _dimshuffle(op: DimShuffle, node: Apply, unroller: Unroller) -> list[Cells] 
 
 @unroll_node.register
 def _specify_shape(op: SpecifyShape, node: Apply, unroller: Unroller) -> list[Cells] | None:
-    """The tensors that are cut into cells are checked instead, against the same lengths."""
-    long = unroller.lengths.long_axes(node.outputs[0])
-    only_short = all(getattr(node.inputs[1 + axis], "data", 0) is None for axis in long)
-    return [unroller.cells(node.inputs[0])] if only_short else None
+    """The tensors that were cut into cells have been checked, against the same lengths."""
+    cells, shape = unroller.cells(node.inputs[0]), node.outputs[0].type.shape
+    for i, axis in enumerate(cells.long):
+        is_asked = getattr(node.inputs[1 + axis], "data", 0) is not None
+        if is_asked and {item.type.shape[i] for item in cells.items.flat} != {shape[axis] or 0}:
+            return None
+    return [cells]
 
 
 @unroll_node.register
@@ -285,7 +289,7 @@ def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cell
     if not is_gather(node):
         return None
     table, indices = node.inputs[0], list(map(unroller.cells, full_indices(node)))
-    if not _picks_in_each_row(table, indices, unroller):
+    if (choices := _choices_in_each_row(table, indices, unroller)) is None:
         if table in unroller.computed:
             return None
         return [map_cells(lambda *at: table[_key(at)], *indices)]
@@ -297,7 +301,7 @@ def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cell
             result = apply(ps.switch, is_chosen, option, result)
         return result
 
-    return [map_cells(lambda _, choice: pick(choice), *indices)]
+    return [map_cells(pick, choices)]
 
 
 @unroll_node.register
@@ -306,14 +310,15 @@ def _scatter(op: AdvancedIncSubtensor, node: Apply, unroller: Unroller) -> list[
         return None
     (table, terms), indices = node.inputs[:2], list(map(unroller.cells, full_indices(node)))
     cells = unroller.cells(pt.atleast_Nd(terms, n=indices[0].items.ndim))
-    if _picks_in_each_row(table, indices, unroller):
-        options = list(unroller.cells(table).items.flat)
-        zero = pt.constant(np.zeros([1], table.dtype))
-        for term, _, choice in entries(cells, *indices):
+    if (choices := _choices_in_each_row(table, indices, unroller)) is not None:
+        base = unroller.cells(table)
+        options = list(base.items.flat)
+        zero = pt.constant(np.zeros([1] * len(base.long), table.dtype))
+        for term, choice in entries(cells, choices):
             tests = _is_chosen(choice, len(options))
             terms = (apply(ps.switch, is_chosen, term, zero) for is_chosen in tests)
             options = list(map(_add, options, terms))
-        return [Cells.of([1, len(options)], (0,), lambda index: options[index[1]])]
+        return [Cells.of(base.items.shape, base.long, lambda index: options[index[-1]])]
     if table in unroller.computed:
         return None
 
@@ -332,19 +337,32 @@ def _key(indices: Sequence[Variable]) -> tuple[Any, ...]:
     return tuple(x.data.item() if isinstance(x, Constant) and is_uniform(x) else x for x in indices)
 
 
-def _picks_in_each_row(table: Variable, indices: Sequence[Cells], unroller: Unroller) -> bool:
-    """Whether this is ``table[arange(n), choice]``, with `n` rows of a few options each."""
-    lengths, rows = unroller.lengths, indices[0].items
-    if table.ndim != 2 or lengths.long_axes(table) != (0,) or unroller.n_cells(table) < 2:
-        return False
-    if rows.size > 1 or {cells.long for cells in indices} != {indices[0].long}:
-        return False
-    row = rows.item()
-    return row.ndim == 1 and is_positions(row) and lengths.are_equal((row, 0), (table, 0))
+def _choices_in_each_row(
+    table: Variable, indices: Sequence[Cells], unroller: Unroller
+) -> Cells | None:
+    """The last index, if the others take each row of a few options once, as `take_along_axis`'s do.
+
+    It is then given the long axes of the rows.
+    """
+    lengths, (*rows, choices) = unroller.lengths, indices
+    if lengths.long_axes(table) != tuple(range(len(rows))) or unroller.n_cells(table) < 2:
+        return None
+    for axis, (items, long) in enumerate(rows):
+        if items.size > 1 or len(long) != 1 or not is_positions(items.item()):
+            return None
+        if not lengths.are_equal((items.item(), 0), (table, axis)):
+            return None
+    long = [each.long[0] for each in rows]
+    if not rows or long != sorted({*long, *choices.long}):
+        return None
+    return map_cells(lambda choice, *_: choice, choices, *rows)
 
 
 def _is_chosen(choice: Variable, count: int) -> list[Variable]:
     """Whether the index `choice` takes each of `count` options. One out of range must raise."""
     if not is_within(choice, count):
         choice = pt.constant(np.arange(count))[choice]
-    return [apply(ps.eq, choice, pt.constant(np.array([j], "int8"))) for j in range(count)]
+    return [
+        apply(ps.eq, choice, pt.constant(np.full([1] * choice.ndim, j, "int8")))
+        for j in range(count)
+    ]
