@@ -1,7 +1,9 @@
 import re
 
+import numpy as np
 import pytensor
 import pytensor.tensor as pt
+import pytest
 
 import scalarscan as ss
 
@@ -36,3 +38,17 @@ def test_scan_is_a_slow_path():
 
 def test_function_without_loops():
     assert "no scalarscan loops" in ss.explain(pytensor.function([x], x + 1, "FAST_COMPILE"))
+
+
+def test_look_ups_scatters_and_merged_rows():
+    group, table = np.arange(600) % 7, pt.tensor("table", shape=(7,))
+    with ss.enable():
+        total = pt.softplus(table[group] * (np.arange(600) % 2)).sum()
+        text = ss.explain(pytensor.function([table], [total, pt.grad(total, table)], "NUMBA"))
+    assert "look-ups by index: 1; scatters, which sum for each index: 1" in text
+    assert "equal rows of the data are merged, which leaves 14" in text
+
+
+def test_anything_else_is_refused():
+    with pytest.raises(TypeError, match=r"a PyMC model or what pytensor\.function returns"):
+        ss.explain(function=y)

@@ -31,8 +31,10 @@ def enable() -> _Enabled:
 
     PyTensor's incomplete gamma and beta functions, their logarithms and inverses, `hyp2f1`, its
     own `ScalarLoop` and a `scan` with an elementwise step then run in our kernels and have all
-    their derivatives, and PyMC's log-CDFs are accurate in both tails. PyMC may be imported before
-    or after.
+    their derivatives, and PyMC's log-CDFs are accurate in both tails. On the CPU, large work with
+    no loop, such as a regression's log-density and gradient with their look-ups by group, becomes
+    a kernel too where that pays, in functions that are compiled while this is on.
+    `scalarscan.explain` says what became of a model. PyMC may be imported before or after.
 
     It can be repeated, and used as ``with ss.enable():``, which nests. It holds for the process.
     """

@@ -19,32 +19,41 @@ pytestmark = pytest.mark.float64
 A = pt.dscalar("a")
 
 
-def rewritten(name, mode, context, *, gradient=True):
+def rewritten(name, size, mode, context):
     """The text of a model's graph as `mode` would compile it."""
     pm = pytest.importorskip("pymc")
     describe, _ = never_worse.MODELS[name]
     with context():
-        model, _ = describe(size=30)
-        outputs = [pm.pytensorf.rewrite_pregrad(model.logp()) if gradient else model.logp()]
-        outputs += pt.grad(outputs[0], model.value_vars) if gradient else []
-        fgraph = FunctionGraph(model.value_vars, outputs)
+        model, _ = describe(size=size)
+        outputs = [pm.pytensorf.rewrite_pregrad(model.logp())]
+        outputs += pt.grad(outputs[0], model.value_vars)
+        # Only a function's graph has an `update_mapping`, and gets kernels for work with no loop.
+        fgraph = FunctionGraph(model.value_vars, outputs, update_mapping={})
         mode.including("local_check_parameter_to_ninf_switch").optimizer.rewrite(fgraph)
     return pytensor.dprint(fgraph, file="str")
 
 
 @pytest.mark.parametrize(
-    ("name", "target"),
+    ("name", "size", "target"),
     [
-        ("regression-counts", "cpu"),
-        ("hmm-3", "cpu"),
-        ("seasonal-52", "cpu"),
-        ("seasonal-12", "jax"),
-        ("generative", "jax"),
+        ("regression-counts", 30, "cpu"),
+        ("wide", 2000, "cpu"),
+        ("regression-counts", 2000, "jax"),
+        ("hmm-3", 500, "cpu"),
+        ("seasonal-52", 30, "cpu"),
+        ("seasonal-12", 30, "jax"),
+        ("generative", 30, "jax"),
     ],
 )
-def test_a_model_that_would_not_gain_has_pymcs_own_graph(name, target):
+def test_a_model_that_would_not_gain_has_pymcs_own_graph(name, size, target):
     mode = mode_for(target).excluding("inplace")
-    assert rewritten(name, mode, ss.enable) == rewritten(name, mode, nullcontext)
+    assert rewritten(name, size, mode, ss.enable) == rewritten(name, size, mode, nullcontext)
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_a_regression_with_enough_rows_gains_a_kernel(target):
+    mode = mode_for(target).excluding("inplace")
+    assert "CpuKernel" in rewritten("regression-counts", 2000, mode, ss.enable)
 
 
 def seasons(depth, n_steps=200):

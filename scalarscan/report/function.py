@@ -1,11 +1,11 @@
-"""Say what a compiled function does with its loops."""
+"""Say what a compiled function does with its loops and kernels."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pytensor.compile import Function
 
-from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Scan
+from scalarscan._compat import Apply, HasMultipleInnerGraph, Scan
 from scalarscan.integration.scan_reasons import why_left_alone
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.op import KernelOp
@@ -17,21 +17,11 @@ from scalarscan.passes.lazy import Guard
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
 
-def explain(function: Function) -> str:
-    """Text that lists the kernels of a compiled function.
-
-    For each it gives the target and lane count, what was fused into it, its loops, and whatever
-    takes a slow path, with the reason.
-    """
-    if not isinstance(function, Function):
-        raise TypeError(
-            f"explain takes what pytensor.function returns, got {type(function).__name__}. For a "
-            "PyMC model pass `model.compile_logp().f`."
-        )
+def describe_function(function: Function) -> str:
     fgraph = function.maker.fgraph
     lines: list[str] = []
     kernels = 0
-    for node in _tensor_nodes(fgraph):
+    for node in tensor_nodes(fgraph.toposort()):
         if isinstance(node.op, KernelOp):
             kernels += 1
             lines += _describe_kernel(kernels, node)
@@ -46,15 +36,16 @@ def explain(function: Function) -> str:
             lines.append("  slow: it runs in Python, as the scalarscan rewrites were excluded")
     if isinstance(function.maker.linker, CudaLinker):
         lines += describe_transfers(fgraph)
-    return "\n".join(lines) or "This function has no scalarscan loops."
+    return "\n".join(lines) or "This function has no scalarscan loops or kernels."
 
 
-def _tensor_nodes(fgraph: FunctionGraph | Graph) -> Iterator[Apply]:
-    for node in fgraph.toposort():
+def tensor_nodes(nodes: Iterable[Apply]) -> Iterator[Apply]:
+    """`nodes`, and those of their inner graphs that are not the body of a kernel."""
+    for node in nodes:
         yield node
         if isinstance(node.op, HasMultipleInnerGraph) and not isinstance(node.op, KernelOp):
             for inner in node.op.inner_graphs.values():
-                yield from _tensor_nodes(inner)
+                yield from tensor_nodes(inner.toposort())
 
 
 def _tally(names: list[str] | tuple[str, ...]) -> str:
@@ -76,6 +67,13 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
         f"  fused: {_tally(op.sources)}",
         f"  inputs: {len(node.inputs)}; full-size outputs: {full_size}; sums: {sums}",
     ]
+    if access.has_tables:
+        lines.append(
+            f"  look-ups by index: {op.sources.count('Gather')}; "
+            f"scatters, which sum for each index: {len(access.scatters)}"
+        )
+    if "EqualRows" in op.sources:
+        lines.append(f"  {describe_merged_rows(node)}")
     if access.axis is not None:
         order = "reassociated" if op.kernel.body.summary else "in order"
         lines.append(
@@ -94,3 +92,8 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
         guards = branches.count(Guard)
         lines.append(f"  lazy branches: {len(branches)}, of which {guards} from pt.switch")
     return lines + [f"  slow: {reason}" for reason in slow]
+
+
+def describe_merged_rows(kernel: Apply) -> str:
+    [distinct] = kernel.op.kernel.access.shape([var.type.shape for var in kernel.inputs], 1)
+    return f"equal rows of the data are merged, which leaves {distinct:,}"

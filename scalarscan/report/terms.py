@@ -1,0 +1,167 @@
+"""Find the work on each term of a log-density in a rewritten graph, and say where it runs.
+
+What runs in a kernel is read from the graph. The rewrites' own tests say why the rest does not.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from pytensor.graph.op import Op
+from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Join
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import IncSubtensor
+
+from scalarscan._compat import Apply, Constant, FunctionGraph, Scan, Variable, toposort
+from scalarscan.integration import state
+from scalarscan.integration.scan_reasons import why_left_alone
+from scalarscan.kernel.access import is_uniform
+from scalarscan.ops.graph import dependents
+from scalarscan.report.function import describe_merged_rows, tensor_nodes
+from scalarscan.rewrites.kernels import is_along_axis, is_open, reads_table
+from scalarscan.rewrites.rows.indices import is_gather, is_scatter
+from scalarscan.rewrites.rows.lengths import MAX_SHORT, MIN_ELEMENTS, reduced_axes
+from scalarscan.rewrites.rows.unroll import MAX_CELLS, Unroller
+from scalarscan.rewrites.rows.worth import connected_work, raises_for_integers, worth_kernels
+
+#: Like views, these do no arithmetic, so they are not worth a mention.
+_BOOKKEEPING = (Alloc, AllocEmpty, ARange, IncSubtensor, Join, Shape, Shape_i)
+
+
+class Terms:
+    """The terms of the log-density in `fgraph`, each of which is known by its sum in `totals`."""
+
+    def __init__(self, fgraph: FunctionGraph, totals: Sequence[Variable]) -> None:
+        self.fgraph, self.order, self.forward = fgraph, fgraph.toposort(), set(toposort(totals))
+        self.paying, self.lengths = worth_kernels(fgraph)
+        self.candidates = set().union(*connected_work(fgraph, self.order, self.lengths))
+
+    def describe(self, total: Variable) -> list[str]:
+        """Whether the term runs in a kernel, followed by the reasons for what does not."""
+        if isinstance(total, Constant):
+            return ["a constant, which needs no kernel"]
+        work = self._work(total)
+        kernels, on_rows = list(filter(is_open, work)), list(filter(self._rows, work))
+        scans = (node.op for node in tensor_nodes(work) if isinstance(node.op, Scan))
+        reasons = [f"PyTensor runs a scan: {why_left_alone(self.fgraph, op)}" for op in scans]
+        outside = [n for n in on_rows if not (is_open(n) or _has_scan(n) or _is_bookkeeping(n))]
+        if outside and not state.is_active():
+            reasons.append("ss.enable() is off: call it before you build and sample the model")
+        elif outside:
+            reasons += self._why_outside(outside, work)
+        elif not (kernels or reasons):
+            reasons.append(f"it has too few rows to pay: a kernel needs {MIN_ELEMENTS} or more")
+        if not kernels:
+            return ["not in a kernel", *dict.fromkeys(reasons)]
+
+        count = "a kernel" if len(kernels) == 1 else f"{len(kernels)} kernels"
+        notes = [describe_merged_rows(node) for node in kernels if "EqualRows" in node.op.sources]
+        if self._waits_for_all_rows(on_rows):
+            notes.append(
+                "it takes a second pass, which waits for a sum or a check over all rows; if that "
+                "is yours, as in mu - mu.mean(), take it over the data or the parameters instead"
+            )
+        return [f"{'partly ' * bool(reasons)}in {count}", *dict.fromkeys([*reasons, *notes])]
+
+    def _work(self, total: Variable) -> list[Apply]:
+        """The nodes that compute the term from its tables, and its gradient as far as those."""
+        found: set[Apply] = set()
+        pending = [total]
+        for var in pending:
+            if var.owner and var.owner not in found and var not in self._tables(var.owner):
+                found.add(var.owner)
+                pending += [x for x in var.owner.inputs if x not in self._tables(var.owner)]
+
+        # The gradient passes tensors of rows to and from that work. Other terms may do so too.
+        others, nodes = self.forward - found, list(found)
+        for node in nodes:
+            for var in self._rows(node):
+                clients = (client for client, _ in self.fgraph.clients[var])
+                for end in [var.owner, *clients] if var.owner else ():
+                    if not (end in found or end in others) and var in self._rows(end):
+                        found.add(end)
+                        nodes.append(end)
+
+        # A loop counts wherever it is, even if the rows only look up its results.
+        found.update(n for n in toposort([total]) if is_along_axis(n) or _has_scan(n))
+        return list(filter(found.__contains__, self.order))
+
+    def _tables(self, node: Apply) -> list[Variable]:
+        """The inputs and outputs of `node` that have an entry for each group, not for each row."""
+        if is_open(node):
+            read = (var for i, var in enumerate(node.inputs) if reads_table(node, i))
+            return [*read, *(node.outputs[j] for j, _ in node.op.kernel.access.scatters)]
+        if is_scatter(node):
+            return [node.inputs[0], *node.outputs]
+        return node.inputs[:1] if is_gather(node) else []
+
+    def _rows(self, node: Apply) -> list[Variable]:
+        tables, ends = self._tables(node), (*node.inputs, *node.outputs)
+        return [var for var in ends if self.lengths.is_large(var) and var not in tables]
+
+    def _waits_for_all_rows(self, nodes: Sequence[Apply]) -> bool:
+        reducing = (node for node in nodes if is_open(node) or isinstance(node.op, CAReduce))
+        late = dependents(self.order, (x for n in reducing for x in n.outputs if is_uniform(x)))
+        return any(not (_is_bookkeeping(node) or late.isdisjoint(node.inputs)) for node in nodes)
+
+    def _why_outside(self, nodes: Sequence[Apply], work: Sequence[Apply]) -> Iterator[str]:
+        """Why PyTensor runs `nodes`, which are part of the `work` on a term."""
+        others = [node for node in nodes if not isinstance(_core_op(node), Dot)]
+        rest = [node for node in others if node in self.candidates]
+        if foreign := [node for node in others if node not in self.candidates]:
+            yield (
+                f"PyTensor runs what has no kernel form: {_names(foreign)}; if that is yours, do "
+                "it to the data beforehand, or write it with elementwise Ops or scalarscan's loops"
+            )
+        if len(others) < len(nodes):
+            yield "BLAS does a matrix product with many columns, which needs no change"
+
+        if any(map(raises_for_integers, rest)):
+            yield (
+                "PyTensor keeps //, % and ** of integers, which may raise, and the work around "
+                "them: compute them beforehand, or in floats"
+            )
+        elif paying := [node for node in rest if node in self.paying]:
+            yield self._why_not_fused(paying)
+        elif rest and not (foreign or any(map(_has_scan, work))):
+            is_all = len(rest) == len(nodes) and not any(map(is_open, work))
+            subject = "it" if is_all else "the rest"
+            yield f"{subject} has so little arithmetic that PyTensor's own loop is as fast"
+
+    def _why_not_fused(self, nodes: Sequence[Apply]) -> str:
+        """Why `nodes` are in no kernel, although the work around them pays."""
+        tensors = (var for node in nodes for var in self._rows(node))
+        if (cells := max(map(Unroller(self.lengths, ()).n_cells, tensors))) > MAX_CELLS:
+            return (
+                f"each row has {cells} entries on short axes, and a kernel unrolls at most "
+                f"{MAX_CELLS}: a Python loop over one of those axes makes smaller tensors"
+            )
+        if cells > 1:
+            return f"PyTensor does the work on each row's {cells} entries, as it needs them whole"
+        for node in nodes:
+            if isinstance(node.op, CAReduce) and self.lengths.is_large(node.outputs[0]):
+                shape = self.lengths.shape(node.inputs[0])
+                length = max(shape[axis] or 0 for axis in reduced_axes(node))
+                axis = f"{length:,} entries" if length else "unknown length"
+                return (
+                    f"PyTensor runs {_names([node])} along an axis of {axis}: a kernel unrolls "
+                    f"only an axis that is known to have at most {MAX_SHORT}"
+                )
+        return f"PyTensor runs some work between the passes: {_names(nodes)}"
+
+
+def _core_op(node: Apply) -> Op:
+    return node.op.core_op if isinstance(node.op, Blockwise) else node.op
+
+
+def _is_bookkeeping(node: Apply) -> bool:
+    return bool(node.op.view_map) or isinstance(node.op, _BOOKKEEPING)
+
+
+def _has_scan(node: Apply) -> bool:
+    return any(isinstance(inner.op, Scan) for inner in tensor_nodes([node]))
+
+
+def _names(nodes: Iterable[Apply]) -> str:
+    return ", ".join(dict.fromkeys(str(_core_op(node)).partition("{")[0] for node in nodes))
