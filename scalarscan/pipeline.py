@@ -1,5 +1,6 @@
 """Every named rewrite, in the order that they run. Importing this module registers them."""
 
+from functools import partial
 from pkgutil import resolve_name
 
 from pytensor.compile import optdb
@@ -34,6 +35,7 @@ from scalarscan.rewrites.merge import merge_derivatives
 from scalarscan.rewrites.rows.checks import checks_as_sums
 from scalarscan.rewrites.rows.constant_rows import arrange_constant_rows
 from scalarscan.rewrites.rows.start import inline_large_functions, start_kernels
+from scalarscan.rewrites.rows.tabulate import tabulate
 from scalarscan.rewrites.rows.unroll import unroll_short_axes
 
 OPTIONAL = ("fast_run", "fast_compile")
@@ -55,7 +57,7 @@ def _for_cuda(name: str) -> GraphRewriter:
     return graph_rewriter(lambda fgraph: resolve_name(name).rewrite(fgraph))
 
 
-_ARRANGE_ROWS = for_each_kernel(arrange_constant_rows, is_over_elements)
+_over_elements = partial(for_each_kernel, accepts=is_over_elements)
 _PASS_TAGS = {"axis_products": NUMBA, "expand": REQUIRED}
 _SEQUENCE = [
     ("give_back", dfs_rewriter(local_give_back), REQUIRED),
@@ -74,10 +76,11 @@ _SEQUENCE = [
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
     ("cuda_elemwise", elemwise_as_kernels, CUDA),
     ("fuse", fuse(is_over_elements), OPTIONAL),
-    ("constant_rows", when_enabled(_ARRANGE_ROWS), NUMBA),
+    ("constant_rows", when_enabled(_over_elements(arrange_constant_rows)), NUMBA),
+    ("tabulate", when_enabled(_over_elements(tabulate)), NUMBA),
     # These two need the whole of a fused expression, but not the steps that it may join next.
-    ("lazy_switch", for_each_kernel(lazy_step, is_over_elements), OPTIONAL),
-    ("zero_slope", for_each_kernel(on_graph(zero_slope), is_over_elements), OPTIONAL),
+    ("lazy_switch", _over_elements(lazy_step), OPTIONAL),
+    ("zero_slope", _over_elements(on_graph(zero_slope)), OPTIONAL),
     # In a `Scan` the neighbours would run one step at a time, so only generated kernels take them.
     ("axis_fuse", fuse(is_along_axis), NUMBA),
     ("scalars", fuse_scalars_beside_kernels, NUMBA),

@@ -45,6 +45,10 @@ class Operands:
         """The placeholder that stands for the whole of `tensor`."""
         return self._scalars.setdefault((tensor, True), placeholder(tensor.dtype))
 
+    def read(self, tensor: Variable, read: Read) -> Variable:
+        """The scalar for `tensor`, which another kernel reads in this way."""
+        return self.table(tensor) if read.table_ndim else self(tensor)
+
     def apply(
         self,
         body: Body,

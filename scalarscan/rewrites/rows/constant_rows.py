@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 import pytensor.tensor as pt
 
-from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps
-from scalarscan.kernel.access import Read, Write
+from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan.kernel.access import Write
 from scalarscan.ops.algebra import call, cast, rebuild
 from scalarscan.ops.graph import captured
 from scalarscan.ops.tables import AddAt, Lookup
 from scalarscan.rewrites.kernels import Operands
-from scalarscan.rewrites.rows.lengths import MIN_ELEMENTS
+from scalarscan.rewrites.rows.distinct import constant_columns, distinct_rows
 
 #: With a greater share of distinct rows, the weights would cost about what they save.
 MAX_DISTINCT_SHARE = 0.7
@@ -24,31 +24,26 @@ MAX_DISTINCT_SHARE = 0.7
 
 def arrange_constant_rows(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     kernel = node.op.kernel_for(node.inputs)
-    access, body = kernel.access, kernel.body
-    if access.ndim != 1 or not all(write.is_sum for write in access.writes):
+    access, body, columns = kernel.access, kernel.body, constant_columns(node)
+    is_constant = 0 < len(columns) == sum(not read.is_uniform for read in access.reads)
+    if not (is_constant and all(write.is_sum for write in access.writes)):
         return None
-    inputs = list(zip(body.operands, node.inputs, access.reads, strict=True))
-    tensors = {scalar: var for scalar, var, read in inputs if not read.is_uniform}
-    if not (tensors and all(isinstance(var, Constant) for var in tensors.values())):
-        return None
-    columns = {scalar: var.data for scalar, var in tensors.items()}
-    rows, counts = _distinct_rows(list(columns.values()))
+    distinct = distinct_rows(columns.values(), MAX_DISTINCT_SHARE)
+    rows = distinct.first if distinct else np.arange(len(next(iter(columns.values()))))
     uses = (each for each in kernel.graph.toposort() if isinstance(each.op, Lookup | AddAt))
     indices = captured([var for use in uses for var in use.op.indices(use.inputs)], ())
     order = _sorting([columns[var][rows] for var in indices if var in columns], len(rows))
-    if counts is None and (order == rows).all():
+    if not distinct and (order == rows).all():
         return None
 
     operands, sources = Operands(), list(node.op.sources)
-
-    def operand(var: Variable, read: Read) -> Variable:
-        if read.table_ndim:
-            return operands.table(var)
-        return operands(var if read.is_uniform else pt.constant(var.data[rows[order]]))
-
-    body = body.substitute({scalar: operand(var, read) for scalar, var, read in inputs}, ())
-    if counts is not None:
-        weight = operands(pt.constant(counts[order].astype("float64")))
+    scalars = {
+        x: operands(pt.constant(columns[x][rows[order]])) if x in columns else operands.read(*each)
+        for x, *each in zip(body.operands, node.inputs, access.reads, strict=True)
+    }
+    body = body.substitute(scalars, ())
+    if distinct:
+        weight = operands(pt.constant(distinct.counts[order].astype("float64")))
         pairs = zip(body.results, body.writes, strict=True)
         body = replace(body, results=[_weighted(*pair, weight) for pair in pairs])
         sources.append("EqualRows")
@@ -59,22 +54,6 @@ def _weighted(result: Variable, write: Write, weight: Variable) -> Variable:
     *target, term = result.owner.inputs if write is Write.SCATTER else [result]
     term = call(ps.mul, term, cast(weight, term.dtype))
     return rebuild(result.owner, [*target, term])[0] if target else term
-
-
-def _distinct_rows(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
-    """The first position of each distinct row and its count, or if that gains nothing, all rows."""
-    size = len(columns[0])
-    codes, every_row = np.zeros(size, "int64"), (np.arange(size), None)
-    if size < MIN_ELEMENTS:
-        return every_row
-    # Floats go first, since one column of measurements often settles it.
-    for column in sorted(columns, key=lambda column: column.dtype.kind != "f"):
-        bits = np.ascontiguousarray(column).view(f"u{column.itemsize}")
-        values, digits = np.unique(bits, return_inverse=True)
-        if len(values) > MAX_DISTINCT_SHARE * size:
-            return every_row
-        _, first, codes, counts = np.unique(codes * len(values) + digits, True, True, True)
-    return (first, counts) if 1 < len(first) <= MAX_DISTINCT_SHARE * size else every_row
 
 
 def _sorting(indices: Sequence[np.ndarray], size: int) -> np.ndarray:

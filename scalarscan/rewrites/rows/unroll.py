@@ -352,8 +352,8 @@ def _choices_in_each_row(
             return None
         if not lengths.are_equal((items.item(), 0), (table, axis)):
             return None
-    long = [each.long[0] for each in rows]
-    if not rows or long != sorted({*long, *choices.long}):
+    axes = [each.long[0] for each in rows]
+    if not rows or axes != sorted({*axes, *choices.long}):
         return None
     return map_cells(lambda choice, *_: choice, choices, *rows)
 
