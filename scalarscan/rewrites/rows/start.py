@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import pytensor.tensor as pt
-from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.graph.rewriting.basic import MergeOptimizer, graph_rewriter
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.rewriting.ofg import inline_ofg_node
 from pytensor.tensor.symbolic import FusibleSymbolicOp, FusibleSymbolicOpDerivative
@@ -35,6 +35,8 @@ def inline_large_functions(fgraph: FunctionGraph) -> None:
     ]:
         for node in functions:
             replace_all(fgraph, dict(zip(node.outputs, inline_ofg_node(node), strict=True)))
+    # A function and its derivative now repeat work, and a gather and its gradient an index.
+    MergeOptimizer().rewrite(fgraph)
 
 
 @graph_rewriter

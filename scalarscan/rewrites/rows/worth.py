@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from pytensor import config
 from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
@@ -20,13 +21,15 @@ from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 
 #: The least gain for each element, in multiplications, that is worth leaving PyTensor's own fusion.
 MIN_GAIN = 30
-#: What a gather or scatter gains if its indices are constant, and so can be sorted into runs.
-SORTED_GAIN = 8
+#: What a gather or scatter gains if equal indices come in runs, and the least mean length of those.
+RUNS_GAIN, MIN_RUN = 8, 8
 #: What it loses otherwise. PyTensor's loop does it beside the arithmetic, and a kernel apart.
-UNSORTED_LOSS = 4
-#: What it loses with several long axes, as does a sum over some of them. PyTensor moves whole lines
-#: as vectors, and a kernel moves single elements.
-LINES_LOSS = 8
+NO_RUNS_LOSS = 4
+#: With several long axes, PyTensor moves whole lines as vectors. A kernel loses this much for each
+#: element that it gathers, scatters or reduces along some of them, and that it broadcasts.
+ELEMENT_LOSS, BROADCAST_LOSS = 8, 2
+#: It also loses this much for each line of those, which it takes to be so long if it cannot know.
+LINE_LOSS, USUAL_LINE = 75, 32
 
 _MOVES = (Alloc, Join, Split, DimShuffle, Dot, SpecifyShape, Subtensor, IncSubtensor, CAReduce)
 
@@ -38,8 +41,7 @@ def worth_kernels(fgraph: FunctionGraph) -> tuple[list[Apply], Lengths]:
     paying = {
         node
         for group in connected_work(fgraph, order, lengths)
-        if sum(_gain(node, lengths) for node in group) >= MIN_GAIN
-        and not any(map(raises_for_integers, group))
+        if _gain(fgraph, group, lengths) >= MIN_GAIN and not any(map(raises_for_integers, group))
         for node in group
     }
     return [node for node in order if node in paying], lengths
@@ -48,16 +50,12 @@ def worth_kernels(fgraph: FunctionGraph) -> tuple[list[Apply], Lengths]:
 def connected_work(
     fgraph: FunctionGraph, order: list[Apply], lengths: Lengths
 ) -> Iterator[list[Apply]]:
-    """The groups of nodes that pass large tensors to each other."""
-    left = {
-        node: None
-        for node in order
-        if _is_candidate(node) and any(map(lengths.is_large, _row_tensors(node, lengths)))
-    }
+    """The groups of nodes that pass large tensors of as many long axes to each other."""
+    left = {node: None for node in order if _is_candidate(node) and _row_tensors(node, lengths)}
     while left:
         group = [left.popitem()[0]]
         for node in group:
-            for var in filter(lengths.is_large, _row_tensors(node, lengths)):
+            for var in _row_tensors(node, lengths):
                 if var.owner:
                     ends = [var.owner, *(client for client, _ in fgraph.clients[var])]
                     for end in ends:
@@ -68,12 +66,17 @@ def connected_work(
 
 
 def _row_tensors(node: Apply, lengths: Lengths) -> list[Variable]:
-    """The inputs and outputs of `node`, but for a table of groups, whose work must pay itself."""
+    """The large inputs and outputs of `node` that have the most long axes.
+
+    A table of groups is none of them, since the work on it must pay for itself.
+    """
+    tensors = [*node.inputs, *node.outputs]
     if is_gather(node) or is_scatter(node):
         table, *rest = node.inputs
         if not any(var.ndim and lengths.are_equal((table, 0), (var, 0)) for var in rest):
-            return [*rest, *node.outputs * is_gather(node)]
-    return [*node.inputs, *node.outputs]
+            tensors = [*rest, *node.outputs * is_gather(node)]
+    ranks = {var: len(lengths.long_axes(var)) for var in tensors if lengths.is_large(var)}
+    return [var for var, rank in ranks.items() if rank == max(ranks.values())]
 
 
 def _is_candidate(node: Apply) -> bool:
@@ -81,21 +84,61 @@ def _is_candidate(node: Apply) -> bool:
     return isinstance(node.op, _MOVES) or any(test(node) for test in tests)
 
 
-def _gain(node: Apply, lengths: Lengths) -> int:
+def _gain(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> float:
+    """What a kernel would save for each element, in multiplications."""
+    arithmetic = sum(map(_arithmetic, group))
+    tables = [node for node in group if is_gather(node) or is_scatter(node)]
+    if len(lengths.long_axes(_row_tensors(group[0], lengths)[0])) > 1:
+        return arithmetic - sum(_lines_loss(node, lengths) for node in group)
+    runs = _run_lengths(list(map(_first_index, tables)), _can_be_sorted(fgraph, group, lengths))
+    return arithmetic + sum(RUNS_GAIN if run >= MIN_RUN else -NO_RUNS_LOSS for run in runs)
+
+
+def _arithmetic(node: Apply) -> int:
     if is_over_elements(node):
         return cost(node.op.kernel.graph)
     if is_fusable(node):
         return 1 if divides_by_a_scalar(node) else op_cost(node.op.scalar_op)
-    if is_gather(node) or is_scatter(node):
-        entries = node.outputs[0] if is_gather(node) else node.inputs[1]
-        if len(lengths.long_axes(entries)) > 1:
-            return -LINES_LOSS
-        indices = node.inputs[1 if is_gather(node) else 2 :]
-        return SORTED_GAIN if all(isinstance(x, Constant) for x in indices) else -UNSORTED_LOSS
-    if isinstance(node.op, CAReduce):
-        long = set(lengths.long_axes(node.inputs[0]))
-        return -LINES_LOSS if set() < long.intersection(reduced_axes(node)) < long else 0
     return 0
+
+
+def _lines_loss(node: Apply, lengths: Lengths) -> float:
+    whole = _row_tensors(node, lengths)[0]
+    long = lengths.long_axes(whole)
+    line = LINE_LOSS / (lengths.shape(whole)[long[-1]] or USUAL_LINE)
+    if isinstance(node.op, CAReduce):
+        return (ELEMENT_LOSS + line) * (set() < {*long} & {*reduced_axes(node)} < {*long})
+    if is_gather(node) or is_scatter(node):
+        return ELEMENT_LOSS + line
+    ranks = [len(lengths.long_axes(var)) for var in node.inputs if is_fusable(node)]
+    return (BROADCAST_LOSS + line) * sum(0 < rank < len(long) for rank in ranks)
+
+
+def _first_index(node: Apply) -> Variable:
+    return node.inputs[1 if is_gather(node) else 2]
+
+
+def _can_be_sorted(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> bool:
+    """Whether the rows of `group` all come from constants, and leave it only in sums."""
+    members = set(group)
+    return all(
+        var.owner in members and all(client in members for client, _ in fgraph.clients[var])
+        for node in group
+        for var in _row_tensors(node, lengths)
+        if not isinstance(var, Constant)
+    )
+
+
+def _run_lengths(indices: list[Variable], can_be_sorted: bool) -> list[float]:
+    """About how long the runs of equal values in each index are, or 1 if that cannot be known."""
+    data = {var: var.data.ravel() for var in indices if isinstance(var, Constant)}
+    runs = {var: x.size / (1 + np.count_nonzero(x[1:] != x[:-1])) for var, x in data.items()}
+    if can_be_sorted:
+        levels, n_runs = {var: len(np.unique(x)) for var, x in data.items()}, 1
+        for var in sorted(levels, key=levels.__getitem__):
+            n_runs *= max(levels[var], 1)
+            runs[var] = data[var].size / n_runs
+    return [runs.get(var, 1) for var in indices]
 
 
 def divides_by_a_scalar(node: Apply) -> bool:
