@@ -70,7 +70,8 @@ _SEQUENCE = [
     ("kernels", dfs_rewriter(local_make_kernel), REQUIRED),
     ("polygamma", dfs_rewriter(local_polygamma_kernel), NUMBA),
     ("inline", when_enabled(inline_large_functions), NUMBA),
-    ("short_axes", when_enabled(unroll_short_axes), NUMBA),
+    # Columns that never meet in a kernel are not checked to be equally long.
+    ("short_axes", when_enabled(unroll_short_axes), (*NUMBA, "shape_unsafe")),
     ("checks", when_enabled(checks_as_sums), NUMBA),
     ("rows", when_enabled(start_kernels), NUMBA),
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.

@@ -73,6 +73,12 @@ def entries(*operands: Cells) -> list[tuple[Variable, ...]]:
     return list(map_cells(lambda *items: items, *operands).items.flat)
 
 
+def line_up(*operands: Cells) -> bool:
+    """Whether no axis is long in one of `operands` and unrolled in another."""
+    long = {axis for cells in operands for axis in cells.long}
+    return all(cells.items.shape[axis] == 1 for cells in operands for axis in long)
+
+
 def _with_axes(cells: Cells, long: tuple[int, ...]) -> np.ndarray:
     axes = [long.index(axis) for axis in cells.long]
     return Cells.of(cells.items.shape, long, lambda i: place(cells.items[i], axes, len(long))).items

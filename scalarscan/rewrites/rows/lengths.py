@@ -12,11 +12,17 @@ from pytensor.tensor.basic import Alloc, ARange, Join, Split
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape_i, SpecifyShape
-from pytensor.tensor.subtensor import IncSubtensor, Subtensor
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+)
 
 from scalarscan._compat import Apply, Constant, Variable
 from scalarscan.frontend.reader import fits
 from scalarscan.ops.shapes import Shape
+from scalarscan.rewrites.rows.indices import is_gather
 
 #: Below this many elements, the call of a kernel costs more than its vectors save.
 MIN_ELEMENTS = 256
@@ -91,8 +97,10 @@ def _equal_axes(node: Apply) -> Iterator[tuple[Axis, Axis]]:
         case Elemwise():
             axes = ((x, i) for x in (*inputs, *node.outputs) for i in range(out.ndim))
             yield from (((x, i), (out, i)) for x, i in axes if not x.type.broadcastable[i])
-        case SpecifyShape() | IncSubtensor():
+        case SpecifyShape() | IncSubtensor() | AdvancedIncSubtensor():
             yield from alike(inputs[:1])
+        case AdvancedSubtensor() if is_gather(node):
+            yield from _gathered_axes(node)
         case Join():
             yield from alike(inputs, but=op.axis)
         case Split():
@@ -115,6 +123,19 @@ def _equal_axes(node: Apply) -> Iterator[tuple[Axis, Axis]]:
             yield from ((axis, (out, i)) for i, axis in counted if axis is not None)
         case ARange() if is_positions(out) and (axis := counted_axis(inputs[1])) is not None:
             yield axis, (out, 0)
+
+
+def _gathered_axes(node: Apply) -> Iterator[tuple[Axis, Axis]]:
+    """Where several indices have an axis, any of them may turn out to be broadcast along it."""
+    (table, *indices), [out] = node.inputs, node.outputs
+    first, inner = node.op.idx_list.index(0), out.ndim - table.ndim + len(indices)
+    yield from (((table, i), (out, i)) for i in range(first))
+    rest = enumerate(range(first + len(indices), table.ndim), start=first + inner)
+    yield from (((table, j), (out, i)) for i, j in rest)
+    for back in range(1, inner + 1):
+        having = [x for x in indices if x.ndim >= back and not x.type.broadcastable[-back]]
+        if len(having) == 1:
+            yield (having[0], having[0].ndim - back), (out, first + inner - back)
 
 
 def is_positions(var: Variable) -> bool:

@@ -31,7 +31,7 @@ from scalarscan.kernel.access import is_uniform
 from scalarscan.ops.primitives import ELEMENTARY
 from scalarscan.rewrites.kernels import replace_all
 from scalarscan.rewrites.region import is_fusable
-from scalarscan.rewrites.rows.cells import Cells, apply, entries, map_cells, spread
+from scalarscan.rewrites.rows.cells import Cells, apply, entries, line_up, map_cells, spread
 from scalarscan.rewrites.rows.indices import (
     full_indices,
     is_gather,
@@ -88,10 +88,19 @@ class Unroller:
             large = list(filter(lengths.is_large, (*node.inputs, *node.outputs)))
             has_short_axis = any(len(lengths.long_axes(var)) < var.ndim for var in large)
             is_few = all(self.n_cells(var) <= MAX_CELLS for var in large)
-            if has_short_axis and is_few and (results := unroll_node(node.op, node, self)):
+            if has_short_axis and is_few and (results := self._unroll(node)):
                 for var, result in zip(node.outputs, results, strict=True):
                     (self.computed if isinstance(result, Cells) else self.whole)[var] = result
                 self.nodes.append(node)
+
+    def _unroll(self, node: Apply) -> list[Cells] | None:
+        """The rules go by `lengths`, so a result with other long axes than it gives is dropped."""
+        results = unroll_node(node.op, node, self)
+        for var, result in zip(node.outputs, results or (), strict=False):
+            form = self.short_shape(var), self.lengths.long_axes(var)
+            if isinstance(result, Cells) and (list(result.items.shape), result.long) != form:
+                return None
+        return results
 
     def short_shape(self, var: Variable) -> list[int]:
         long = self.lengths.long_axes(var)
@@ -112,9 +121,18 @@ class Unroller:
     def tensor(self, var: Variable) -> Variable:
         return self.whole[var] if var in self.whole else self.computed[var].tensor()
 
+    def specified(self, var: Variable) -> Variable:
+        """`var`, checked to have the lengths that the graph shows it to have."""
+        shape = self.lengths.shape(var)
+        return var if shape == var.type.shape else pt.specify_shape(var, shape)
+
+    def indices(self, node: Apply) -> list[Cells]:
+        """The cells of the `full_indices` of a gather or scatter."""
+        table, *rest = node.inputs
+        return list(map(self.cells, full_indices(node.op.make_node(self.specified(table), *rest))))
+
     def _slices(self, var: Variable) -> Cells:
-        long, shape = self.lengths.long_axes(var), self.lengths.shape(var)
-        whole = var if shape == var.type.shape else pt.specify_shape(var, shape)
+        long, whole = self.lengths.long_axes(var), self.specified(var)
 
         def item(index: Sequence[int]) -> Variable:
             key = tuple(slice(None) if axis in long else i for axis, i in enumerate(index))
@@ -164,8 +182,10 @@ def _dimshuffle(op: DimShuffle, node: Apply, unroller: Unroller) -> list[Cells] 
 def _specify_shape(op: SpecifyShape, node: Apply, unroller: Unroller) -> list[Cells] | None:
     """The tensors that were cut into cells have been checked, against the same lengths."""
     cells, shape = unroller.cells(node.inputs[0]), node.outputs[0].type.shape
+    if not all(isinstance(length, Constant) for length in node.inputs[1:]):
+        return None
     for i, axis in enumerate(cells.long):
-        is_asked = getattr(node.inputs[1 + axis], "data", 0) is not None
+        is_asked = node.inputs[1 + axis].data is not None
         if is_asked and {item.type.shape[i] for item in cells.items.flat} != {shape[axis] or 0}:
             return None
     return [cells]
@@ -288,11 +308,12 @@ def _add(old: Variable, term: Variable) -> Variable:
 def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
     if not is_gather(node):
         return None
-    table, indices = node.inputs[0], list(map(unroller.cells, full_indices(node)))
+    table, indices = node.inputs[0], unroller.indices(node)
     if (choices := _choices_in_each_row(table, indices, unroller)) is None:
         if table in unroller.computed:
             return None
-        return [map_cells(lambda *at: table[_key(at)], *indices)]
+        whole = unroller.specified(table)
+        return [map_cells(lambda *at: whole[_key(at)], *indices)]
     options = list(unroller.cells(table).items.flat)
 
     def pick(choice: Variable) -> Variable:
@@ -308,8 +329,10 @@ def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cell
 def _scatter(op: AdvancedIncSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
     if not is_scatter(node):
         return None
-    (table, terms), indices = node.inputs[:2], list(map(unroller.cells, full_indices(node)))
+    (table, terms), indices = node.inputs[:2], unroller.indices(node)
     cells = unroller.cells(pt.atleast_Nd(terms, n=indices[0].items.ndim))
+    if not line_up(cells, *indices):
+        return None
     if (choices := _choices_in_each_row(table, indices, unroller)) is not None:
         base = unroller.cells(table)
         options = list(base.items.flat)
@@ -323,7 +346,7 @@ def _scatter(op: AdvancedIncSubtensor, node: Apply, unroller: Unroller) -> list[
         return None
 
     # A number as an index picks a line of the table, which is all that its terms need.
-    result, blank = table, zeros_like(table)
+    result, blank = unroller.specified(table), zeros_like(table)
     for term, *at in entries(cells, *indices):
         line = tuple(i if isinstance(i, int) else slice(None) for i in _key(at))
         if not (vectors := tuple(i for i in _key(at) if not isinstance(i, int))):
