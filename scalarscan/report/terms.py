@@ -22,7 +22,7 @@ from scalarscan.report.function import describe_merged_rows, tensor_nodes
 from scalarscan.rewrites.kernels import is_along_axis, is_open, reads_table
 from scalarscan.rewrites.rows.indices import is_gather, is_scatter
 from scalarscan.rewrites.rows.lengths import MAX_SHORT, MIN_ELEMENTS, reduced_axes
-from scalarscan.rewrites.rows.unroll import MAX_CELLS, Unroller
+from scalarscan.rewrites.rows.unroll import MAX_CELLS
 from scalarscan.rewrites.rows.worth import connected_work, raises_for_integers, worth_kernels
 
 #: Like views, these do no arithmetic, so they are not worth a mention.
@@ -132,7 +132,7 @@ class Terms:
     def _why_not_fused(self, nodes: Sequence[Apply]) -> str:
         """Why `nodes` are in no kernel, although the work around them pays."""
         tensors = (var for node in nodes for var in self._rows(node))
-        if (cells := max(map(Unroller(self.lengths, ()).n_cells, tensors))) > MAX_CELLS:
+        if (cells := max(map(self.lengths.n_cells, tensors))) > MAX_CELLS:
             return (
                 f"each row has {cells} entries on short axes, and a kernel unrolls at most "
                 f"{MAX_CELLS}: a Python loop over one of those axes makes smaller tensors"

@@ -64,6 +64,14 @@ class Lengths:
     def long_axes(self, var: Variable) -> tuple[int, ...]:
         return tuple(i for i, n in enumerate(self.shape(var)) if not (n and n <= MAX_SHORT))
 
+    def short_shape(self, var: Variable) -> list[int]:
+        """The shape of `var` with 1 for each long axis."""
+        long = self.long_axes(var)
+        return [1 if i in long else n or 1 for i, n in enumerate(self.shape(var))]
+
+    def n_cells(self, var: Variable) -> int:
+        return math.prod(self.short_shape(var))
+
     def is_large(self, var: Variable) -> bool:
         """Whether `var` has enough elements for a kernel, or may have."""
         if not (fits(var) and self.long_axes(var)):

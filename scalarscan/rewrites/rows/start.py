@@ -20,7 +20,7 @@ from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
 from scalarscan.rewrites.region import is_fusable
 from scalarscan.rewrites.rows import indices
 from scalarscan.rewrites.rows.lengths import MAX_SHORT, Lengths, reduced_axes
-from scalarscan.rewrites.rows.worth import divides_by_a_scalar, worth_kernels
+from scalarscan.rewrites.rows.worth import divides_by_a_scalar, too_costly_to_unroll, worth_kernels
 
 
 @graph_rewriter
@@ -42,6 +42,7 @@ def inline_large_functions(fgraph: FunctionGraph) -> None:
 @graph_rewriter
 def start_kernels(fgraph: FunctionGraph) -> None:
     nodes, lengths = worth_kernels(fgraph)
+    whole = too_costly_to_unroll(fgraph, nodes, lengths)
 
     def suits_lanes(var: Variable) -> bool:
         """A tile is filled a line at a time, which is slow for lines that are short."""
@@ -57,9 +58,9 @@ def start_kernels(fgraph: FunctionGraph) -> None:
             new = _gather(node)
         elif indices.is_scatter(node) and suits_lanes(node.inputs[1]):
             new = _scatter(node)
-        elif _is_partial_sum(node) and suits_lanes(node.inputs[0]):
+        elif _is_partial_sum(node) and (node in whole or suits_lanes(node.inputs[0])):
             new = _partial_sum(node)
-        elif is_fusable(node) and suits_lanes(out):
+        elif is_fusable(node) and (node in whole or suits_lanes(out)):
             if divides_by_a_scalar(node):
                 new = _by_reciprocal(node)
             elif op_cost(node.op.scalar_op) > 1:

@@ -41,7 +41,7 @@ from scalarscan.rewrites.rows.indices import (
     zeros_like,
 )
 from scalarscan.rewrites.rows.lengths import Lengths, is_positions, reduced_axes
-from scalarscan.rewrites.rows.worth import worth_kernels
+from scalarscan.rewrites.rows.worth import too_costly_to_unroll, worth_kernels
 
 #: A tensor with more cells is left whole, as the code for each would take too long to compile.
 MAX_CELLS = 16
@@ -50,7 +50,8 @@ MAX_CELLS = 16
 @graph_rewriter
 def unroll_short_axes(fgraph: FunctionGraph) -> None:
     nodes, lengths = worth_kernels(fgraph)
-    unroller = Unroller(lengths, nodes)
+    whole = too_costly_to_unroll(fgraph, nodes, lengths)
+    unroller = Unroller(lengths, [node for node in nodes if node not in whole])
 
     # To join cells into a large tensor is a copy, which a node that only moves data is not worth.
     inside: dict[Apply, None] = {}
@@ -60,7 +61,7 @@ def unroll_short_axes(fgraph: FunctionGraph) -> None:
 
     for node in reversed(unroller.nodes):
         exposed = (var for var in node.outputs if var in unroller.computed and is_exposed(var))
-        is_copied = any(lengths.is_large(var) and unroller.n_cells(var) > 1 for var in exposed)
+        is_copied = any(lengths.is_large(var) and lengths.n_cells(var) > 1 for var in exposed)
         if isinstance(node.op, Elemwise) or not is_copied:
             inside[node] = None
     if len(inside) < len(unroller.nodes):
@@ -87,7 +88,7 @@ class Unroller:
         for node in nodes:
             large = list(filter(lengths.is_large, (*node.inputs, *node.outputs)))
             has_short_axis = any(len(lengths.long_axes(var)) < var.ndim for var in large)
-            is_few = all(self.n_cells(var) <= MAX_CELLS for var in large)
+            is_few = all(lengths.n_cells(var) <= MAX_CELLS for var in large)
             if has_short_axis and is_few and (results := self._unroll(node)):
                 for var, result in zip(node.outputs, results, strict=True):
                     (self.computed if isinstance(result, Cells) else self.whole)[var] = result
@@ -97,17 +98,10 @@ class Unroller:
         """The rules go by `lengths`, so a result with other long axes than it gives is dropped."""
         results = unroll_node(node.op, node, self)
         for var, result in zip(node.outputs, results or (), strict=False):
-            form = self.short_shape(var), self.lengths.long_axes(var)
+            form = self.lengths.short_shape(var), self.lengths.long_axes(var)
             if isinstance(result, Cells) and (list(result.items.shape), result.long) != form:
                 return None
         return results
-
-    def short_shape(self, var: Variable) -> list[int]:
-        long = self.lengths.long_axes(var)
-        return [1 if i in long else n or 1 for i, n in enumerate(self.lengths.shape(var))]
-
-    def n_cells(self, var: Variable) -> int:
-        return math.prod(self.short_shape(var))
 
     def cells(self, var: Variable) -> Cells:
         if var in self.computed:
@@ -140,7 +134,7 @@ class Unroller:
                 return self._constant(var.data[key])
             return var if len(long) == var.ndim else whole[key]
 
-        return Cells.of(self.short_shape(var), long, item)
+        return Cells.of(self.lengths.short_shape(var), long, item)
 
     def _constant(self, data: np.ndarray) -> Variable:
         """Equal data, such as a column and the row of its transpose, gives one constant."""
@@ -198,7 +192,7 @@ def _alloc(op: Alloc, node: Apply, unroller: Unroller) -> list[Cells]:
     values = values if value.ndim else values.reorder(["x"] * out.ndim)
     long = unroller.lengths.long_axes(out)
     frame = pt.alloc(0, *(lengths[axis] for axis in long))
-    frames = Cells.of(unroller.short_shape(out), long, lambda index: frame)
+    frames = Cells.of(unroller.lengths.short_shape(out), long, lambda index: frame)
     return [map_cells(lambda item, frame: spread(item, [frame]), values, frames)]
 
 
@@ -227,7 +221,7 @@ def _dot(op: Dot, node: Apply, unroller: Unroller) -> list[Cells] | None:
     """With two long axes, BLAS is faster."""
     (a, b), long_axes = node.inputs, unroller.lengths.long_axes
     long = {*long_axes(a), *(axis + 1 for axis in long_axes(b))}
-    n_products = math.prod([*unroller.short_shape(a), unroller.short_shape(b)[1]])
+    n_products = math.prod([*unroller.lengths.short_shape(a), unroller.lengths.short_shape(b)[1]])
     if len(long) > 1 or n_products > MAX_CELLS or a.dtype == "bool":
         return None
     dtype = node.outputs[0].dtype
@@ -368,7 +362,7 @@ def _choices_in_each_row(
     It is then given the long axes of the rows.
     """
     lengths, (*rows, choices) = unroller.lengths, indices
-    if lengths.long_axes(table) != tuple(range(len(rows))) or unroller.n_cells(table) < 2:
+    if lengths.long_axes(table) != tuple(range(len(rows))) or unroller.lengths.n_cells(table) < 2:
         return None
     for axis, (items, long) in enumerate(rows):
         if items.size > 1 or len(long) != 1 or not is_positions(items.item()):

@@ -30,6 +30,8 @@ NO_RUNS_LOSS = 4
 ELEMENT_LOSS, BROADCAST_LOSS = 8, 2
 #: It also loses this much for each line of those, which it takes to be so long if it cannot know.
 LINE_LOSS, USUAL_LINE = 75, 32
+#: Unrolled work that costs more than this would take longer to compile than PyTensor's loop.
+MAX_UNROLLED_COST = 1500
 
 _MOVES = (Alloc, Join, Split, DimShuffle, Dot, SpecifyShape, Subtensor, IncSubtensor, CAReduce)
 
@@ -45,6 +47,18 @@ def worth_kernels(fgraph: FunctionGraph) -> tuple[list[Apply], Lengths]:
         for node in group
     }
     return [node for node in order if node in paying], lengths
+
+
+def too_costly_to_unroll(fgraph: FunctionGraph, nodes: list[Apply], lengths: Lengths) -> set[Apply]:
+    """Such work is so heavy for each element that a kernel can afford even short lines."""
+
+    def unrolled_cost(node: Apply) -> int:
+        n_cells = lengths.n_cells(node.outputs[0])
+        return _arithmetic(node) * n_cells * (n_cells > 1)
+
+    groups = connected_work(fgraph, nodes, lengths)
+    costly = (group for group in groups if sum(map(unrolled_cost, group)) > MAX_UNROLLED_COST)
+    return {node for group in costly for node in group}
 
 
 def connected_work(
