@@ -33,14 +33,14 @@ MACHINE_CODE := tests/targets/test_operations.py tests/targets/test_maths.py \
   tests/axis/test_associative.py::test_it_is_exact_for_every_number_of_rows \
   tests/axis/test_associative.py::test_boolean_members_make_a_segmented_sum \
   tests/axis/test_functions.py::test_against_numpy_and_scipy \
-  tests/differential/test_differential.py::test_random_program
+  tests/differential/test_differential.py::test_random_program tests/rows/test_tables.py
 # What depends most on the releases of PyTensor and PyMC, for test-oldest.
 UPSTREAM := tests/test_compat.py tests/test_explain.py tests/ops tests/autodiff \
   tests/frontend/test_dtypes.py tests/frontend/test_errors.py tests/frontend/test_escapes.py \
   tests/axis/test_scan_takeover.py tests/special/test_gamma.py \
   tests/integration/test_enable.py tests/integration/test_pymc_distributions.py \
   tests/integration/test_explain_model.py \
-  tests/integration/test_scan_routes.py
+  tests/integration/test_scan_routes.py tests/rows/test_rewrites.py
 PORTABILITY := $(if $(filter x86_64,$(shell uname -m)),test-avx2) test-generic test-no-fastmath \
   test-float32 test-debugmode
 

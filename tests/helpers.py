@@ -9,7 +9,7 @@ import numpy as np
 import pytensor
 import pytest
 from pytensor.compile.debug.debugmode import DebugMode
-from pytensor.compile.mode import get_mode
+from pytensor.compile.mode import NUMBA, Mode, get_mode
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.rewriting.utils import rewrite_graph
 
@@ -31,6 +31,11 @@ def mode_for(target):
         unfused = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion", "cxx_only"])
         # Our Ops have no C code, and compiling PyTensor's would take most of the time.
         return DebugMode(unfused, stability_patience=2, check_c_code=False, check_isfinite=False)
+    if target == "interpreter":
+        # Python runs the kernels that the rewrites make for the CPU, so nothing is compiled.
+        left_out = ["scalarscan_cpu", "scalarscan_scan", "fusion", "fuse_indexed_into_elemwise"]
+        left_out += NUMBA.linker.incompatible_rewrites
+        return Mode("py", RewriteDatabaseQuery(["fast_run", "numba"], exclude=left_out))
     if target == "jax":
         pytest.importorskip("jax")
         return get_mode("JAX")

@@ -7,11 +7,11 @@ from importlib.util import find_spec
 import numpy as np
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.jax.linker import JAXLinker
-from pytensor.link.numba.linker import NumbaLinker
 
-from tests.differential.graph import Graph, settings
+from tests.differential.expectation import Expectation
+from tests.differential.graph import Graph, run_repeatedly, settings
+from tests.differential.rows import RowExpectation
 from tests.differential.upstream import Upstream
-from tests.dirty_memory import FILLS, new_memory_filled_with
 
 #: In Python, PyTensor's fused Op raises where a cast should wrap around.
 UNFUSED = RewriteDatabaseQuery(include=["fast_run"], exclude=["fusion"])
@@ -21,8 +21,14 @@ REFUSALS = AssertionError, IndexError, RuntimeError, ValueError
 upstream_of = lru_cache(maxsize=16)(Upstream)
 
 
+def expect(case):
+    return (RowExpectation if case.kind == "rows" else Expectation)(case)
+
+
 def check(expectation, mode):
     case = expectation.case
+    if case.kind == "rows":
+        return expectation.check(mode)
     if case.lacks:
         return _check_refusal(expectation, mode)
     upstream = upstream_of(expectation) if case.kind == "scan" else None
@@ -57,22 +63,11 @@ def check(expectation, mode):
 
 
 def _run(graph, outputs, mode):
-    before = [array.copy() for array in graph.feed.values()]
     # A scan that was left alone would test only PyTensor's own compilers.
     function = (
         graph.compile_plainly(outputs) if graph.count_scans() else graph.compile(outputs, mode)
     )
-    results = graph.run(function)
-    if isinstance(function.maker.linker, NumbaLinker):
-        for byte in FILLS:
-            with new_memory_filled_with(byte):
-                repeated = graph.run(function)
-            for got, first in zip(repeated, results, strict=True):
-                message = f"New memory of {byte:#x} changed a result."
-                np.testing.assert_array_equal(got, first, message)
-    for array, copy in zip(graph.feed.values(), before, strict=True):
-        np.testing.assert_array_equal(array, copy, "An input was overwritten.")
-    return results
+    return run_repeatedly(function, list(graph.feed.values()))
 
 
 def _graph_for(expectation, mode):

@@ -7,15 +7,16 @@ from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 
 from tests.differential.cases import Case, Input, Output
+from tests.differential.graph import LAYOUTS
+from tests.differential.rows import row_cases
 from tests.differential.writer.axis import SHORT, AxisWriter
 from tests.differential.writer.constructs import ConstructWriter
 from tests.differential.writer.expressions import DTYPES, FLOATS, INTEGERS, ExpressionWriter
 from tests.differential.writer.scans import ScanWriter
 from tests.differential.writer.searches import SearchWriter
 
-#: The kinds of program, in the order in which their numbers take turns.
+#: The kinds of program, in the order in which their numbers take turns. "rows" is drawn by name.
 KINDS = ("elements", "scan", "axis", "elements", "search", "axis", "elements", "scan", "search")
-LAYOUTS = ("C", "F", "strided", "reversed")
 #: Lengths on both sides of a group of lanes, a block of threads and a tile.
 LONG = (17, 67, 130, 300, 2100)
 
@@ -163,11 +164,12 @@ def _results(writer, inputs):
     return results | {f"pt.sin({call})": dtype for call, dtype in writer.cached.items()}
 
 
-def examine(seed, number, test, *, shrink=False):
+def examine(seed, number, test, *, kind=None, shrink=False):
     """Call `test` with the simplest case and with the one that `seed` and `number` name.
 
     One search for each case keeps them unrelated, and lets any of them be drawn by itself.
     """
+    kind = kind or KINDS[number % len(KINDS)]
 
     @hypothesis.seed(f"{seed}/{number}")
     @hypothesis.settings(
@@ -179,14 +181,14 @@ def examine(seed, number, test, *, shrink=False):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @hypothesis.given(cases(KINDS[number % len(KINDS)]))
+    @hypothesis.given(row_cases() if kind == "rows" else cases(kind))
     def search(case):
         test(case)
 
     search()
 
 
-def draw_case(seed, number):
+def draw_case(seed, number, kind=None):
     drawn = []
-    examine(seed, number, drawn.append)
+    examine(seed, number, drawn.append, kind=kind)
     return drawn[-1]

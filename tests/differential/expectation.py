@@ -67,6 +67,14 @@ class Expectation:
                     expected.value[index], expected.tolerance[index] = value, tolerance
 
     @property
+    def tally(self):
+        return {
+            "elements": 0 if self.case.lacks else self.is_defined.size,
+            "compared": int(self.is_defined.sum()),
+            "differentiated": int(self.is_smooth.sum()) if self.case.derivatives else 0,
+        }
+
+    @property
     def weights(self):
         """For each output, its weights in the sum. They leave out what has no derivative."""
         return [self.is_smooth[..., None] * weights for weights in self._weights]

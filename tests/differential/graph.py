@@ -11,10 +11,14 @@ from pytensor.compile.mode import Mode
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.replace import clone_replace
 from pytensor.link.jax.linker import JAXLinker
+from pytensor.link.numba.linker import NumbaLinker
 
 import scalarscan as ss
 from tests.differential.writer.expressions import FLOATS
+from tests.dirty_memory import FILLS, new_memory_filled_with
 from tests.helpers import scans_left, taken_over
+
+LAYOUTS = ("C", "F", "strided", "reversed")
 
 
 @contextmanager
@@ -39,7 +43,7 @@ class Graph:
         #: The array for each input of the function.
         self.feed = {}
         inputs = [
-            self._tensor(_in_layout(case.as_given(array, each), each.layout), each.name)
+            self._tensor(in_layout(case.as_given(array, each), each.layout), each.name)
             for array, each in zip(case.values(), case.inputs, strict=True)
         ]
         self._arguments = case.arguments(inputs)
@@ -116,7 +120,21 @@ class Graph:
         return var
 
 
-def _in_layout(array, layout):
+def run_repeatedly(function, arrays):
+    """The results, which must not depend on what new memory holds, or change the `arrays`."""
+    before = [array.copy() for array in arrays]
+    results = [np.array(result) for result in function(*arrays)]
+    for byte in FILLS if isinstance(function.maker.linker, NumbaLinker) else ():
+        with new_memory_filled_with(byte):
+            repeated = function(*arrays)
+        for got, first in zip(repeated, results, strict=True):
+            np.testing.assert_array_equal(got, first, f"New memory of {byte:#x} changed a result.")
+    for array, copy in zip(arrays, before, strict=True):
+        np.testing.assert_array_equal(array, copy, "An input was overwritten.")
+    return results
+
+
+def in_layout(array, layout):
     if not array.ndim or layout in "CF":
         return np.array(array, order=layout if array.ndim else "C")
     if layout == "reversed":

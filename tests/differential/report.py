@@ -10,24 +10,17 @@ COMMAND = "python -m tests.differential"
 class Report:
     seed: int
     number: int
+    #: The kind that was asked for, if any.
+    kind: str | None
     features: frozenset[str] = frozenset()
     tally: Counter = field(default_factory=Counter)
     #: The error on each target that had one.
     differences: dict[str, str] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, seed, number, expectation):
-        case = expectation.case
-        tally = Counter(
-            elements=0 if case.lacks else expectation.is_defined.size,
-            compared=int(expectation.is_defined.sum()),
-            differentiated=int(expectation.is_smooth.sum()) if case.derivatives else 0,
-        )
-        return cls(seed, number, case.features, tally)
-
     def command(self, targets):
         """The command that runs this program alone."""
         program = f"--seed {self.seed} --first {self.number} --count 1"
+        program += f" --kind {self.kind}" if self.kind else ""
         return f"{COMMAND} {program} --targets {' '.join(targets)}"
 
 
@@ -52,6 +45,8 @@ def summarize(reports, targets):
         f"Of {tally['elements']} elements, {tally['compared']} were defined and compared, "
         f"{tally['differentiated']} of them with derivatives.",
         f"Of {tally['scans']} scans that were compared, {tally['taken_over']} were taken over.",
+        f"Of {tally['row_programs']} programs over rows that were compared, "
+        f"{tally['with_kernels']} had kernels.",
         f"A program took {tally['seconds'] / max(len(reports), 1):.1f} s of processor time.",
     ]
     return "\n".join(lines)

@@ -15,9 +15,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 import pytensor
 import pytest
 
-from tests.differential.compare import check
-from tests.differential.drawing import draw_case, examine
-from tests.differential.expectation import Expectation
+from tests.differential.compare import check, expect
+from tests.differential.drawing import KINDS, draw_case, examine
 from tests.differential.report import COMMAND, Report, summarize
 from tests.differential.upstream import count_scans
 from tests.helpers import TARGETS, mode_for
@@ -34,7 +33,9 @@ def parse_arguments():
     add("--count", type=int, default=1000, help="how many programs (default: %(default)s)")
     add("--seed", type=int, default=1, help="with its number, this names a program")
     add("--first", type=int, default=0, help="the number of the first program")
-    add("--targets", nargs="+", choices=TARGETS, help="default: all, with cuda if there is a GPU")
+    add("--kind", choices=sorted({*KINDS, "rows"}), help="default: all but rows, in turn")
+    targets = [*TARGETS, "interpreter"]
+    add("--targets", nargs="+", choices=targets, help="default: all, with cuda if there is a GPU")
     add("--jobs", type=int, default=1, help="share the programs among this many processes")
     add("--seconds", type=float, default="inf", help="start no program after this long")
     add("--shrink", action="store_true", help="simplify a failing program, which takes minutes")
@@ -59,20 +60,21 @@ def run_program(number, options):
     if not options.shrink:
         faulthandler.dump_traceback_later(STALL_SECONDS)  # Shows where, even in a kernel.
     started = _processor_seconds()
-    case = draw_case(options.seed, number)
+    case = draw_case(options.seed, number, options.kind)
     print(f"Program {number}: {case.kind}", flush=True)
-    expectation = Expectation(case)
-    report = Report.of(options.seed, number, expectation)
+    expectation = expect(case)
+    report = Report(options.seed, number, options.kind, case.features)
     for target in options.targets:
         try:
             if options.shrink:
-                shrink(options.seed, number, mode_for(target))
+                shrink(options.seed, number, options.kind, mode_for(target))
             else:
                 check(expectation, mode_for(target))
         except Exception as error:
             report.differences[target] = f"{type(error).__name__}: {error}"
             details = f"{case}\n{traceback.format_exc(-4)}"
             print(f"FAILED: {report.command([target])}\n{details}", flush=True)
+    report.tally.update(expectation.tally)
     if case.kind == "scan" and not case.lacks and not report.differences:
         report.tally.update(count_scans(expectation))
     report.tally["seconds"] = _processor_seconds() - started
@@ -94,25 +96,25 @@ def run_in_worker(numbers, options):
             reports.append(worker.submit(run_program, number, options).result())
         except BrokenProcessPool:
             crash = dict.fromkeys(options.targets, "The process died.")
-            reports.append(Report(options.seed, number, differences=crash))
+            reports.append(Report(options.seed, number, options.kind, differences=crash))
             print(f"FAILED: {reports[-1].command(options.targets)}", flush=True)
             worker = ProcessPoolExecutor(1, context)
     worker.shutdown()
     return reports
 
 
-def shrink(seed, number, mode):
+def shrink(seed, number, kind, mode):
     failing = []
 
     def test(case):
         try:
-            check(Expectation(case), mode)
+            check(expect(case), mode)
         except Exception:
             failing.append(case)
             raise
 
     try:
-        examine(seed, number, test, shrink=True)
+        examine(seed, number, test, kind=kind, shrink=True)
     finally:
         if failing:
             print(f"The simplest failing program:\n{failing[-1]}")
@@ -120,6 +122,8 @@ def shrink(seed, number, mode):
 
 def main():
     options = parse_arguments()
+    if options.kind == "rows":  # Only the CPU has kernels for them.
+        options.targets = options.targets or ["cpu"]
     options.targets = available_targets(options.targets)
     deadline = time.monotonic() + options.seconds
     numbers = iter(range(options.first, options.first + options.count))

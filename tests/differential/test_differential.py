@@ -8,9 +8,10 @@ import scalarscan as ss
 from scalarscan.frontend import axis
 from scalarscan.targets.arrays.masked import MaskedArrays
 from scalarscan.targets.cpu.simd.group import Group
-from tests.differential.compare import check
+from tests.differential.compare import check, expect
 from tests.differential.drawing import draw_case
 from tests.differential.expectation import Expectation
+from tests.helpers import mode_for
 
 SEED = 0
 NUMBERS = range(18)
@@ -26,6 +27,16 @@ def test_random_program(number, mode):
     print(f"python -m tests.differential --seed {SEED} --first {number} --count 1 --shrink")
     print(expectation(number).case)
     check(expectation(number), mode)
+
+
+@pytest.mark.parametrize(("runner", "numbers"), [("interpreter", range(10)), ("cpu", (4, 6))])
+def test_random_programs_over_rows(runner, numbers):
+    with_kernels = 0
+    for number in numbers:
+        print(f"python -m tests.differential --kind rows --seed {SEED} --first {number} --count 1")
+        check(expected := expect(draw_case(SEED, number, "rows")), mode_for(runner))
+        with_kernels += expected.tally["with_kernels"]
+    assert with_kernels >= len(numbers) / 2
 
 
 def test_few_elements_escape_the_comparison():

@@ -1,7 +1,5 @@
 """Any broadcast pattern and memory layout works, and mismatched shapes raise."""
 
-import ctypes
-import mmap
 from functools import cache
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytensor.tensor as pt
 import pytest
 
 import scalarscan as ss
+from tests.dirty_memory import between_guard_pages
 from tests.helpers import close, each, run
 
 
@@ -143,19 +142,6 @@ def test_inputs_are_not_overwritten_or_aliased(mode, draw):
     )
     close([values, untouched, doubled], [original, original, 8 * original])
     assert not np.shares_memory(untouched, values)
-
-
-def between_guard_pages(array):
-    """Two copies of `array`. Any access before the first, or after the second, is a fault."""
-    page = mmap.PAGESIZE
-    size = -(-2 * array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), "uint8")
-    for guard in (memory, memory[-page:]):
-        address = ctypes.c_void_p(guard.ctypes.data)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    usable = memory[page:-page].view(array.dtype)
-    usable[: array.size] = usable[-array.size :] = array.ravel()
-    return usable[: array.size].reshape(array.shape), usable[-array.size :].reshape(array.shape)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
