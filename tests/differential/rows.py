@@ -79,7 +79,7 @@ class RowCase:
     def run(self, mode, *, enable):
         """The results, and the function that gave them."""
         feed, arguments = {}, []
-        # With a C compiler, PyTensor would use it to fold constants, which is slow.
+        # With a C compiler, PyTensor would use it for inner graphs, which is slow.
         with settings(enable=enable), pytensor.config.change_flags(cxx=""):
             for each, array in zip(self.inputs, self.values(), strict=True):
                 name, shape = each.tensor.name, each.static_shape

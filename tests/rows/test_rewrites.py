@@ -6,6 +6,8 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from tests.helpers import kernels
 from tests.rows.helpers import (
@@ -72,6 +74,13 @@ def test_without_shape_unsafe_rewrites_every_length_is_checked():
     function = function_of([x, i, b], sums, INTERPRETER.excluding("shape_unsafe"))
     with pytest.raises(ValueError, match="must match"):
         function(np.ones(4), np.ones(5, "int64"), np.ones(2))
+
+
+def test_a_column_of_ones_leaves_pytensors_fusion_no_work_on_numbers_alone():
+    sums = costly(pt.stack([x, pt.ones_like(x)], axis=1) * [2.0, 3]).sum(0)
+    lowerings = ["scalarscan_cpu", "scalarscan_scan", "cxx_only"]
+    fused = Mode("py", RewriteDatabaseQuery(["fast_run", "numba"], exclude=lowerings))
+    check_in_kernels([sums], VALUES, fused)
 
 
 @cache

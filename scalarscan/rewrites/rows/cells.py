@@ -8,8 +8,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.rewriting.basic import unconditional_constant_folding
 
-from scalarscan._compat import Variable, ps
+from scalarscan._compat import Constant, Variable, ps
 from scalarscan.rewrites.rows.indices import length_of, place
 
 
@@ -87,7 +88,12 @@ def _with_axes(cells: Cells, long: tuple[int, ...]) -> np.ndarray:
 def apply(op: ps.ScalarOp, *items: Variable) -> Variable:
     """`op` on items. One that only repeats a value is not allocated, unless the result does too."""
     values = list(map(repeated_value, items))
-    [result] = Elemwise(op).make_node(*values).outputs
+    node = Elemwise(op).make_node(*values)
+    [result] = node.outputs
+    # PyTensor's constant folding has run, and its fusion fails on work that has only numbers.
+    if all(isinstance(x, Constant) and x.unique_value is not None for x in values):
+        with np.errstate(all="ignore"):
+            [result] = unconditional_constant_folding.transform(None, node)
     return spread(result, items)
 
 
