@@ -87,6 +87,17 @@ def test_an_index_out_of_range_raises_even_in_a_masked_row(target, position, ind
                 compiled(target)(*values)
 
 
+def test_an_index_is_checked_in_a_row_whose_loop_is_skipped():
+    table, i, is_kept = pt.dvector("table"), pt.lvector("i"), pt.vector("is_kept", dtype="bool")
+    halved = ss.while_loop(lambda s: s > 1, lambda s: s / 2, table[i])
+    function = function_of([table, i, is_kept], pt.where(is_kept, halved, 0), ss.mode("cpu"))
+    [kernel] = passes(function)
+    assert "Gather" in kernel.op.sources
+    all_close([function([3, 5], [1, 0, 0], [True, True, False])], [[0.625, 0.75, 0]])
+    with pytest.raises(IndexError, match="`i`"):
+        function([3, 5], [1, 0, 2], [True, True, False])
+
+
 @pytest.mark.parametrize("shape", [(0, COLUMNS), (ROWS, 0)])
 def test_an_empty_table_has_no_index(shape, rng):
     all_close(compiled()(np.zeros(shape), *arguments(rng, 0)[1:]), [0, np.zeros(ROWS)])
