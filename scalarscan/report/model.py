@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import NUMBA, Mode, get_mode
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.numba.linker import NumbaLinker
 
@@ -23,7 +24,11 @@ def describe_model(model: pm.Model) -> str:
     named = [*model.observed_RVs, *model.potentials]
     if not named:
         return "This model has no observed variable or Potential."
-    fgraph = _sampled_graph(model)
+    try:
+        fgraph, notes_on_model = _sampled_graph(model, with_gradient=True), []
+    except (NullTypeGradError, NotImplementedError):
+        fgraph = _sampled_graph(model, with_gradient=False)
+        notes_on_model = ["This model has no gradient, so this is for its log-density alone."]
     _rewrite(fgraph, model.check_bounds)
     totals = fgraph.outputs[: len(model.free_RVs) + len(named)]
     terms, lines = Terms(fgraph, totals), []
@@ -35,10 +40,10 @@ def describe_model(model: pm.Model) -> str:
             "This holds for Numba, which is not your default mode: sample with "
             'compile_kwargs={"mode": "NUMBA"}.'
         )
-    return "\n".join(lines)
+    return "\n".join([*lines, *notes_on_model])
 
 
-def _sampled_graph(model: pm.Model) -> FunctionGraph:
+def _sampled_graph(model: pm.Model, *, with_gradient: bool) -> FunctionGraph:
     """The log-density of each variable and `Potential`, then the gradient of their sum.
 
     A sampler passes all the parameters in one vector, which fixes shapes that `dims` leave open.
@@ -46,7 +51,7 @@ def _sampled_graph(model: pm.Model) -> FunctionGraph:
     tensor = partial(pt.as_tensor, allow_xtensor_conversion=True)
     totals = [tensor(term).sum() for term in model.logp(sum=False)]
     *outputs, cost = pm.pytensorf.rewrite_pregrad([*totals, pt.add(0, *totals)])
-    if model.continuous_value_vars:
+    if with_gradient and model.continuous_value_vars:
         parts = pt.grad(cost, model.continuous_value_vars, disconnected_inputs="ignore")
         outputs.append(pt.concatenate([tensor(part).ravel() for part in parts]))
     if model.value_vars:

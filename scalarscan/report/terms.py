@@ -3,6 +3,7 @@
 What runs in a kernel is read from the graph. The rewrites' own tests say why the rest does not.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytensor.graph.op import Op
@@ -10,6 +11,7 @@ from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Join
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Dot
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import IncSubtensor
 
@@ -25,8 +27,8 @@ from scalarscan.rewrites.rows.lengths import MAX_SHORT, MIN_ELEMENTS, reduced_ax
 from scalarscan.rewrites.rows.unroll import MAX_CELLS
 from scalarscan.rewrites.rows.worth import connected_work, raises_for_integers, worth_kernels
 
-#: Like views, these do no arithmetic, so they are not worth a mention.
-_BOOKKEEPING = (Alloc, AllocEmpty, ARange, IncSubtensor, Join, Shape, Shape_i)
+#: Like views, these do no arithmetic, or draw a minibatch, so they are not worth a mention.
+_BOOKKEEPING = (Alloc, AllocEmpty, ARange, IncSubtensor, Join, RandomVariable, Shape, Shape_i)
 
 
 class Terms:
@@ -115,7 +117,7 @@ class Terms:
                 "it to the data beforehand, or write it with elementwise Ops or scalarscan's loops"
             )
         if len(others) < len(nodes):
-            yield "BLAS does a matrix product with many columns, which needs no change"
+            yield "BLAS does a matrix product that is too large to unroll, which needs no change"
 
         if any(map(raises_for_integers, rest)):
             yield (
@@ -127,7 +129,8 @@ class Terms:
         elif rest and not (foreign or any(map(_has_scan, work))):
             is_all = len(rest) == len(nodes) and not any(map(is_open, work))
             subject = "it" if is_all else "the rest"
-            yield f"{subject} has so little arithmetic that PyTensor's own loop is as fast"
+            reason = f"{subject} has so little arithmetic that PyTensor's own loop is as fast"
+            yield self._long_reduction(rest) or reason
 
     def _why_not_fused(self, nodes: Sequence[Apply]) -> str:
         """Why `nodes` are in no kernel, although the work around them pays."""
@@ -139,16 +142,23 @@ class Terms:
             )
         if cells > 1:
             return f"PyTensor does the work on each row's {cells} entries, as it needs them whole"
+        reason = f"PyTensor runs light work beside it, which needs no change: {_names(nodes)}"
+        return self._long_reduction(nodes) or reason
+
+    def _long_reduction(self, nodes: Sequence[Apply]) -> str | None:
+        """What to say if one of `nodes` reduces each row along an axis that is not unrolled."""
         for node in nodes:
             if isinstance(node.op, CAReduce) and self.lengths.is_large(node.outputs[0]):
                 shape = self.lengths.shape(node.inputs[0])
-                length = max(shape[axis] or 0 for axis in reduced_axes(node))
-                axis = f"{length:,} entries" if length else "unknown length"
+                length = max(shape[axis] or math.inf for axis in reduced_axes(node))
+                if length <= MAX_SHORT:
+                    continue
+                axis = f"{length:,} entries" if length < math.inf else "unknown length"
                 return (
                     f"PyTensor runs {_names([node])} along an axis of {axis}: a kernel unrolls "
                     f"only an axis that is known to have at most {MAX_SHORT}"
                 )
-        return f"PyTensor runs some work between the passes: {_names(nodes)}"
+        return None
 
 
 def _core_op(node: Apply) -> Op:

@@ -72,7 +72,7 @@ CASES = {
     ),
     "long axis": (
         lambda a: pm.Categorical("y", logit_p=X[:, None] * pm.Normal("b", shape=30), observed=Y),
-        "partly in",
+        "not in a kernel",
         "an axis of 30 entries",
     ),
     "scan": (matrix_steps, "not in a kernel", "PyTensor runs a scan: its step multiplies"),
@@ -133,3 +133,13 @@ def test_it_sees_the_kernels_that_the_sampler_gets(check_bounds, monkeypatch):
         sampled = model.logp_dlogp_function(ravel_inputs=True, mode="NUMBA")._pytensor_function
     over_rows = [node for node in kernels(sampled) if not all(node.op.kernel.access.pattern)]
     assert [sorted(n.op.sources) for n in seen] == [sorted(n.op.sources) for n in over_rows]
+
+
+def test_a_model_with_no_gradient_is_explained_without_it():
+    @pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])
+    def black_box(a):
+        return a
+
+    lines = explained(lambda a: logistic(black_box(a) * X)).splitlines()
+    assert lines[0] == "y: in a kernel"
+    assert "no gradient" in lines[-1]

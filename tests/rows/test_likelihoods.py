@@ -122,7 +122,7 @@ def test_data_that_does_not_fit_is_refused(shapes):
     model, function = logistic()
     shapes = {"x": (8, 2), "group": 8, "seen": 8} | shapes
     pm.set_data({name: np.zeros(shape, model[name].dtype) for name, shape in shapes.items()}, model)
-    with pytest.raises((ValueError, AssertionError)):
+    with pytest.raises(ValueError, match="match"):
         function(np.ones(2), np.ones(5))
 
 

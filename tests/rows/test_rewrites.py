@@ -121,6 +121,7 @@ def in_a_scan():
 
 LEFT_ALONE = {
     "small": lambda: costly(pt.specify_shape(x, 255)).sum(),
+    "few rows with a short axis": lambda: costly(pt.specify_shape(x, 150)[:, None] * [1, 2, 3]),
     "cheap": lambda: ((x - b[0]) ** 2 * x).sum(),
     "only a gather": lambda: x[i].sum(),
     "the step of a scan": in_a_scan,
@@ -131,6 +132,12 @@ LEFT_ALONE = {
 def test_work_that_would_not_gain_is_left_alone(name):
     function = function_of(list(VALUES), LEFT_ALONE[name]())
     assert "Kernel" not in pytensor.dprint(function, file="str")
+
+
+def test_work_that_starts_no_kernel_is_not_unrolled():
+    outputs = LEFT_ALONE["few rows with a short axis"]().sum()
+    ours, theirs = (function_of([x], outputs, enable=enable) for enable in (True, False))
+    assert structure(ours) == structure(theirs)
 
 
 @pytest.mark.parametrize("divide", [pt.int_div, pt.mod, pt.pow])

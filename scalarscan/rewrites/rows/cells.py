@@ -112,9 +112,4 @@ def spread(value: Variable, like: Sequence[Variable]) -> Variable:
     ]
     if all(source is value for source in sources):
         return value
-    return pt.alloc(value, *(_length(source, axis) for axis, source in enumerate(sources)))
-
-
-def _length(item: Variable, axis: int) -> Variable:
-    is_repeated = item.owner and isinstance(item.owner.op, Alloc)
-    return item.owner.inputs[1 + axis] if is_repeated else length_of(item, axis)
+    return pt.alloc(value, *(length_of(source, axis) for axis, source in enumerate(sources)))

@@ -19,7 +19,7 @@ from scalarscan.rewrites.kernels import Operands
 from scalarscan.rewrites.rows.distinct import constant_columns, distinct_rows
 
 #: With a greater share of distinct rows, the weights would cost about what they save.
-MAX_DISTINCT_SHARE = 0.7
+MAX_MERGED_SHARE = 0.7
 
 
 def arrange_constant_rows(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
@@ -28,7 +28,7 @@ def arrange_constant_rows(fgraph: FunctionGraph, node: Apply) -> list[Variable] 
     is_constant = 0 < len(columns) == sum(not read.is_uniform for read in access.reads)
     if not (is_constant and all(write.is_sum for write in access.writes)):
         return None
-    distinct = distinct_rows(columns.values(), MAX_DISTINCT_SHARE)
+    distinct = distinct_rows(columns.values(), MAX_MERGED_SHARE)
     rows = distinct.first if distinct else np.arange(len(next(iter(columns.values()))))
     uses = (each for each in kernel.graph.toposort() if isinstance(each.op, Lookup | AddAt))
     indices = captured([var for use in uses for var in use.op.indices(use.inputs)], ())

@@ -39,5 +39,6 @@ def distinct_rows(columns: Iterable[np.ndarray], max_share: float) -> Distinct |
             return None
         values, digits = np.unique(bits, return_inverse=True)
         codes = found.codes * len(values) + digits if found else digits
-        found = Distinct(*np.unique(codes, True, True, True)[1:])
+        _, *fields = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
+        found = Distinct(*fields)
     return found if found and 1 < len(found.first) <= max_share * len(found.codes) else None

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.tensor.basic import Alloc
+from pytensor.tensor.basic import Alloc, AllocEmpty
 from pytensor.tensor.shape import Shape_i
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
@@ -50,8 +50,12 @@ def full_indices(node: Apply) -> list[Variable]:
 
 
 def length_of(var: Variable, axis: int) -> Variable:
-    known = var.type.shape[axis]
-    return Shape_i(axis)(var) if known is None else pt.constant(known, dtype="int64")
+    """That length, which needs no `var` if it is static or was given to allocate it."""
+    if (known := var.type.shape[axis]) is not None:
+        return pt.constant(known, dtype="int64")
+    if var.owner and isinstance(var.owner.op, Alloc | AllocEmpty):
+        return var.owner.inputs[axis - var.ndim].astype("int64")
+    return Shape_i(axis)(var)
 
 
 def positions(var: Variable, axis: int, at: int, ndim: int) -> Variable:
@@ -71,18 +75,14 @@ def place(var: Variable, axes: Container[int], ndim: int) -> Variable:
     return pt.expand_dims(var, new)
 
 
-def zeros(lengths: list[Variable], dtype: str) -> Variable:
-    """Zeros that serve only for their shape, which are a constant if that is known."""
-    if all(isinstance(length, Constant) for length in lengths):
-        return pt.constant(np.zeros([length.data for length in lengths], dtype))
-    return pt.zeros(lengths, dtype)
-
-
-def zeros_like(table: Variable) -> Variable:
-    """They do not wait for the scatters that made `table`, so that all can share a kernel."""
+def zeros_like(table: Variable, *, only_shape: bool = False) -> Variable:
+    """Zeros that do not wait for the scatters that made `table`, so that all can share a kernel."""
     while table.owner and isinstance(table.owner.op, AdvancedIncSubtensor):
         table = table.owner.inputs[0]
-    return zeros([length_of(table, axis) for axis in range(table.ndim)], table.dtype)
+    if None not in table.type.shape:
+        return pt.constant(np.zeros(table.type.shape, table.dtype))
+    allocate = pt.empty if only_shape else pt.zeros
+    return allocate([length_of(table, axis) for axis in range(table.ndim)], table.dtype)
 
 
 def is_zero(var: Variable) -> bool:

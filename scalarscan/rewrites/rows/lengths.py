@@ -73,11 +73,11 @@ class Lengths:
         return math.prod(self.short_shape(var))
 
     def is_large(self, var: Variable) -> bool:
-        """Whether `var` has enough elements for a kernel, or may have."""
-        if not (fits(var) and self.long_axes(var)):
+        """Whether `var` has enough elements for a kernel on its long axes alone, or may have."""
+        if not fits(var):
             return False
-        known = [length for length in self.shape(var) if length is not None]
-        return len(known) < var.ndim or math.prod(known) >= MIN_ELEMENTS
+        long = [self.shape(var)[axis] for axis in self.long_axes(var)]
+        return None in long or math.prod(length or 0 for length in long) >= MIN_ELEMENTS
 
 
 def reduced_axes(node: Apply) -> tuple[int, ...]:

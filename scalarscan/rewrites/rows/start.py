@@ -1,5 +1,6 @@
 """Start kernels in large work that has no loop. Fusion then grows them over the rest of it."""
 
+import math
 from collections.abc import Sequence
 
 import pytensor.tensor as pt
@@ -19,8 +20,11 @@ from scalarscan.ops.tables import add_at, checked_index, lookup
 from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
 from scalarscan.rewrites.region import is_fusable
 from scalarscan.rewrites.rows import indices
-from scalarscan.rewrites.rows.lengths import MAX_SHORT, Lengths, reduced_axes
+from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 from scalarscan.rewrites.rows.worth import divides_by_a_scalar, too_costly_to_unroll, worth_kernels
+
+#: A kernel fills a new table with its sums. PyTensor adds in place, which suits a larger table.
+MAX_ENTRIES_PER_TERM = 4
 
 
 @graph_rewriter
@@ -42,12 +46,12 @@ def inline_large_functions(fgraph: FunctionGraph) -> None:
 @graph_rewriter
 def start_kernels(fgraph: FunctionGraph) -> None:
     nodes, lengths = worth_kernels(fgraph)
-    whole = too_costly_to_unroll(fgraph, nodes, lengths)
+    heavy = too_costly_to_unroll(fgraph, nodes, lengths)
 
     def suits_lanes(var: Variable) -> bool:
-        """A tile is filled a line at a time, which is slow for lines that are short."""
-        shape = [length for length in lengths.shape(var) if length != 1]
-        return lengths.is_large(var) and not 0 < (shape[-1] or 0) <= MAX_SHORT
+        """Whether `var` is large and its last axis long, since a tile is filled by lines."""
+        axes = [axis for axis, length in enumerate(lengths.shape(var)) if length != 1]
+        return lengths.is_large(var) and axes[-1] in lengths.long_axes(var)
 
     # Later nodes go first, so that a scatter still sees those before it.
     for node in reversed(nodes):
@@ -57,10 +61,10 @@ def start_kernels(fgraph: FunctionGraph) -> None:
         if indices.is_gather(node) and suits_lanes(out):
             new = _gather(node)
         elif indices.is_scatter(node) and suits_lanes(node.inputs[1]):
-            new = _scatter(node)
-        elif _is_partial_sum(node) and (node in whole or suits_lanes(node.inputs[0])):
+            new = None if _is_sparse(node, lengths) else _scatter(node)
+        elif _is_partial_sum(node) and (node in heavy or suits_lanes(node.inputs[0])):
             new = _partial_sum(node)
-        elif is_fusable(node) and (node in whole or suits_lanes(out)):
+        elif is_fusable(node) and (node in heavy or suits_lanes(out)):
             if divides_by_a_scalar(node):
                 new = _by_reciprocal(node)
             elif op_cost(node.op.scalar_op) > 1:
@@ -99,11 +103,19 @@ def _gather(node: Apply) -> Variable:
     return _kernel(operands, entry, Write.DENSE, "Gather", out.ndim)
 
 
+def _is_sparse(scatter: Apply, lengths: Lengths) -> bool:
+    """Whether the table is known to have far more entries than there are terms to add to them."""
+    shapes = list(map(lengths.shape, scatter.inputs[:2]))
+    n_entries, n_terms = (math.prod(length or 0 for length in shape) for shape in shapes)
+    return 0 < MAX_ENTRIES_PER_TERM * n_terms < n_entries
+
+
 def _scatter(node: Apply) -> Variable | None:
     (base, terms), at = node.inputs[:2], indices.full_indices(node)
     if terms.ndim > at[0].ndim:
         return None
-    sums = _sums_at(indices.zeros_like(base), at, pt.atleast_Nd(terms, n=at[0].ndim), "Scatter")
+    table = indices.zeros_like(base, only_shape=True)
+    sums = _sums_at(table, at, pt.atleast_Nd(terms, n=at[0].ndim), "Scatter")
     return sums if indices.is_zero(base) else base + sums
 
 
@@ -115,7 +127,7 @@ def _is_partial_sum(node: Apply) -> bool:
 
 
 def _partial_sum(node: Apply) -> Variable | None:
-    """Without static lengths, the shape of the sums would have to wait for the terms."""
+    """The sum as a scatter. Without static lengths, the shape would wait for the terms."""
     [terms], [out] = node.inputs, node.outputs
     if None in out.type.shape:
         return None

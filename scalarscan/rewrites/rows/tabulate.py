@@ -19,7 +19,7 @@ from scalarscan.rewrites.kernels import Operands
 from scalarscan.rewrites.rows.distinct import constant_columns, distinct_rows
 
 #: With a greater share of distinct values, a second kernel and its look-ups gain too little.
-MAX_DISTINCT_SHARE = 0.1
+MAX_TABULATED_SHARE = 0.1
 #: Cheaper work for each element, in multiplications, costs less than that.
 MIN_COST = 30
 
@@ -29,10 +29,10 @@ def tabulate(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     columns = constant_columns(node)
     if not _costly(node, set(columns)):
         return None
-    few = {var for var, data in columns.items() if distinct_rows([data], MAX_DISTINCT_SHARE)}
+    few = {var for var, data in columns.items() if distinct_rows([data], MAX_TABULATED_SHARE)}
     costly = _costly(node, few)
     used = [var for var in captured(costly, ()) if var in few]
-    if not (rows := distinct_rows([columns[var] for var in used], MAX_DISTINCT_SHARE)):
+    if not (rows := distinct_rows([columns[var] for var in used], MAX_TABULATED_SHARE)):
         return None
 
     inputs = dict(zip(body.operands, zip(node.inputs, reads, strict=True), strict=True))

@@ -13,6 +13,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
@@ -29,6 +30,7 @@ from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps
 from scalarscan.frontend.reader import fits
 from scalarscan.kernel.access import is_uniform
 from scalarscan.ops.primitives import ELEMENTARY
+from scalarscan.ops.shapes import label_of
 from scalarscan.rewrites.kernels import replace_all
 from scalarscan.rewrites.region import is_fusable
 from scalarscan.rewrites.rows.cells import Cells, apply, entries, line_up, map_cells, spread
@@ -38,6 +40,7 @@ from scalarscan.rewrites.rows.indices import (
     is_scatter,
     is_within,
     is_zero,
+    length_of,
     zeros_like,
 )
 from scalarscan.rewrites.rows.lengths import Lengths, is_positions, reduced_axes
@@ -50,8 +53,8 @@ MAX_CELLS = 16
 @graph_rewriter
 def unroll_short_axes(fgraph: FunctionGraph) -> None:
     nodes, lengths = worth_kernels(fgraph)
-    whole = too_costly_to_unroll(fgraph, nodes, lengths)
-    unroller = Unroller(lengths, [node for node in nodes if node not in whole])
+    heavy = too_costly_to_unroll(fgraph, nodes, lengths)
+    unroller = Unroller(lengths, [node for node in nodes if node not in heavy])
 
     # To join cells into a large tensor is a copy, which a node that only moves data is not worth.
     inside: dict[Apply, None] = {}
@@ -117,22 +120,27 @@ class Unroller:
 
     def specified(self, var: Variable) -> Variable:
         """`var`, checked to have the lengths that the graph shows it to have."""
-        shape = self.lengths.shape(var)
-        return var if shape == var.type.shape else pt.specify_shape(var, shape)
+        if (shape := self.lengths.shape(var)) == var.type.shape:
+            return var
+        new = {i: n for i, n in enumerate(shape) if n != var.type.shape[i]}
+        wanted = ", ".join("any" if length is None else str(length) for length in shape)
+        message = f"To match the tensors that it meets, {label_of(var)} needs shape ({wanted})."
+        tests = (pt.eq(length_of(var, axis), length) for axis, length in new.items())
+        return pt.specify_shape(CheckAndRaise(ValueError, message)(var, *tests), shape)
 
-    def indices(self, node: Apply) -> list[Cells]:
+    def index_cells(self, node: Apply) -> list[Cells]:
         """The cells of the `full_indices` of a gather or scatter."""
         table, *rest = node.inputs
         return list(map(self.cells, full_indices(node.op.make_node(self.specified(table), *rest))))
 
     def _slices(self, var: Variable) -> Cells:
-        long, whole = self.lengths.long_axes(var), self.specified(var)
+        long, checked = self.lengths.long_axes(var), self.specified(var)
 
         def item(index: Sequence[int]) -> Variable:
             key = tuple(slice(None) if axis in long else i for axis, i in enumerate(index))
             if isinstance(var, Constant):
                 return self._constant(var.data[key])
-            return var if len(long) == var.ndim else whole[key]
+            return var if len(long) == var.ndim else checked[key]
 
         return Cells.of(self.lengths.short_shape(var), long, item)
 
@@ -218,7 +226,7 @@ def _reduce_long(op: CAReduce, cells: Cells, axes: Collection[int]) -> Cells:
 
 @unroll_node.register
 def _dot(op: Dot, node: Apply, unroller: Unroller) -> list[Cells] | None:
-    """With two long axes, BLAS is faster."""
+    """A product with one long axis, as sums of products of cells. With two, BLAS is faster."""
     (a, b), long_axes = node.inputs, unroller.lengths.long_axes
     long = {*long_axes(a), *(axis + 1 for axis in long_axes(b))}
     n_products = math.prod([*unroller.lengths.short_shape(a), unroller.lengths.short_shape(b)[1]])
@@ -302,7 +310,7 @@ def _add(old: Variable, term: Variable) -> Variable:
 def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
     if not is_gather(node):
         return None
-    table, indices = node.inputs[0], unroller.indices(node)
+    table, indices = node.inputs[0], unroller.index_cells(node)
     if (choices := _choices_in_each_row(table, indices, unroller)) is None:
         if table in unroller.computed:
             return None
@@ -323,7 +331,7 @@ def _gather(op: AdvancedSubtensor, node: Apply, unroller: Unroller) -> list[Cell
 def _scatter(op: AdvancedIncSubtensor, node: Apply, unroller: Unroller) -> list[Cells] | None:
     if not is_scatter(node):
         return None
-    (table, terms), indices = node.inputs[:2], unroller.indices(node)
+    (table, terms), indices = node.inputs[:2], unroller.index_cells(node)
     cells = unroller.cells(pt.atleast_Nd(terms, n=indices[0].items.ndim))
     if not line_up(cells, *indices):
         return None

@@ -21,14 +21,14 @@ from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 
 #: The least gain for each element, in multiplications, that is worth leaving PyTensor's own fusion.
 MIN_GAIN = 30
-#: What a gather or scatter gains if equal indices come in runs, and the least mean length of those.
+#: A gather or scatter gains `RUNS_GAIN` if its equal indices come in runs of `MIN_RUN` on average.
 RUNS_GAIN, MIN_RUN = 8, 8
-#: What it loses otherwise. PyTensor's loop does it beside the arithmetic, and a kernel apart.
+#: One without runs loses this, as PyTensor's loop does it beside the arithmetic and a kernel apart.
 NO_RUNS_LOSS = 4
-#: With several long axes, PyTensor moves whole lines as vectors. A kernel loses this much for each
-#: element that it gathers, scatters or reduces along some of them, and that it broadcasts.
+#: With several long axes, PyTensor moves whole lines as vectors. A kernel loses `ELEMENT_LOSS` for
+#: each gather, scatter or reduction along some of them, and `BROADCAST_LOSS` for each broadcast.
 ELEMENT_LOSS, BROADCAST_LOSS = 8, 2
-#: It also loses this much for each line of those, which it takes to be so long if it cannot know.
+#: Each of these also loses `LINE_LOSS` once for each line, of `USUAL_LINE` if that is not known.
 LINE_LOSS, USUAL_LINE = 75, 32
 #: Unrolled work that costs more than this would take longer to compile than PyTensor's loop.
 MAX_UNROLLED_COST = 1500
@@ -50,7 +50,7 @@ def worth_kernels(fgraph: FunctionGraph) -> tuple[list[Apply], Lengths]:
 
 
 def too_costly_to_unroll(fgraph: FunctionGraph, nodes: list[Apply], lengths: Lengths) -> set[Apply]:
-    """Such work is so heavy for each element that a kernel can afford even short lines."""
+    """The nodes of work that keeps its short axes. It is heavy enough to afford short lines."""
 
     def unrolled_cost(node: Apply) -> int:
         n_cells = lengths.n_cells(node.outputs[0])
@@ -88,7 +88,7 @@ def _row_tensors(node: Apply, lengths: Lengths) -> list[Variable]:
     if is_gather(node) or is_scatter(node):
         table, *rest = node.inputs
         if not any(var.ndim and lengths.are_equal((table, 0), (var, 0)) for var in rest):
-            tensors = [*rest, *node.outputs * is_gather(node)]
+            tensors = [*rest, *node.outputs] if is_gather(node) else rest
     ranks = {var: len(lengths.long_axes(var)) for var in tensors if lengths.is_large(var)}
     return [var for var, rank in ranks.items() if rank == max(ranks.values())]
 
@@ -121,7 +121,8 @@ def _lines_loss(node: Apply, lengths: Lengths) -> float:
     long = lengths.long_axes(whole)
     line = LINE_LOSS / (lengths.shape(whole)[long[-1]] or USUAL_LINE)
     if isinstance(node.op, CAReduce):
-        return (ELEMENT_LOSS + line) * (set() < {*long} & {*reduced_axes(node)} < {*long})
+        n_reduced = sum(axis in long for axis in reduced_axes(node))
+        return ELEMENT_LOSS + line if 0 < n_reduced < len(long) else 0
     if is_gather(node) or is_scatter(node):
         return ELEMENT_LOSS + line
     ranks = [len(lengths.long_axes(var)) for var in node.inputs if is_fusable(node)]
@@ -156,7 +157,7 @@ def _run_lengths(indices: list[Variable], can_be_sorted: bool) -> list[float]:
 
 
 def divides_by_a_scalar(node: Apply) -> bool:
-    """Under `numba__fastmath` that is a product with the reciprocal, in PyTensor's own loop too."""
+    """Whether PyTensor's own loop would make `node` a product with one reciprocal."""
     divides = node.op.scalar_op == ps.true_div and is_uniform(node.inputs[1])
     return divides and config.numba__fastmath
 

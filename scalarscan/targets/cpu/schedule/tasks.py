@@ -13,7 +13,6 @@ from llvmlite import ir
 from scalarscan.targets.cpu.schedule.columns import Column
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import slot
-from scalarscan.targets.cpu.simd.lanes import Lanes
 from scalarscan.targets.cpu.simd.llvm_ir import INT32, POINTER, Value, int64
 
 #: ``task(number, *tables)`` emits a task. It adds to its chunk's float64 table for each scatter,
@@ -24,8 +23,6 @@ type Task = Callable[..., Sequence[Value] | None]
 MAX_CHUNKS = 256
 #: A chunk clears tables of its own and adds them up, so it has this many elements for each entry.
 MIN_ELEMENTS_PER_ENTRY = 32
-#: Those tables are added this many entries at a time, and padded to match.
-TABLE_LANES = 8
 
 _CLAIMED, _FINISHED, _PARTIAL_SUMS = range(3)
 
@@ -49,11 +46,10 @@ class PartialTables:
     ) -> None:
         self.sizes = [llvm_ir.product(builder, each) for each in shapes]
         #: Where each table starts among the `length` entries of one chunk.
-        *self.starts, total = accumulate(self.sizes, builder.add, initial=int64(0))
-        self.length = builder.and_(builder.add(total, int64(TABLE_LANES)), int64(-TABLE_LANES))
+        *self.starts, self.length = accumulate(self.sizes, builder.add, initial=int64(0))
         self.max_chunks, self.bytes = int64(MAX_CHUNKS), int64(0)
         if shapes:
-            share = builder.mul(self.length, int64(MIN_ELEMENTS_PER_ENTRY))
+            share = builder.mul(builder.add(self.length, int64(1)), int64(MIN_ELEMENTS_PER_ENTRY))
             worth = builder.add(builder.udiv(llvm_ir.product(builder, shape), share), int64(1))
             self.max_chunks = llvm_ir.minimum(builder, worth, self.max_chunks)
             self.bytes = llvm_ir.product(builder, [self.max_chunks, self.length, int64(8)])
@@ -119,42 +115,48 @@ class Board:
         if self.tables:
             self._store_tables()
 
-    def _entries(self, chunk: Value) -> Column:
-        """All the partial tables of `chunk`, one after another."""
-        first = Column(slot(self.builder, self.address, self.size // 8), "float64")
-        return first.after(self.builder, self.builder.mul(chunk, self.partials.length))
+    def _tables_of(self, chunk: Value) -> list[Column]:
+        """Where `chunk` adds its terms. The first chunk uses each float64 output itself."""
+        builder = self.builder
+        memory = Column(slot(builder, self.address, self.size // 8), "float64")
+        entries = memory.after(builder, builder.mul(chunk, self.partials.length))
+        is_first = builder.icmp_signed("==", chunk, int64(0))
+        own = (entries.after(builder, start) for start in self.partials.starts)
+        return [
+            table.unless(builder, is_first, output) if output.dtype == "float64" else table
+            for table, output in zip(own, self.tables, strict=True)
+        ]
 
     def _cleared_tables(self, chunk: Value) -> list[Column]:
-        if not self.tables:
-            return []
-        builder, entries = self.builder, self._entries(chunk)
-        size = builder.mul(self.partials.length, int64(8))
-        start = builder.bitcast(entries.address, POINTER)
-        llvm_ir.call(builder, "memset", POINTER, start, INT32(0), size)
-        return [entries.after(builder, start) for start in self.partials.starts]
+        builder, tables = self.builder, self._tables_of(chunk) if self.tables else []
+        for table, size in zip(tables, self.partials.sizes, strict=True):
+            start = builder.bitcast(table.address, POINTER)
+            llvm_ir.call(builder, "memset", POINTER, start, INT32(0), builder.mul(size, int64(8)))
+        return tables
 
     def _store_tables(self) -> None:
-        builder, partials, sums = self.builder, self.partials, self._entries(int64(0))
-        lanes = Lanes(builder, TABLE_LANES, 64)
+        builder, sums, sizes = self.builder, self._tables_of(int64(0)), self.partials.sizes
         with builder.if_then(builder.icmp_signed("==", self.n_chunks, int64(0))):
             self._cleared_tables(int64(0))
 
+        def add(total: Column, terms: Column, i: Value) -> None:
+            entry = total.at(builder, i)
+            term = builder.load(terms.at(builder, i))
+            builder.store(builder.fadd(builder.load(entry), term), entry)
+
         def add_chunk(earlier: Value) -> None:
-            terms = self._entries(builder.add(earlier, int64(1)))
+            tables = self._tables_of(builder.add(earlier, int64(1)))
+            for total, terms, size in zip(sums, tables, sizes, strict=True):
+                llvm_ir.for_range(builder, size, partial(add, total, terms))
 
-            def add(i: Value) -> None:
-                sums.store(lanes, i, builder.fadd(sums.load(lanes, i), terms.load(lanes, i)))
-
-            llvm_ir.for_range(builder, partials.length, add, stride=lanes.width)
-
-        def store(target: Column, source: Column, i: Value) -> None:
-            value = builder.load(source.at(builder, i))
-            rounded = builder.fptrunc(value, llvm_ir.stored_type(target.dtype))
-            builder.store(rounded, target.at(builder, i))
+        def narrow(output: Column, total: Column, i: Value) -> None:
+            rounded = builder.fptrunc(builder.load(total.at(builder, i)), ir.FloatType())
+            builder.store(rounded, output.at(builder, i))
 
         llvm_ir.for_range(builder, builder.sub(self.n_chunks, int64(1)), add_chunk)
-        for target, start, size in zip(self.tables, partials.starts, partials.sizes, strict=True):
-            llvm_ir.for_range(builder, size, partial(store, target, sums.after(builder, start)))
+        for output, total, size in zip(self.tables, sums, sizes, strict=True):
+            if output.dtype == "float32":
+                llvm_ir.for_range(builder, size, partial(narrow, output, total))
 
     def _count(self, counter: int) -> Value:
         """Increment `counter` atomically, and return its previous value."""
