@@ -76,6 +76,16 @@ def test_without_shape_unsafe_rewrites_every_length_is_checked():
         function(np.ones(4), np.ones(5, "int64"), np.ones(2))
 
 
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize("reduce", [pt.sum, pt.prod])
+@pytest.mark.parametrize(
+    "dtypes", [("uint8", "int32"), ("int8", "float32"), ("float64", "float32")]
+)
+def test_a_reduction_with_a_dtype_of_its_own(dtypes, reduce, axis):
+    terms = (costly(pairs) + 1).astype(dtypes[0])[:, ::-1]
+    check_in_kernels([reduce(terms, axis, dtype=dtypes[1])], VALUES | {pairs: VALUES[pairs][:5]})
+
+
 def test_a_column_of_ones_leaves_pytensors_fusion_no_work_on_numbers_alone():
     sums = costly(pt.stack([x, pt.ones_like(x)], axis=1) * [2.0, 3]).sum(0)
     lowerings = ["scalarscan_cpu", "scalarscan_scan", "cxx_only"]

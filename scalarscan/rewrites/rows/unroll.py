@@ -209,11 +209,12 @@ def _reduce(op: CAReduce, node: Apply, unroller: Unroller) -> list[Cells] | None
     [terms], [out], axes = node.inputs, node.outputs, reduced_axes(node)
     if type(op.scalar_op) not in ELEMENTARY:
         return None
-    cells = map_cells(partial(_cast, dtype=op.acc_dtype or out.dtype), unroller.cells(terms))
+    wide = op.acc_dtype or out.dtype
+    cells = map_cells(partial(_cast, dtype=wide), unroller.cells(terms))
     for axis in set(axes) - set(cells.long):
         cells = cells.fold(op.scalar_op, axis)
-    cells = map_cells(partial(_cast, dtype=out.dtype), cells)
-    return [_reduce_long(op, cells, axes)]
+    cells = _reduce_long(op.clone(dtype=wide), cells, axes)
+    return [map_cells(partial(_cast, dtype=out.dtype), cells)]
 
 
 def _reduce_long(op: CAReduce, cells: Cells, axes: Collection[int]) -> Cells:
