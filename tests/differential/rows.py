@@ -173,7 +173,7 @@ class RowExpectation:
             if self._upstream(mode) is None:
                 return
             raise
-        self.tally.update(row_programs=1, with_kernels=bool(kernels(function)))
+        self.tally.update(row_programs=1, with_kernels=min(len(kernels(function)), 1))
         if any(wrong.any() for wrong in self._differences(results, self.as_written)):
             rewritten = self._upstream(mode) or self.as_written
             both = (self._differences(results, each) for each in (self.as_written, rewritten))
