@@ -25,7 +25,7 @@ def local_inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 inline_inner_graphs = dfs_rewriter(local_inline)
 
 
-def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return scan.lower(fgraph, node) if _is_shape_arithmetic(node) else CudaKernel.lower(node)
 
 

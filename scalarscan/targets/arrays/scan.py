@@ -18,7 +18,9 @@ from scalarscan.targets.phases import bind, drifts
 _ONE = pt.constant(1, dtype="int64")
 
 
-def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    if node.op.kernel.access.has_tables:
+        return None  # Only the CPU's lowering knows tables. Without it, Python runs the kernel.
     target = Tensors(fgraph, node.op.kernel.access.ndim)
 
     def run(part: Part[Kernel], inputs: list[Variable]) -> list[Variable]:
