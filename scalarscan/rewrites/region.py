@@ -261,10 +261,14 @@ def _is_elementwise(node: Apply) -> bool:
 
 
 def is_total_sum(node: Apply) -> bool:
+    return is_float_sum(node) and is_uniform(node.outputs[0])
+
+
+def is_float_sum(node: Apply) -> bool:
     if not (isinstance(node.op, CAReduce) and isinstance(node.op.scalar_op, ps.Add)):
         return False
     [terms], [total] = node.inputs, node.outputs
-    return is_float(terms.dtype) and total.dtype == terms.dtype and is_uniform(total)
+    return is_float(terms.dtype) and total.dtype == terms.dtype
 
 
 def _pattern(node: Apply) -> Pattern:

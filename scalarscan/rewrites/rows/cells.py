@@ -41,6 +41,11 @@ class Cells(NamedTuple):
             return Cells(items, long)
         return Cells.of(shape, long, lambda index: items[index].dimshuffle(inner))
 
+    def take(self, positions: "Cells") -> "Cells":
+        """The items at these flat `positions`, arranged as those are."""
+        items, long = positions
+        return Cells.of(items.shape, long, lambda index: self.items.flat[items[index]])
+
     def fold(self, op: ps.ScalarOp, axis: int) -> "Cells":
         """Reduce a short `axis` to length 1."""
         parts = np.split(self.items, self.items.shape[axis], axis)

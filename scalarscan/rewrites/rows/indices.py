@@ -14,7 +14,7 @@ from scalarscan.ops.primitives import is_float
 
 
 def is_gather(node: Apply) -> bool:
-    return isinstance(node.op, AdvancedSubtensor) and _has_plain_indices(node, node.inputs[1:])
+    return isinstance(node.op, AdvancedSubtensor) and _has_plain_indices(node)
 
 
 def is_scatter(node: Apply) -> bool:
@@ -22,25 +22,30 @@ def is_scatter(node: Apply) -> bool:
     op = node.op
     if not isinstance(op, AdvancedIncSubtensor) or op.set_instead_of_inc or op.ignore_duplicates:
         return False
-    table, terms, *indices = node.inputs
+    table, terms = node.inputs[:2]
     adds_floats = is_float(table.dtype) and terms.dtype == table.dtype
-    return adds_floats and _has_plain_indices(node, indices)
+    return adds_floats and _has_plain_indices(node)
 
 
-def _has_plain_indices(node: Apply, indices: list[Variable]) -> bool:
+def given_indices(node: Apply) -> list[Variable]:
+    """The inputs of a gather or scatter that are its indices."""
+    return node.inputs[2 if isinstance(node.op, AdvancedIncSubtensor) else 1 :]
+
+
+def _has_plain_indices(node: Apply) -> bool:
     """Whether the indices are integers for consecutive axes, and the other axes are taken whole."""
     n_before = next(i for i, entry in enumerate(node.op.idx_list) if entry != slice(None))
     entries = list(node.op.idx_list[n_before:])
     while entries[-1] == slice(None):
         entries.pop()
+    indices = given_indices(node)
     are_integers = all(fits(var) and "int" in var.dtype for var in indices)
     return fits(node.inputs[0]) and are_integers and entries == list(range(len(indices)))
 
 
 def full_indices(node: Apply) -> list[Variable]:
     """For each axis of the table of a gather or scatter, an index with the axes of the entries."""
-    table, *given = node.inputs
-    given = given[1:] if isinstance(node.op, AdvancedIncSubtensor) else given
+    table, given = node.inputs[0], given_indices(node)
     first, inner = node.op.idx_list.index(0), max(var.ndim for var in given)
     ndim, last = table.ndim - len(given) + inner, first + inner
     indices = [place(var, range(last - var.ndim, last), ndim) for var in given]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import pytensor.tensor as pt
 from pytensor.graph.rewriting.basic import MergeOptimizer, graph_rewriter
-from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.rewriting.ofg import inline_ofg_node
 from pytensor.tensor.symbolic import FusibleSymbolicOp, FusibleSymbolicOpDerivative
 
@@ -14,11 +13,10 @@ from scalarscan.kernel.access import Write, is_uniform
 from scalarscan.kernel.body import Body
 from scalarscan.ops.algebra import build, call, cast
 from scalarscan.ops.cost import op_cost
-from scalarscan.ops.primitives import is_float
 from scalarscan.ops.shapes import label_of
 from scalarscan.ops.tables import add_at, checked_index, lookup
 from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
-from scalarscan.rewrites.region import is_fusable
+from scalarscan.rewrites.region import is_float_sum, is_fusable
 from scalarscan.rewrites.rows import indices
 from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 from scalarscan.rewrites.rows.worth import divides_by_a_scalar, too_costly_to_unroll, worth_kernels
@@ -120,10 +118,7 @@ def _scatter(node: Apply) -> Variable | None:
 
 
 def _is_partial_sum(node: Apply) -> bool:
-    if not (isinstance(node.op, CAReduce) and node.op.scalar_op == ps.add):
-        return False
-    [terms], [out] = node.inputs, node.outputs
-    return is_float(terms.dtype) and out.dtype == terms.dtype and not is_uniform(out)
+    return is_float_sum(node) and not is_uniform(node.outputs[0])
 
 
 def _partial_sum(node: Apply) -> Variable | None:

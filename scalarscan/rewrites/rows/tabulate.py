@@ -31,7 +31,8 @@ def tabulate(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
         return None
     few = {var for var, data in columns.items() if distinct_rows([data], MAX_TABULATED_SHARE)}
     costly = _costly(node, few)
-    used = [var for var in captured(costly, ()) if var in few]
+    leaves = captured(costly, ())
+    used = [var for var in leaves if var in few]
     if not (rows := distinct_rows([columns[var] for var in used], MAX_TABULATED_SHARE)):
         return None
 
@@ -39,13 +40,13 @@ def tabulate(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 
     small = Operands()
     entries = {var: small(pt.constant(columns[var][rows.first])) for var in used}
-    entries |= {var: small.read(*inputs[var]) for var in captured(costly, ()) if var not in few}
+    entries |= {var: small.read(*inputs[var]) for var in leaves if var not in few}
     writes = [Write.DENSE] * len(costly)
     tables = small.apply(Body((), substitute(costly, entries), writes), ["Tabulate"], 1).outputs
 
     large = Operands()
     code = large(pt.constant(rows.codes.astype(np.min_scalar_type(len(rows.first)))))
-    unread = set(captured(costly, ())) - set(captured(body.results, costly))
+    unread = set(leaves) - set(captured(body.results, costly))
     scalars = {var: large.read(*each) for var, each in inputs.items() if var not in unread}
     for var, table in zip(costly, tables, strict=True):
         [scalars[var]] = build(lookup, [code, large.table(table)], (var.dtype,))

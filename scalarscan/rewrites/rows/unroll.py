@@ -196,8 +196,7 @@ def _specify_shape(op: SpecifyShape, node: Apply, unroller: Unroller) -> list[Ce
 @unroll_node.register
 def _alloc(op: Alloc, node: Apply, unroller: Unroller) -> list[Cells]:
     (value, *lengths), [out] = node.inputs, node.outputs
-    values = unroller.cells(pt.atleast_Nd(value, n=out.ndim) if value.ndim else value)
-    values = values if value.ndim else values.reorder(["x"] * out.ndim)
+    values = unroller.cells(pt.atleast_Nd(value, n=out.ndim))
     long = unroller.lengths.long_axes(out)
     frame = pt.alloc(0, *(lengths[axis] for axis in long))
     frames = Cells.of(unroller.lengths.short_shape(out), long, lambda index: frame)
@@ -281,7 +280,7 @@ def _subtensor(op: Subtensor, node: Apply, unroller: Unroller) -> list[Cells] | 
     cells = unroller.cells(node.inputs[0])
     if (taken := _selection(op, node.inputs[1:], cells)) is None:
         return None
-    return [Cells.of(taken.items.shape, taken.long, lambda i: cells.items.flat[taken.items[i]])]
+    return [cells.take(taken)]
 
 
 @unroll_node.register
@@ -293,7 +292,7 @@ def _inc_subtensor(op: IncSubtensor, node: Apply, unroller: Unroller) -> list[Ce
     def update(old: Variable, term: Variable) -> Variable:
         return spread(_cast(term, old.dtype), [old]) if op.set_instead_of_inc else _add(old, term)
 
-    old = Cells.of(taken.items.shape, taken.long, lambda i: base.items.flat[taken.items[i]])
+    old = base.take(taken)
     padding = ["x"] * (old.items.ndim - terms.items.ndim)
     new = map_cells(update, old, terms.reorder([*padding, *range(terms.items.ndim)]))
     if (new.items.shape, new.long) != (old.items.shape, old.long):
@@ -371,7 +370,7 @@ def _choices_in_each_row(
     It is then given the long axes of the rows.
     """
     lengths, (*rows, choices) = unroller.lengths, indices
-    if lengths.long_axes(table) != tuple(range(len(rows))) or unroller.lengths.n_cells(table) < 2:
+    if lengths.long_axes(table) != tuple(range(len(rows))) or lengths.n_cells(table) < 2:
         return None
     for axis, (items, long) in enumerate(rows):
         if items.size > 1 or len(long) != 1 or not is_positions(items.item()):

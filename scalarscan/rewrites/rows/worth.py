@@ -16,7 +16,7 @@ from scalarscan.ops.cost import cost, op_cost
 from scalarscan.ops.primitives import is_float
 from scalarscan.rewrites.kernels import is_over_elements
 from scalarscan.rewrites.region import is_fusable
-from scalarscan.rewrites.rows.indices import is_gather, is_scatter
+from scalarscan.rewrites.rows.indices import given_indices, is_gather, is_scatter
 from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 
 #: The least gain for each element, in multiplications, that is worth leaving PyTensor's own fusion.
@@ -101,10 +101,10 @@ def _is_candidate(node: Apply) -> bool:
 def _gain(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> float:
     """What a kernel would save for each element, in multiplications."""
     arithmetic = sum(map(_arithmetic, group))
-    tables = [node for node in group if is_gather(node) or is_scatter(node)]
     if len(lengths.long_axes(_row_tensors(group[0], lengths)[0])) > 1:
         return arithmetic - sum(_lines_loss(node, lengths) for node in group)
-    runs = _run_lengths(list(map(_first_index, tables)), _can_be_sorted(fgraph, group, lengths))
+    indices = [given_indices(node)[0] for node in group if is_gather(node) or is_scatter(node)]
+    runs = _run_lengths(indices, _can_be_sorted(fgraph, group, lengths))
     return arithmetic + sum(RUNS_GAIN if run >= MIN_RUN else -NO_RUNS_LOSS for run in runs)
 
 
@@ -127,10 +127,6 @@ def _lines_loss(node: Apply, lengths: Lengths) -> float:
         return ELEMENT_LOSS + line
     ranks = [len(lengths.long_axes(var)) for var in node.inputs if is_fusable(node)]
     return (BROADCAST_LOSS + line) * sum(0 < rank < len(long) for rank in ranks)
-
-
-def _first_index(node: Apply) -> Variable:
-    return node.inputs[1 if is_gather(node) else 2]
 
 
 def _can_be_sorted(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> bool:
