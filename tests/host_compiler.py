@@ -4,6 +4,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -17,11 +18,14 @@ LIBRARIES = ["-nodefaultlibs", "-lm", "-lc", "-lgcc"]
 
 #: Converts to the type of any parameter, which it reads from the packed arguments.
 FIELD = "struct Field { long long* at; template <class T> operator T() { return *(T*)at; } };"
+#: Two threads that ask for one kernel would write one file, while a third may be loading it.
+_COMPILER = threading.Lock()
 
 
 def host_kernel(source, name):
     """``launch(blocks, threads, arguments)`` for the kernel `name` of `source`."""
-    return _library(source)[f"launch_{name}"]
+    with _COMPILER:
+        return _library(source)[f"launch_{name}"]
 
 
 @cache
