@@ -43,6 +43,8 @@ REQUIRED = (*OPTIONAL, "minimum_compile")
 NUMBA, JAX = ("numba",), ("jax",)
 #: `CudaLinker` asks for its rewrites by name.
 CUDA = ()
+#: `ss.mode("cuda")` asks for the rewrites of rows by their second tag.
+ROWS = (*NUMBA, "scalarscan_over_rows")
 
 
 def _lowering(module: str) -> GraphRewriter:
@@ -69,16 +71,16 @@ _SEQUENCE = [
     ("merge", merge_derivatives, OPTIONAL),
     ("kernels", dfs_rewriter(local_make_kernel), REQUIRED),
     ("polygamma", dfs_rewriter(local_polygamma_kernel), NUMBA),
-    ("inline", when_enabled(inline_large_functions), NUMBA),
+    ("inline", when_enabled(inline_large_functions), ROWS),
     # Columns that never meet in a kernel are not checked to be equally long.
-    ("short_axes", when_enabled(unroll_short_axes), (*NUMBA, "shape_unsafe")),
-    ("checks", when_enabled(checks_as_sums), NUMBA),
-    ("rows", when_enabled(start_kernels), NUMBA),
+    ("short_axes", when_enabled(unroll_short_axes), (*ROWS, "shape_unsafe")),
+    ("checks", when_enabled(checks_as_sums), ROWS),
+    ("rows", when_enabled(start_kernels), ROWS),
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
     ("cuda_elemwise", elemwise_as_kernels, CUDA),
     ("fuse", fuse(is_over_elements), OPTIONAL),
-    ("constant_rows", when_enabled(_over_elements(arrange_constant_rows)), NUMBA),
-    ("tabulate", when_enabled(_over_elements(tabulate)), NUMBA),
+    ("constant_rows", when_enabled(_over_elements(arrange_constant_rows)), ROWS),
+    ("tabulate", when_enabled(_over_elements(tabulate)), ROWS),
     # These two need the whole of a fused expression, but not the steps that it may join next.
     ("lazy_switch", _over_elements(lazy_step), OPTIONAL),
     ("zero_slope", _over_elements(on_graph(zero_slope)), OPTIONAL),

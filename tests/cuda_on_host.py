@@ -5,9 +5,8 @@ import threading
 import numpy as np
 
 import scalarscan as ss
-from scalarscan.kernel.access import is_uniform
 from scalarscan.rewrites.kernels import for_each_kernel
-from scalarscan.targets.cuda.dispatch import device_function
+from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.kernel import CudaKernel
 from tests import cupy_on_host
 
@@ -21,8 +20,8 @@ class HostKernel(CudaKernel):
     def perform(self, node, inputs, storage):
         # Arrays keep their strides, and scalars go by value.
         arrays = [
-            np.asarray(x) if is_uniform(var) else cupy_on_host.wrap(x)
-            for x, var in zip(inputs, node.inputs, strict=True)
+            np.asarray(x) if place is Place.EITHER else cupy_on_host.wrap(x)
+            for x, place in zip(inputs, operand_places(self, node), strict=True)
         ]
         with _INSTALLING, cupy_on_host.installed():
             outputs = device_function(self, node)(*arrays)

@@ -24,7 +24,7 @@ struct Block {
   jmp_buf scheduler;
   Fiber fibers[1024];
   Barrier whole, warps[32];
-  unsigned words[1024];
+  unsigned long long words[1024];
 };
 static __thread Block* block;
 
@@ -50,12 +50,22 @@ bool __syncthreads_or(bool vote) { return wait_at(block->whole, blockDim.x, vote
 void __syncthreads() { __syncthreads_or(false); }
 bool __all_sync(unsigned, bool vote) { return !wait_at(block->warps[threadIdx.x / 32], 32, !vote); }
 
-unsigned __shfl_sync(unsigned mask, unsigned word, int lane) {
+unsigned long long shuffle(unsigned long long word, int lane) {
   block->words[threadIdx.x] = word;
-  __all_sync(mask, true);
+  __syncwarp();
   word = block->words[threadIdx.x / 32 * 32 + (lane & 31)];
-  __all_sync(mask, true);
+  __syncwarp();
   return word;
+}
+
+unsigned __match_any_sync(unsigned, int value) {
+  block->words[threadIdx.x] = value;
+  __syncwarp();
+  unsigned peers = 0;
+  for (int lane = 0; lane < 32; ++lane)
+    peers |= unsigned(block->words[threadIdx.x / 32 * 32 + lane] == block->words[threadIdx.x]) << lane;
+  __syncwarp();
+  return peers;
 }
 
 static void run_fiber() {

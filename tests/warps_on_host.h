@@ -8,6 +8,8 @@
 #define __shared__ static thread_local
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 
 struct alignas(16) uint4 { unsigned words[4]; };
 inline uint4 __ldcs(const uint4* at) { return *at; }
@@ -24,6 +26,16 @@ extern Index gridDim, blockDim;
 bool __syncthreads_or(bool vote);
 void __syncthreads();
 bool __all_sync(unsigned mask, bool vote);
-unsigned __shfl_sync(unsigned mask, unsigned word, int lane);
+inline void __syncwarp() { __all_sync(~0u, true); }
+unsigned __match_any_sync(unsigned mask, int value);
+unsigned long long shuffle(unsigned long long word, int lane);
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+  unsigned long long word = 0;
+  memcpy(&word, &value, sizeof(T));
+  word = shuffle(word, lane);
+  memcpy(&value, &word, sizeof(T));
+  return value;
+}
 
 void launch(unsigned blocks, unsigned threads, void (*kernel)(long long*), long long* arguments);

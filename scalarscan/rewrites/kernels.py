@@ -170,6 +170,11 @@ def _with_kernel(node: Apply, kernel: Kernel) -> list[Variable] | None:
     return node.op.replace(kernel=kernel).make_node(*node.inputs).outputs
 
 
+def is_for_gpu(fgraph: FunctionGraph) -> bool:
+    """Whether `ss.mode("cuda")` will run `fgraph`."""
+    return "scalarscan_cuda" in get_active_mode(fgraph).linker.required_rewrites
+
+
 def is_for_jax(fgraph: FunctionGraph) -> bool:
     """Whether JAX will run `fgraph`. It can differentiate a kernel, and cannot raise."""
     return isinstance(get_active_mode(fgraph).linker, JAXLinker)

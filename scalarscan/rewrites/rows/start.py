@@ -15,7 +15,7 @@ from scalarscan.ops.algebra import build, call, cast
 from scalarscan.ops.cost import op_cost
 from scalarscan.ops.shapes import label_of
 from scalarscan.ops.tables import add_at, checked_index, lookup
-from scalarscan.rewrites.kernels import Operands, as_kernel, replace_all
+from scalarscan.rewrites.kernels import Operands, as_kernel, is_for_gpu, replace_all
 from scalarscan.rewrites.region import is_float_sum, is_fusable
 from scalarscan.rewrites.rows import indices
 from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
@@ -23,6 +23,8 @@ from scalarscan.rewrites.rows.worth import divides_by_a_scalar, too_costly_to_un
 
 #: A kernel fills a new table with its sums. PyTensor adds in place, which suits a larger table.
 MAX_ENTRIES_PER_TERM = 4
+#: On a GPU, more sums than this may not fit in a warp's copy, and their terms would be sorted.
+MAX_SUMS_ON_GPU = 4096
 
 
 @graph_rewriter
@@ -44,12 +46,12 @@ def inline_large_functions(fgraph: FunctionGraph) -> None:
 @graph_rewriter
 def start_kernels(fgraph: FunctionGraph) -> None:
     nodes, lengths = worth_kernels(fgraph)
-    heavy = too_costly_to_unroll(fgraph, nodes, lengths)
+    heavy, on_gpu = too_costly_to_unroll(fgraph, nodes, lengths), is_for_gpu(fgraph)
 
     def suits_lanes(var: Variable) -> bool:
-        """Whether `var` is large and its last axis long, since a tile is filled by lines."""
+        """Whether `var` is large, with a long last axis if the CPU must fill tiles by lines."""
         axes = [axis for axis, length in enumerate(lengths.shape(var)) if length != 1]
-        return lengths.is_large(var) and axes[-1] in lengths.long_axes(var)
+        return lengths.is_large(var) and (on_gpu or axes[-1] in lengths.long_axes(var))
 
     # Later nodes go first, so that a scatter still sees those before it.
     for node in reversed(nodes):
@@ -61,8 +63,8 @@ def start_kernels(fgraph: FunctionGraph) -> None:
         elif indices.is_scatter(node) and suits_lanes(node.inputs[1]):
             new = None if _is_sparse(node, lengths) else _scatter(node)
         elif _is_partial_sum(node) and (node in heavy or suits_lanes(node.inputs[0])):
-            new = _partial_sum(node)
-        elif is_fusable(node) and (node in heavy or suits_lanes(out)):
+            new = _partial_sum(node, MAX_SUMS_ON_GPU if on_gpu else math.inf)
+        elif is_fusable(node) and not on_gpu and (node in heavy or suits_lanes(out)):
             if divides_by_a_scalar(node):
                 new = _by_reciprocal(node)
             elif op_cost(node.op.scalar_op) > 1:
@@ -121,10 +123,10 @@ def _is_partial_sum(node: Apply) -> bool:
     return is_float_sum(node) and not is_uniform(node.outputs[0])
 
 
-def _partial_sum(node: Apply) -> Variable | None:
+def _partial_sum(node: Apply, max_sums: float) -> Variable | None:
     """The sum as a scatter. Without static lengths, the shape would wait for the terms."""
     [terms], [out] = node.inputs, node.outputs
-    if None in out.type.shape:
+    if None in out.type.shape or math.prod(out.type.shape) > max_sums:
         return None
     kept = (axis for axis in range(terms.ndim) if axis not in reduced_axes(node))
     at = [indices.positions(terms, axis, axis, terms.ndim) for axis in kept]

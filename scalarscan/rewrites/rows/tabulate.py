@@ -15,13 +15,15 @@ from scalarscan.ops.algebra import build
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import captured, dependents, substitute
 from scalarscan.ops.tables import add_at, lookup
-from scalarscan.rewrites.kernels import Operands
+from scalarscan.rewrites.kernels import Operands, is_for_gpu
 from scalarscan.rewrites.rows.distinct import constant_columns, distinct_rows
 
 #: With a greater share of distinct values, a second kernel and its look-ups gain too little.
 MAX_TABULATED_SHARE = 0.1
 #: Cheaper work for each element, in multiplications, costs less than that.
 MIN_COST = 30
+#: A GPU does about this many multiplications in the time that it takes to launch that kernel.
+MIN_SAVING_ON_GPU = 10**8
 
 
 def tabulate(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
@@ -34,6 +36,9 @@ def tabulate(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     leaves = captured(costly, ())
     used = [var for var in leaves if var in few]
     if not (rows := distinct_rows([columns[var] for var in used], MAX_TABULATED_SHARE)):
+        return None
+    saving = len(rows.codes) * sum(op_cost(each.op) for each in toposort(costly))
+    if is_for_gpu(fgraph) and saving < MIN_SAVING_ON_GPU:
         return None
 
     inputs = dict(zip(body.operands, zip(node.inputs, reads, strict=True), strict=True))

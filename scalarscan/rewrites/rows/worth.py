@@ -14,8 +14,8 @@ from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ps
 from scalarscan.kernel.access import is_uniform
 from scalarscan.ops.cost import cost, op_cost
 from scalarscan.ops.primitives import is_float
-from scalarscan.rewrites.kernels import is_over_elements
-from scalarscan.rewrites.region import is_fusable
+from scalarscan.rewrites.kernels import is_for_gpu, is_over_elements
+from scalarscan.rewrites.region import is_fusable, is_total_sum
 from scalarscan.rewrites.rows.indices import given_indices, is_gather, is_scatter
 from scalarscan.rewrites.rows.lengths import Lengths, reduced_axes
 
@@ -40,12 +40,8 @@ def worth_kernels(fgraph: FunctionGraph) -> tuple[list[Apply], Lengths]:
     """The nodes of large work that pays, in topological order, and the lengths in `fgraph`."""
     order = fgraph.toposort()
     lengths = Lengths(order)
-    paying = {
-        node
-        for group in connected_work(fgraph, order, lengths)
-        if _gain(fgraph, group, lengths) >= MIN_GAIN and not any(map(raises_for_integers, group))
-        for node in group
-    }
+    groups = connected_work(fgraph, order, lengths)
+    paying = {node for group in groups if _pays(fgraph, group, lengths) for node in group}
     return [node for node in order if node in paying], lengths
 
 
@@ -96,6 +92,18 @@ def _row_tensors(node: Apply, lengths: Lengths) -> list[Variable]:
 def _is_candidate(node: Apply) -> bool:
     tests = is_fusable, is_over_elements, is_gather, is_scatter
     return isinstance(node.op, _MOVES) or any(test(node) for test in tests)
+
+
+def _pays(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> bool:
+    if is_for_gpu(fgraph):
+        return any(map(_takes_a_pass_on_the_gpu, group))
+    return _gain(fgraph, group, lengths) >= MIN_GAIN and not any(map(raises_for_integers, group))
+
+
+def _takes_a_pass_on_the_gpu(node: Apply) -> bool:
+    """Whether CuPy would run `node`. Elementwise work and its totals are in kernels in any case."""
+    is_view = isinstance(node.op, DimShuffle | SpecifyShape | Subtensor)
+    return not (is_view or is_fusable(node) or is_over_elements(node) or is_total_sum(node))
 
 
 def _gain(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> float:

@@ -7,7 +7,6 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 from scalarscan._compat import Apply
-from scalarscan.kernel.access import is_uniform
 from scalarscan.kernel.compile import Options, Part, Target, compile_kernel
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.op import KernelOp
@@ -23,9 +22,11 @@ from scalarscan.targets.cuda.codegen.arguments import (
 )
 from scalarscan.targets.cuda.codegen.axis import AxisProgram
 from scalarscan.targets.cuda.codegen.elementwise import ElementwiseProgram
-from scalarscan.targets.cuda.codegen.tuning import VECTOR_BYTES
+from scalarscan.targets.cuda.codegen.source import FIRST_ERROR
+from scalarscan.targets.cuda.codegen.tuning import MAX_TOTALS_BLOCKS, VECTOR_BYTES
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
+from scalarscan.targets.cuda.segments import Sorter
 
 
 def emit(kernel: Kernel, options: Options) -> Program:
@@ -58,7 +59,8 @@ class CudaKernel(KernelOp):
 
 @operand_places.register(CudaKernel)
 def _scalars_go_by_value(op: CudaKernel, node: Apply) -> list[Place]:
-    return [Place.EITHER if is_uniform(var) else Place.DEVICE for var in node.inputs]
+    scalars = uniform_inputs(op.kernel_for(node.inputs).access)
+    return [Place.EITHER if i in scalars else Place.DEVICE for i in range(len(node.inputs))]
 
 
 @device_function.register(CudaKernel)
@@ -97,27 +99,31 @@ def _plan(program: Program, *examples: Any) -> DeviceFunction:
     scalars = [(i, access.reads[i].dtype) for i in uniform_inputs(access)]
     offsets = layout.offsets if any(layout.offsets) else None
     n_blocks = config.launches[0] if config.launches else 0
-    sums_bytes = 8 * n_blocks * len(access.totals)
+    n_sums = len(access.totals) + config.n_entries
+    sums_bytes = 8 * n_blocks * n_sums
+    sorters = {j: Sorter() for j in config.listed}
+    as_list = (2, math.prod(layout.shape)), "int64"
+    written = [as_list if j in sorters else output for j, output in enumerate(layout.outputs)]
     fixed = [*config.numbers, *layout.numbers]
     n_fields = len(layout.offsets) + len(scalars) + 5 + len(fixed)
 
     @cache
     def starters(is_aligned: bool) -> list[Callable[..., None]]:
         grids = [(ENTRY, blocks, config.threads) for blocks in config.launches]
-        grids += [(TOTALS, 1, TOTALS_THREADS)] * bool(access.totals)
+        grids += [(TOTALS, min(n_sums, MAX_TOTALS_BLOCKS), TOTALS_THREADS)] * bool(n_sums)
         source = config.source(is_aligned)
         return [bind_launch(load(source, name), n, threads, n_fields) for name, n, threads in grids]
 
     def run(*inputs: Any) -> list[Any]:
         fields = [x.data.ptr if type(x) is new else 0 for x in inputs]
         is_aligned = math.gcd(VECTOR_BYTES, *fields) == VECTOR_BYTES
-        outputs = [new(*output) for output in layout.outputs]
+        outputs = [new(*output) for output in written]
         fields += [y.data.ptr for y in outputs]
         if offsets:
             fields = list(map(operator.add, fields, offsets))
         for i, dtype in scalars:
             fields.append(0 if fields[i] else bits_of(inputs[i], dtype))
-        failure = cupy.zeros((), "int32") if program.messages else None
+        failure = cupy.zeros((), "int32") if program.errors else None
         workspace = allocate(config.workspace_bytes) if config.workspace_bytes else None
         if workspace is not None and config.needs_zeros:
             workspace.memset_async(0, config.workspace_bytes)
@@ -131,7 +137,19 @@ def _plan(program: Program, *examples: Any) -> DeviceFunction:
         for number, start in enumerate(starters(is_aligned)):
             start(*fields, number, *fixed)
         if failure is not None and (number := int(failure)):
-            raise RuntimeError(program.messages[number - 1])
+            error, message = program.errors[FIRST_ERROR - number]
+            raise error(message)
+        for j, sorter in sorters.items():
+            outputs[j] = _add_list(outputs[j], sorter, *layout.outputs[j])
         return outputs
 
     return run
+
+
+def _add_list(listed: Any, sorter: Sorter, shape: tuple[int, ...], dtype: Any) -> Any:
+    """The result of a scatter, from a row of positions and a row of the bits of float64 terms."""
+    import cupy
+
+    segments, result = sorter.sort(lambda: listed[0]), cupy.zeros(shape, "float64")
+    segments.add(listed[1].view("float64")[segments.order], result)
+    return result.astype(dtype, copy=False)

@@ -4,12 +4,14 @@ Each field is 8 bytes. In order, they are:
 
 - `data`: the address of each input and output.
 - `bits`: each uniform input by value, which is read if its address is 0.
-- `failure`: the address of an int that receives the number of a failed check's message.
+- `failure`: the address of an int that receives the number of a failed check's error.
 - `workspace`: memory for a kernel's blocks to pass results to each other.
-- `block_sums`: for each total, a float64 from each of the `n_blocks` blocks. `TOTALS` adds them up.
+- `block_sums`: for each total, and then each entry of the scatters, a float64 from each of the
+  `n_blocks` blocks. `TOTALS` adds them up.
 - `launch`: the number of this launch, for a kernel that takes several.
 - The `numbers` of the kernel's `LaunchConfig`.
 - `shape`, and the strides in bytes of each array that has any. An axis of steps comes first.
+- The shape and the strides of each table.
 """
 
 import math
@@ -20,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from scalarscan.kernel.access import Access, Write
+from scalarscan.kernel.access import Access
 from scalarscan.targets.cuda.codegen.source import C_TYPES, Writer
 
 ENTRY, TOTALS = "scalarscan_kernel", "scalarscan_totals"
@@ -28,13 +30,24 @@ TOTALS_THREADS = 128
 
 
 def uniform_inputs(access: Access) -> list[int]:
-    return [i for i, read in enumerate(access.reads) if read.is_uniform]
+    return [i for i, read in enumerate(access.reads) if read.is_uniform and not read.table_ndim]
+
+
+def tables(access: Access) -> dict[int, int]:
+    """The position of each input that is a table, and its number of dimensions."""
+    return {i: read.table_ndim for i, read in enumerate(access.reads) if read.table_ndim}
+
+
+def scatter_fields(access: Access) -> list[str]:
+    """The number of entries that warps sum, and which of those belong to each scatter."""
+    places = [f"{name}{j}" for j, _ in access.scatters for name in ("start", "n_entries")]
+    return ["n_entries", *places] if places else []
 
 
 def strided_arrays(access: Access) -> list[int]:
     """The positions of the arrays that have strides, counting the inputs and then the outputs."""
     inputs = (not read.is_uniform for read in access.reads)
-    outputs = (write is not Write.TOTAL for write in access.writes)
+    outputs = (not write.is_sum for write in access.writes)
     return [i for i, has_strides in enumerate([*inputs, *outputs]) if has_strides and access.ndim]
 
 
@@ -43,24 +56,34 @@ def declare_arguments(writer: Writer, access: Access, names: Sequence[str]) -> N
     n_inputs = len(access.reads)
     numbers = ["n_blocks", "launch", *names, *[f"shape[{access.ndim}]"] * (access.ndim > 0)]
     numbers += [f"strides{i}[{access.ndim}]" for i in strided_arrays(access)]
+    numbers += [f"table{i}[{2 * ndim}]" for i, ndim in tables(access).items()]
     with writer.braces("struct Arguments", ";"):
         writer.line(f"char* data[{n_inputs + len(access.writes)}];")
         for i in uniform_inputs(access):
             writer.line(f"long long bits{i};")
         writer.line("int* failure; char* workspace; double* block_sums;")
         writer.line(f"long long {', '.join(numbers)};")
-    if not access.totals:
-        return
-    with writer.braces(f'extern "C" __global__ void {TOTALS}(const Arguments arguments)'):
-        for j in access.totals:
-            writer.line(f"double sum{j} = 0;")
-        loop = "for (long long at = threadIdx.x; at < arguments.n_blocks; at += blockDim.x)"
-        with writer.braces(loop):
-            for j in access.totals:
-                writer.line(f"sum{j} += {block_sums(access, j)}[at];")
-        for j in access.totals:
-            total = f"({C_TYPES[access.dtypes[j]]}*)arguments.data[{n_inputs + j}]"
-            writer.line(f"store_block_sum<{TOTALS_THREADS}>(sum{j}, {total});")
+    if any(write.is_sum for write in access.writes):
+        with writer.braces(f'extern "C" __global__ void {TOTALS}(const Arguments arguments)'):
+            _write_totals(writer, access)
+
+
+def _write_totals(writer: Writer, access: Access) -> None:
+    """Each block adds up a row of `block_sums` at a time, and stores it in its output."""
+    n_totals = len(access.totals)
+    places = {j: (str(row), "1") for row, j in enumerate(access.totals)}
+    for j, _ in access.scatters:
+        places[j] = f"({n_totals} + arguments.start{j})", f"arguments.n_entries{j}"
+    n_rows = f"{n_totals}{' + arguments.n_entries' * bool(access.scatters)}"
+    with writer.braces(f"for (long long row = blockIdx.x; row < {n_rows}; row += gridDim.x)"):
+        writer.line("double sum = 0;")
+        writer.line("for (long long at = threadIdx.x; at < arguments.n_blocks; at += blockDim.x)")
+        writer.line("  sum += arguments.block_sums[row * arguments.n_blocks + at];")
+        writer.line(f"store_block_sum<{TOTALS_THREADS}>(sum, &sum);")
+        for j, (start, size) in places.items():
+            output = f"(({C_TYPES[access.dtypes[j]]}*)arguments.data[{len(access.reads) + j}])"
+            writer.line(f"if (threadIdx.x == 0 && row >= {start} && row < {start} + {size})")
+            writer.line(f"  {output}[row - {start}] = sum;")
 
 
 def block_sums(access: Access, j: int) -> str:
@@ -68,9 +91,18 @@ def block_sums(access: Access, j: int) -> str:
     return f"(arguments.block_sums + {access.totals.index(j)} * arguments.n_blocks)"
 
 
+def uniform_type(access: Access, i: int) -> str:
+    read = access.reads[i]
+    kind = C_TYPES[read.dtype]
+    return f"Table<{kind}, {read.table_ndim}>" if read.table_ndim else kind
+
+
 def uniform_value(access: Access, i: int) -> str:
-    """The C++ for the only element of input `i`."""
-    kind, address = C_TYPES[access.reads[i].dtype], f"arguments.data[{i}]"
+    """The C++ for the only element of input `i`, or for the whole of a table."""
+    kind, address = uniform_type(access, i), f"arguments.data[{i}]"
+    if ndim := access.reads[i].table_ndim:
+        numbers = ", ".join(f"arguments.table{i}[{k}]" for k in range(2 * ndim))
+        return f"{kind}{{{address}, {numbers}}}"
     return f"({address} ? *(const {kind}*){address} : bit_cast<{kind}>(arguments.bits{i}))"
 
 
@@ -113,6 +145,8 @@ class Layout:
             if access.reverse:
                 self.offsets[i], first = max(self.shape[0] - 1, 0) * first, -first
             self.numbers += [first, *rest]
+        for i in tables(access):
+            self.numbers += [*inputs[i].shape, *inputs[i].strides]
 
 
 @dataclass(frozen=True)
@@ -128,13 +162,16 @@ class LaunchConfig:
     numbers: list[int]
     workspace_bytes: int = 0
     needs_zeros: bool = False
+    #: The number of entries that warps sum, and the scatters whose terms are listed instead.
+    n_entries: int = 0
+    listed: tuple[int, ...] = ()
 
 
 class Program(ABC):
     """The generated code of a kernel, for inputs of any shapes and strides."""
 
     access: Access
-    messages: tuple[str, ...]
+    errors: tuple[tuple[type[Exception], str], ...]
 
     @abstractmethod
     def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig: ...

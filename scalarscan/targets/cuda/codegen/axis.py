@@ -25,7 +25,7 @@ class AxisProgram(Program):
     def __init__(self, kernel: Kernel) -> None:
         row = RowWriter(kernel)
         self.access, self.commutes, self.traits = kernel.access, kernel.commutes, row.traits()
-        self.row, self.messages = "\n".join(row.writer.lines), tuple(row.writer.messages)
+        self.row, self.errors = "\n".join(row.writer.lines), tuple(row.writer.errors)
 
     def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig:
         traits, (length, *others) = self.traits, layout.shape

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib.resources import files
+from itertools import accumulate
 
 import numpy as np
 
 from scalarscan._compat import Graph, Variable
-from scalarscan.kernel.access import Access
+from scalarscan.kernel.access import Access, Write
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.dataflow import per_element
-from scalarscan.ops.graph import captured
+from scalarscan.ops.graph import captured, freeze
 from scalarscan.targets.cuda.codegen.arguments import (
     ENTRY,
     LaunchConfig,
@@ -18,13 +20,21 @@ from scalarscan.targets.cuda.codegen.arguments import (
     Program,
     block_sums,
     declare_arguments,
+    scatter_fields,
     uniform_value,
 )
 from scalarscan.targets.cuda.codegen.sorting import MAX_SHARE, sorter_source, sorting_key
 from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, PRELUDE, Writer, literal
+from scalarscan.targets.cuda.codegen.tuning import (
+    MAX_SHARED_ENTRIES,
+    WARP,
+    copied_entries,
+    scattering_warps,
+)
 from scalarscan.targets.maths.legalize import legalize
 
 BLOCK = 128
+WARPS = BLOCK // WARP
 #: This many blocks balance uneven loops on any GPU. Past that, each thread takes more elements.
 MAX_BLOCKS = 16384
 #: Tiles grow only while there remain this many, which is enough to fill a large GPU.
@@ -37,10 +47,12 @@ class ElementwiseProgram(Program):
         key = sorting_key(kernel.graph, tuple(not read.is_uniform for read in self.access.reads))
         self.is_sorted = key is not None
         writer = Writer()
-        declare_arguments(writer, self.access, ["tile", "size", "dense"])
+        fields = ["tile", "size", "dense", *scatter_fields(self.access)]
+        declare_arguments(writer, self.access, fields)
         _write_kernel(writer, kernel, key)
         helpers = PRELUDE + (sorter_source(BLOCK) if self.is_sorted else "")
-        self.source, self.messages = helpers + "\n".join(writer.lines), tuple(writer.messages)
+        helpers += _scatter_source() if self.access.scatters else ""
+        self.source, self.errors = helpers + "\n".join(writer.lines), tuple(writer.errors)
 
     def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig:
         size, reads = math.prod(layout.shape), self.access.reads
@@ -54,11 +66,29 @@ class ElementwiseProgram(Program):
             for i, strides in layout.strides.items()
             if i < len(reads)
         )
-        launches = [min(-(-size // tile), MAX_BLOCKS)] if size else []
-        return LaunchConfig(lambda is_aligned: self.source, BLOCK, launches, [tile, size, is_dense])
+        scatters = [j for j, _ in self.access.scatters]
+        copied = copied_entries([math.prod(layout.outputs[j][0]) for j in scatters])
+        *starts, n_entries = accumulate(copied, initial=0)
+        places = [n for place in zip(starts, copied, strict=True) for n in place]
+        most = scattering_warps(n_entries) // WARPS if n_entries else MAX_BLOCKS
+        blocks = min(-(-size // tile), most)
+        return LaunchConfig(
+            lambda is_aligned: self.source,
+            BLOCK,
+            [blocks] if size else [],
+            [tile, size, is_dense, *([n_entries, *places] if scatters else [])],
+            workspace_bytes=8 * blocks * WARPS * n_entries * (n_entries > MAX_SHARED_ENTRIES),
+            n_entries=n_entries,
+            listed=tuple(j for j, n in zip(scatters, copied, strict=True) if not n),
+        )
 
     def describe(self) -> tuple[str, list[str]]:
         return f"{BLOCK} threads in a block{', sorted by branch' * self.is_sorted}", []
+
+
+def _scatter_source() -> str:
+    constants = f"constexpr int WARPS = {WARPS}, MAX_SHARED_ENTRIES = {MAX_SHARED_ENTRIES};\n"
+    return constants + files(__package__).joinpath("scatter.cuh").read_text()
 
 
 def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
@@ -74,7 +104,7 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
         def emit(*, for_each_element: bool) -> None:
             for i, var in enumerate(graph.inputs):
                 if var in needed and (var in varying) == for_each_element:
-                    names[var] = writer.declare(var.dtype, _element(access, i))
+                    names[var] = _read(writer, access, i)
             for inner in graph.toposort():
                 if varying.isdisjoint(inner.inputs) != for_each_element:
                     operands = [names.get(x) or literal(x) for x in inner.inputs]
@@ -89,8 +119,12 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
         return element
 
     def store(values: list[str]) -> None:
-        for j, value in enumerate(values):
-            writer.line(f"sum{j} += {value};" if j in access.totals else f"y{j}[at] = {value};")
+        remaining = iter(values)
+        for j, (write, value) in enumerate(zip(access.writes, remaining, strict=False)):
+            if write is Write.SCATTER:
+                writer.line(f"term{j}.set({value}, {next(remaining)}, y{j}, at, size);")
+            else:
+                writer.line(f"sum{j} += {value};" if write.is_sum else f"y{j}[at] = {value};")
 
     # The compiler heeds `__restrict__` only on a parameter, so the work is a function of its own.
     pointers = [("const char*", f"x{i}") for i in range(len(access.reads))]
@@ -100,26 +134,54 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
     with writer.braces(head):
         writer.line("int* const failure = arguments.failure;")
         writer.line("const long long tile = arguments.tile, size = arguments.size;")
-        element = for_each(kernel.graph)
+        element = for_each(_with_positions(kernel))
         for j in access.totals:
             writer.line(f"double sum{j} = 0;")
+        if access.scatters:
+            writer.line("const Copies copies(arguments.workspace, arguments.n_entries);")
         if key is None:
             writer.line("const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x;")
             writer.line("const long long stride = (long long)gridDim.x * blockDim.x;")
-            with writer.braces("for (long long at = first; at < size; at += stride)"):
+            with _loop(writer, access, "long long", "at", "first", "size", "stride"):
                 store(element())
         else:
-            with _sorted_tiles(writer, for_each(key)):
+            with _sorted_tiles(writer, access, for_each(key)):
                 store(element())
         for j in access.totals:
             writer.line(f"store_block_sum<{BLOCK}>(sum{j}, {block_sums(access, j)} + blockIdx.x);")
+        if access.scatters:
+            n_totals = len(access.totals)
+            writer.line(f"copies.store(arguments.block_sums + {n_totals} * arguments.n_blocks);")
     with writer.braces(f'extern "C" __global__ void {ENTRY}(const Arguments arguments)'):
         addresses = (f"({kind})arguments.data[{i}]" for i, (kind, _) in enumerate(pointers))
         writer.line(f"run(arguments, {', '.join(addresses)});")
 
 
+def _with_positions(kernel: Kernel) -> Graph:
+    """The kernel's graph, with two outputs in place of each `AddAt`: its position and its term."""
+    outputs: list[Variable] = []
+    for result, write in zip(kernel.graph.outputs, kernel.access.writes, strict=True):
+        outputs += result.owner.inputs[::2] if write is Write.SCATTER else [result]
+    return freeze(kernel.graph.inputs, outputs)
+
+
 @contextmanager
-def _sorted_tiles(writer: Writer, key: Callable[[], list[str]]) -> Iterator[None]:
+def _loop(
+    writer: Writer, access: Access, kind: str, i: str, start: str, stop: str, step: str
+) -> Iterator[None]:
+    """A thread's loop over its elements. A warp adds its terms together, so it leaves together."""
+    first_in_warp = f"{i} - lane()" if access.scatters else i
+    with writer.braces(f"for ({kind} {i} = {start}; {first_in_warp} < {stop}; {i} += {step})"):
+        for j, _ in access.scatters:
+            writer.line(f"Term term{j}{{arguments.start{j}, arguments.n_entries{j}}};")
+        with writer.braces(f"if ({i} < {stop})") if access.scatters else nullcontext():
+            yield
+        for j, _ in access.scatters:
+            writer.line(f"term{j}.add_to(copies);")
+
+
+@contextmanager
+def _sorted_tiles(writer: Writer, access: Access, key: Callable[[], list[str]]) -> Iterator[None]:
     """A loop over the elements `at`, in which each block takes a tile in the order of `key`."""
     tiles = "for (long long first = blockIdx.x * tile; first < size; first += gridDim.x * tile)"
     with writer.braces(tiles):
@@ -127,7 +189,7 @@ def _sorted_tiles(writer: Writer, key: Callable[[], list[str]]) -> Iterator[None
         with writer.braces("const unsigned short* order = sort_tile(n, [&](int i)", ");"):
             writer.line("const long long at = first + i;")
             writer.line(f"return {key()[0]};")
-        with writer.braces("for (int i = threadIdx.x; i < n; i += blockDim.x)"):
+        with _loop(writer, access, "int", "i", "threadIdx.x", "n", "blockDim.x"):
             writer.line("const long long at = first + order[i];")
             yield
 
@@ -143,12 +205,14 @@ def _unravel(writer: Writer, ndim: int) -> None:
                 writer.line(f"at{axis} -= at{axis - 1} * arguments.shape[{axis}];")
 
 
-def _element(access: Access, i: int) -> str:
+def _read(writer: Writer, access: Access, i: int) -> str:
+    """The C++ for input `i` as the body sees it."""
     read = access.reads[i]
     if read.is_uniform:
-        return uniform_value(access, i)
+        value = uniform_value(access, i)
+        return value if read.table_ndim else writer.declare(read.dtype, value)
     kind = C_TYPES[read.dtype]
     axes = [axis for axis, broadcast in enumerate(read.pattern) if not broadcast]
     strided = " + ".join(f"at{axis} * arguments.strides{i}[{axis}]" for axis in axes)
     offset = f"arguments.dense ? at * (long long)sizeof({kind}) : {strided}"
-    return f"*(const {kind}*)(x{i} + ({offset}))"
+    return writer.declare(read.dtype, f"*(const {kind}*)(x{i} + ({offset}))")

@@ -10,7 +10,13 @@ from scalarscan.kernel.access import Write
 from scalarscan.kernel.body import graph_of
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.graph import captured
-from scalarscan.targets.cuda.codegen.arguments import block_sums, declare_arguments, uniform_value
+from scalarscan.targets.cuda.codegen.arguments import (
+    block_sums,
+    declare_arguments,
+    tables,
+    uniform_type,
+    uniform_value,
+)
 from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, Writer
 from scalarscan.targets.cuda.codegen.tuning import SHARED_BYTES, WARP, Strategy, Traits
 from scalarscan.targets.phases import Phases, cost_of
@@ -28,7 +34,10 @@ class RowWriter:
         self._access, self.writer = kernel.access, Writer()
         self._phases = phases = Phases(kernel, DEFINITIONS)
         self._body = phases.body
-        self._fixed = [*phases.shared, *phases.per_row]
+        self._table_types = {
+            self._body.operands[i]: uniform_type(self._access, i) for i in tables(self._access)
+        }
+        self._fixed = [*dict.fromkeys([*phases.shared, *phases.per_row, *self._table_types])]
         emitted, second_pass = [*phases.emitted.values()], [*phases.second_pass.values()]
         known = {*self._fixed, *phases.prepared, *phases.carried}
         extra = [x for x in captured(emitted, known) if x in phases.running and x not in known]
@@ -97,7 +106,7 @@ class RowWriter:
         for i, var in arrays.items():
             writer.line(f"Line<{C_TYPES[var.dtype]}, PACKED_{i}> line{i};")
         for i, var in enumerate(self._fixed):
-            writer.line(f"{C_TYPES[var.dtype]} fixed{i};")
+            writer.line(f"{self._table_types.get(var) or C_TYPES[var.dtype]} fixed{i};")
 
         def start_of(i: int) -> str:
             offsets = (f" + at{axis} * arguments.strides{i}[{axis}]" for axis in range(1, ndim))

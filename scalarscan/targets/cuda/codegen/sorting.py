@@ -14,6 +14,7 @@ from scalarscan.ops.algebra import constant, rebuild
 from scalarscan.ops.branch import Branch, Unlikely
 from scalarscan.ops.cost import is_speculable, op_cost
 from scalarscan.ops.graph import dependents, freeze, inline, placeholders
+from scalarscan.ops.tables import OutOfRange
 
 KEY_BITS = 7
 #: The most elements that a thread takes from one tile.
@@ -37,6 +38,8 @@ def sorting_key(graph: Graph, inputs_vary: tuple[bool, ...]) -> Graph | None:
     def explore(arm: Graph, operands: list[Variable], reached: Variable) -> list[Variable]:
         def visit(node: Apply, operands: list[Variable]) -> list[Variable]:
             op = node.op
+            if isinstance(op, OutOfRange):
+                return operands[1:]  # A `Table` is safe at any index, so a key needs no check.
             if isinstance(op, Branch) and not isinstance(op, Unlikely):
                 pred, *args = operands
                 when = [reached, reached]

@@ -10,6 +10,7 @@ from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import walk
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import RaiseIf, is_float
+from scalarscan.ops.tables import Lookup
 from scalarscan.targets.maths import PORTABLE, instructions
 
 C_TYPES = {
@@ -39,6 +40,25 @@ template <class T> __device__ inline T choose(bool condition, T a, T b) {
   return b ^ ((a ^ b) & (T)mask);
 }
 
+// An input that is read at any index. A thread goes on after a check has failed, so an index may be
+// out of range here. It then reads nothing.
+template <class T, int NDIM> struct Table {
+  const char* data;
+  long long shape[NDIM], strides[NDIM];
+
+  template <class... Indices> __device__ T operator()(Indices... indices) const {
+    const unsigned long long at[NDIM] = {(unsigned long long)indices...};
+    long long offset = 0;
+    bool is_inside = true;
+#pragma unroll
+    for (int axis = 0; axis < NDIM; ++axis) {
+      offset += at[axis] * strides[axis];
+      is_inside &= at[axis] < shape[axis];
+    }
+    return is_inside ? *(const T*)(data + offset) : T();
+  }
+};
+
 // Sums a term from each thread by a fixed tree, so that the sum has the same bits in every run.
 template <int MAX_THREADS, class T> __device__ inline void store_block_sum(double term, T* sum) {
   __shared__ double terms[MAX_THREADS];
@@ -51,6 +71,10 @@ template <int MAX_THREADS, class T> __device__ inline void store_block_sum(doubl
   __syncthreads();
 }
 """
+
+#: The errors of a kernel are numbered down from this, and the highest that occurs is raised. That
+#: is the earliest in the code, of which the others may be mere consequences.
+FIRST_ERROR = 2**31 - 1
 
 #: Integers must wrap around in these Ops. Signed overflow is undefined in C++, so they go unsigned.
 _WRAPPING = {ps.Add: "{} + {}", ps.Sub: "{} - {}", ps.Mul: "{} * {}", ps.Neg: "-{}"}
@@ -89,6 +113,8 @@ def expression(node: Apply, operands: Sequence[str]) -> str:
         return _OPERATORS[kind].format(*operands)
     if kind is ps.Invert:
         return ("!" if dtype == "bool" else "~") + operands[0]
+    if kind is Lookup:
+        return f"{operands[-1]}({', '.join(operands[:-1])})"
     if kind is instructions.Bitcast:
         return f"bit_cast<{C_TYPES[dtype]}>({operands[0]})"
     if kind in _FUNCTIONS:
@@ -102,11 +128,11 @@ def expression(node: Apply, operands: Sequence[str]) -> str:
 
 
 class Writer:
-    """Collects statements. A failed check leaves the number of its message in `*failure`."""
+    """Collects statements. A failed check leaves the number of its error in `*failure`."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.messages: list[str] = []
+        self.errors: list[tuple[type[Exception], str]] = []
         self._depth = 0
         self._numbers = count()
 
@@ -145,9 +171,9 @@ class Writer:
                     self.assign(results, self.run(arm, operands[1:]))
             return results
         if isinstance(op, RaiseIf):
-            if op.message not in self.messages:
-                self.messages.append(op.message)
-            number = self.messages.index(op.message) + 1
+            if (error := (op.error, op.message)) not in self.errors:
+                self.errors.append(error)
+            number = FIRST_ERROR - self.errors.index(error)
             self.line(f"if ({operands[0]}) atomicMax(failure, {number});")
             return [operands[1]]
         return [self.declare(node.outputs[0].dtype, expression(node, operands))]

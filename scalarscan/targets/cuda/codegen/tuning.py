@@ -1,5 +1,9 @@
-"""Choose how a GPU shares out the rows of an axis kernel. All the tuning constants are here."""
+"""Choose how a GPU shares out the rows of an axis kernel, and the sums of scatters.
 
+All their tuning constants are here.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -28,6 +32,15 @@ WAVES = 4
 MIN_SPLIT_TILES = 8
 #: If there are more bands of rows than this, a block takes several of them.
 MAX_BLOCKS = 1 << 16
+
+#: Each warp has a copy of at most this many entries, for all of a kernel's scatters together.
+MAX_COPIED_ENTRIES = 8192
+#: Copies of at most this many entries are in shared memory, and longer ones in global memory.
+MAX_SHARED_ENTRIES = 512
+#: A kernel with scatters has at most this many warps, whose copies have this many entries in all.
+MAX_SCATTERING_WARPS, MAX_ENTRIES_OF_ALL_WARPS = 8192, 1 << 23
+#: At most this many blocks add up what the blocks of a kernel have summed.
+MAX_TOTALS_BLOCKS = 1024
 
 
 class Strategy(StrEnum):
@@ -150,6 +163,20 @@ def grid_for(traits: Traits, tuning: Tuning, rows: int, length: int, multiproces
         pieces = -(-tiles // -(-tiles * bands // wanted))
     span = -(-tiles // pieces) * tuning.tile_steps // tuning.teams
     return Grid(bands, pieces, span, min(bands * pieces, MAX_BLOCKS))
+
+
+def copied_entries(sizes: Sequence[int]) -> list[int]:
+    """The `sizes` of a kernel's scatters, with 0 for the largest if a warp cannot copy them all."""
+    copied = [0] * len(sizes)
+    for k in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if sum(copied) + sizes[k] <= MAX_COPIED_ENTRIES:
+            copied[k] = sizes[k]
+    return copied
+
+
+def scattering_warps(n_entries: int) -> int:
+    """The most warps that may each have a copy of `n_entries`."""
+    return min(MAX_SCATTERING_WARPS, MAX_ENTRIES_OF_ALL_WARPS // n_entries)
 
 
 def _floor(number: int) -> int:
