@@ -30,6 +30,7 @@ from scalarscan.rewrites.kernels import (
     local_mark_dummy,
     on_graph,
     request,
+    settle_checks,
 )
 from scalarscan.rewrites.merge import merge_derivatives
 from scalarscan.rewrites.rows.checks import checks_as_sums
@@ -66,10 +67,11 @@ _SEQUENCE = [
     ("last_state", dfs_rewriter(local_last_state), OPTIONAL),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
-    ("axis_merge", for_each_kernel(on_graph(merge_scalar_derivatives), is_along_axis), OPTIONAL),
-    ("axis_lazy_switch", for_each_kernel(lazy_step, is_along_axis), OPTIONAL),
     ("merge", merge_derivatives, OPTIONAL),
     ("kernels", dfs_rewriter(local_make_kernel), REQUIRED),
+    ("settle_checks", settle_checks, REQUIRED),
+    ("axis_merge", for_each_kernel(on_graph(merge_scalar_derivatives), is_along_axis), OPTIONAL),
+    ("axis_lazy_switch", for_each_kernel(lazy_step, is_along_axis), OPTIONAL),
     ("polygamma", dfs_rewriter(local_polygamma_kernel), NUMBA),
     ("inline", when_enabled(inline_large_functions), ROWS),
     # Columns that never meet in a kernel are not checked to be equally long.

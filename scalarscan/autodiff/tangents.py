@@ -13,6 +13,7 @@ from scalarscan.autodiff.orders import Order, Orders, closure, plus, splits
 from scalarscan.autodiff.rules import partial_graph
 from scalarscan.ops.algebra import call, cast, constant, is_constant, rebuild
 from scalarscan.ops.base import BodyOp
+from scalarscan.ops.checks import Check
 from scalarscan.ops.contract import fused_difference, fused_sum
 from scalarscan.ops.graph import dtypes_of, inline, revisit
 from scalarscan.ops.primitives import (
@@ -197,6 +198,10 @@ def _linear(op: ps.ScalarOp, xs: list[Variable], y: Variable, d: Tangents, order
     return None if tangent is None else call(op, *xs[:-1], tangent)
 
 
+def _check(op: Check, xs: list[Variable], y: Variable, d: Tangents, order: Order) -> Tangent:
+    return _linear(Check(op.op, is_derivative=True), xs, y, d, order)
+
+
 def _nan_if(op: ps.ScalarOp, xs: list[Variable], y: Variable, d: Tangents, order: Order) -> Tangent:
     failed, x = xs
     depends = all(d[x, (direction,)] is not None for direction in order)
@@ -231,6 +236,7 @@ _RULES: dict[type, Rule] = {
     MulAdd: _mul_add,
     ps.TrueDiv: _div,
     NanIf: _nan_if,
+    Check: _check,
     StopGradient: lambda *_: None,
     **dict.fromkeys((ps.Neg, ps.Cast, RaiseIf), _linear),
     **dict.fromkeys((ps.Switch, ps.Maximum, ps.Minimum, ps.Clip), _select),

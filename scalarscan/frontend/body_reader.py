@@ -17,7 +17,14 @@ from pytensor.graph.replace import graph_replace
 
 from scalarscan._compat import Apply, Constant, Variable
 from scalarscan.frontend.dtypes import Kind, kind_of, kind_of_literal, signature
-from scalarscan.frontend.reader import Reader, Reading, fits, postorder, readers_behind
+from scalarscan.frontend.reader import (
+    PREPARES_OPERAND,
+    Reader,
+    Reading,
+    fits,
+    postorder,
+    readers_behind,
+)
 from scalarscan.frontend.state import flatten, unflatten
 from scalarscan.ops.primitives import Dtypes
 from scalarscan.ops.tensors import scalar_constant
@@ -57,6 +64,12 @@ class BodyReader(Reader):
         kind = self.around[-1].read([var])[0].kind if self.around else kind_of(var)
         return Reading.of_source(var, kind)
 
+    def checks_each_element(self, test: Variable, value: Reading) -> bool:
+        """A test of other tensors than those of `value` may have an unrelated shape."""
+        if test.ndim == 0 or readers_behind(test):
+            return True
+        return self.read([test])[0].shape.sources.keys() <= value.shape.sources.keys()
+
     def signature(self, node: Apply, operands: Sequence[Reading]) -> tuple[Dtypes, list[Kind]]:
         return signature(node, [x.kind for x in operands], [x.literal for x in operands])
 
@@ -85,7 +98,8 @@ class BodyReader(Reader):
         """A copy of `result`, and the original of each tensor in it that could escape."""
 
         def operands(var: Variable) -> Sequence[Variable]:
-            return var.owner.inputs if self.enters(var) and _made_since(var, start) else ()
+            is_read = self.enters(var) or (var.owner and isinstance(var.owner.op, PREPARES_OPERAND))
+            return var.owner.inputs if is_read and _made_since(var, start) else ()
 
         made = list(filter(operands, postorder(_tensors_in(result), operands)))
         # Nobody outside has a use for what depends on a stand-in, or on numbers alone.

@@ -7,7 +7,7 @@ body gets in place of an argument.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from functools import reduce, singledispatch
+from functools import partial, reduce, singledispatch
 from operator import or_
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,15 +16,21 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All
 
-from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, toposort
+from scalarscan._compat import Apply, Constant, OpFromGraph, SymbolicOp, Variable, ps, toposort
 from scalarscan.frontend.dtypes import Kind, convert
-from scalarscan.ops.algebra import placeholder
+from scalarscan.ops.algebra import call, cast, constant, placeholder
+from scalarscan.ops.checks import checked
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.graph import substitute
 from scalarscan.ops.primitives import Dtypes, is_supported, stop_gradient
 from scalarscan.ops.tensors import scalar_constant, scalarize
+
+#: These stand between a tensor and the check or the look-up that reads it.
+PREPARES_OPERAND = (ScalarFromTensor, TensorFromScalar, All, MakeVector)
 
 #: The results of `readers_behind`. Without them each loop in a chain would search all before it.
 _readers: WeakKeyDictionary[Variable, frozenset[object]] = WeakKeyDictionary()
@@ -104,6 +110,10 @@ class Reader:
         if (scalar := scalar_constant(var)) is None:
             return Reading.of_source(var, Kind(var.dtype))
         return Reading(scalar, Kind(var.dtype), Broadcast(ndim=var.ndim))
+
+    def checks_each_element(self, test: Variable, value: Reading) -> bool:
+        """Whether a check that all of `test` holds can ask each element of `value` for its own."""
+        return test.ndim == 0
 
     def signature(self, node: Apply, operands: Sequence[Reading]) -> tuple[Dtypes, list[Kind]]:
         """The dtypes that an `Elemwise` node reads its operands as, and its outputs' kinds."""
@@ -198,19 +208,30 @@ def _read_stop_gradient(
 
 
 @read_node.register
-def _read_check(op: CheckAndRaise, node: Apply, reader: Reader) -> list[Reading] | None:
-    """A check of parameters alone stays outside, on a zero, which PyMC may turn into -inf."""
+def _read_check(op: CheckAndRaise, node: Apply, reader: Reader) -> list[Reading]:
     value, *conditions = node.inputs
-    if not readers_behind(value) or any(map(readers_behind, conditions)):
-        return None
-    return reader.read([checked_apart(node)])
+    [x] = reader.read([value])
+    tests = reader.read(
+        [
+            test if reader.checks_each_element(test, x) else test.all()
+            for condition in conditions
+            for test in _conjuncts(condition)
+        ]
+    )
+    flags = (cast(test.scalar, "bool") for test in tests)
+    holds = reduce(partial(call, ps.and_), flags, constant(True, "bool"))
+    return [Reading(checked(op, holds, x.scalar), x.kind, shape_of([x, *tests]))]
 
 
-def checked_apart(check: Apply) -> Variable:
-    """The output of `check`, from a check of a zero that does not depend on its value."""
-    value, *conditions = check.inputs
-    verdict = check.op(pt.zeros((), value.dtype), *conditions)
-    return pt.switch(pt.eq(verdict, 0), value, verdict)
+def _conjuncts(condition: Variable) -> list[Variable]:
+    """Tensors whose elements are all true if and only if those of `condition` are."""
+    op = condition.owner.op if condition.owner else None
+    is_logical = isinstance(op, ps.Cast) or getattr(op, "scalar_op", op) == ps.and_
+    if isinstance(op, PREPARES_OPERAND) or (
+        is_logical and condition.dtype == "bool" and condition.ndim == 0
+    ):
+        return [test for var in condition.owner.inputs for test in _conjuncts(var)]
+    return [pt.as_tensor_variable(condition)]
 
 
 @read_node.register

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import filterfalse
 
-import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.compile.ops import ViewOp
@@ -12,7 +11,6 @@ from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorType
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
@@ -21,7 +19,7 @@ from pytensor.tensor.shape import Shape
 from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
 from scalarscan.frontend.actions import action_of
 from scalarscan.frontend.dtypes import Kind
-from scalarscan.frontend.reader import Broadcast, Reader, Reading, checked_apart, fits, shape_of
+from scalarscan.frontend.reader import Broadcast, Reader, Reading, fits, shape_of
 from scalarscan.frontend.stabilize import rewritten
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.capacity import MAX_STATE_SIZE
@@ -125,35 +123,25 @@ class _StepReader(Reader):
     def enters(self, var: Variable) -> bool:
         if var in self._non_sequences or not super().enters(var):
             return False
-        # A scan must keep its meaning, which three rules would change. A check would run even with
-        # no steps, a disconnected gradient would be zero, and PyMC's subclasses of `Elemwise` mean
-        # more than their value.
+        # A scan must keep its meaning, which two rules would change. A disconnected gradient would
+        # be zero, and PyMC's subclasses of `Elemwise` mean more than their value.
         op = var.owner.op
         if isinstance(op, Elemwise):
             return type(op) in (Elemwise, LoopElemwise) and all(map(fits, var.owner.inputs))
-        return not isinstance(op, CheckAndRaise | ViewOp)
+        return not isinstance(op, ViewOp)
 
 
 def _elementwise_step(scan: Apply, stepping: list[Variable]) -> list[Variable]:
-    """The outputs of a step, with an elementwise form for two kinds of node that PyMC leaves."""
-    n_steps, inputs = scan.inputs[0], [*stepping, *scan.op.outer_non_seqs(scan.inputs)]
-    step = FunctionGraph([n_steps, *inputs], scan.op.fgraph.bind(inputs), clone=False)
+    """The outputs of a step, with an elementwise form for the `Alloc`s that PyMC leaves."""
+    inputs = [*stepping, *scan.op.outer_non_seqs(scan.inputs)]
+    step = FunctionGraph(inputs, scan.op.fgraph.bind(inputs), clone=False)
 
     def moves(*variables: Variable) -> bool:
         return not set(stepping).isdisjoint(ancestors(variables))
 
     for node in step.toposort():
-        if isinstance(node.op, CheckAndRaise | Alloc) and moves(*node.inputs):
-            value, *others = node.inputs
-            if isinstance(node.op, Alloc):
-                result = _broadcast(value, others, moves)
-            elif moves(*others) or not isinstance(value.type, TensorType):
-                continue
-            else:
-                # A check such as ``sigma > 0`` is made once, on a zero, if there is any step. PyMC
-                # may have a failure give -inf in place of raising, and so does the step then.
-                conditions = (pt.switch(n_steps > 0, each, np.True_) for each in others)
-                result = checked_apart(node.op.make_node(value, *conditions))
+        if isinstance(node.op, Alloc) and moves(*node.inputs):
+            result = _broadcast(node.inputs[0], node.inputs[1:], moves)
             if result is not None and result.type.in_same_class(node.outputs[0].type):
                 step.replace(node.outputs[0], result)
     return step.outputs

@@ -17,6 +17,7 @@ import numpy
 import pytensor
 import scipy
 from pytensor import config
+from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Constant, Graph, ps
 
@@ -75,6 +76,11 @@ def _structure(value: Any) -> object:
             return value.dtype
         case Graph():
             return _graph_digest(value)
+        case CheckAndRaise():
+            error = value.exc_type
+            if "<locals>" in error.__qualname__ or error.__module__ == "__main__":
+                raise _UnknownOp  # Another process could not find the class by its name.
+            return error.__module__, error.__qualname__, value.msg
         case ps.ScalarOp():
             kind = type(value)
             if not kind.__module__.startswith(("scalarscan.", "pytensor.scalar.")):

@@ -97,7 +97,7 @@ def _intern(op: ps.ScalarOp, inputs: Sequence[Variable], dtypes: Dtypes) -> list
 
 def build(op: ps.ScalarOp, inputs: Sequence[Variable], dtypes: Dtypes) -> list[Variable]:
     """Apply `op` to `inputs`, giving outputs of `dtypes`."""
-    kind = type(op)
+    kind = RaiseIf if isinstance(op, RaiseIf) else type(op)
     if kind in COMPARISONS and (exact := _compare_across_signs(op, *inputs)) is not None:
         return [exact]
     operand_dtypes = _operand_dtypes(op, tuple(var.dtype for var in inputs), dtypes[0])

@@ -1,9 +1,10 @@
 """What the scalar Ops with a body have in common."""
 
+import copy
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -39,6 +40,20 @@ class BodyOp(ScalarOp, HasMultipleInnerGraph):
         """For `verify`, each part of a node with the dtypes that it has and those it must have."""
         yield "the operands", inputs, self.input_dtypes
         yield "the results", outputs, self.output_dtypes
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
+        """This Op with each inner graph changed, in a way that keeps its inputs and outputs."""
+
+        def changed(prop: Any) -> Any:
+            if isinstance(prop, tuple):
+                return tuple(map(changed, prop))
+            if isinstance(prop, BodyOp):
+                return prop.with_graphs(change)
+            return change(prop) if isinstance(prop, Graph) else prop
+
+        op = copy.copy(self)
+        op.__dict__.update((name, changed(getattr(self, name))) for name in self.__props__)
+        return op
 
     def impl(self, *inputs: Any) -> Any:
         outputs = self.evaluate(*inputs)

@@ -15,14 +15,14 @@ from pytensor.tensor.type import TensorType
 from scalarscan._compat import Apply, Constant, FunctionGraph, Variable, ancestors, ps, toposort
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.primitives import Primitive, is_float
+from scalarscan.ops.primitives import Primitive, RaiseIf, is_float
 
 
 class LoopElemwise(Elemwise):
-    """An `Elemwise` of one of our Ops. Constant folding, which runs Python, skips bodies."""
+    """An `Elemwise` of one of our Ops. Constant folding would run a body in Python, or raise."""
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
-        return not isinstance(self.scalar_op, BodyOp)
+        return not isinstance(self.scalar_op, BodyOp | RaiseIf)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True] * len(node.outputs) for _ in node.inputs]

@@ -62,7 +62,7 @@ class NanIf(Primitive):
 class RaiseIf(Primitive):
     """The second operand, or an `error` where the first is true."""
 
-    __props__ = ("message",)
+    __props__: tuple[str, ...] = ("message",)
     nin = 2
     error: type[Exception] = RuntimeError
 

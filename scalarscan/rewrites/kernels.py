@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from pytensor.graph.rewriting.basic import (
     GraphRewriter,
@@ -20,6 +21,7 @@ from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.base import BodyOp
+from scalarscan.ops.checks import failure_of, settle
 from scalarscan.ops.elemwise import LoopElemwise, elemwise, is_dummy
 from scalarscan.ops.graph import freeze, inline
 from scalarscan.ops.tensors import scalar_constant, scalarize
@@ -138,6 +140,13 @@ def on_graph(transformation: Callable[[Graph], Graph]) -> Replace:
         return _with_kernel(node, kernel.with_graph(transformation(kernel.graph)))
 
     return rewrite
+
+
+@graph_rewriter
+def settle_checks(fgraph: FunctionGraph) -> None:
+    """Give the checks in each kernel the effect that this mode gives them outside one."""
+    failure = cache(partial(failure_of, fgraph=fgraph))
+    for_each_kernel(on_graph(partial(settle, failure=failure))).rewrite(fgraph)
 
 
 def request(name: str) -> Replace:

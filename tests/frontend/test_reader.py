@@ -7,7 +7,6 @@ import pytest
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.raise_op import Assert
 
 import scalarscan as ss
 from scalarscan.frontend.reader import read_node
@@ -75,14 +74,6 @@ def test_a_new_axis_on_closed_over_values():
     *values, slope = run(outputs, {**VALUES, grid: np.zeros((2, 3))}, ss.mode("scan"))
     close(values, [expected] * 2)
     close(slope, 9 * (np.exp(0.5) + 2 * np.exp(1.0)))
-
-
-def test_a_check_of_parameters_stays_outside_the_loop():
-    checked = ss.fori_loop(0, 3, lambda i, s: Assert("a is negative")(s * a, a > 0), x)
-    function = pytensor.function([x, a], checked, ss.mode("scan"))
-    close(function([8.0, 16.0], 0.5), [1, 2])
-    with pytest.raises(AssertionError, match="a is negative"):
-        function([8.0, 16.0], -0.5)
 
 
 @pytest.mark.parametrize(

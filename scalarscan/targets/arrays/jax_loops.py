@@ -22,8 +22,9 @@ from scalarscan.kernel.body import Body
 from scalarscan.kernel.compile import optimize
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.base import nested_nodes
+from scalarscan.ops.checks import Check
 from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.primitives import RaiseIf, is_float
 from scalarscan.ops.shapes import CheckRows
 from scalarscan.targets.arrays.masked import MaskedArrays, Step
 
@@ -109,8 +110,8 @@ def _over_the_batch(size: int, batched: Sequence[bool], flags: Array) -> tuple[A
     return _any_in_batch(flags), False
 
 
-def _raise(message: str) -> None:
-    raise RuntimeError(message)
+def _raise(op: RaiseIf) -> None:
+    raise op.error(op.message)
 
 
 class _Arrays(MaskedArrays[Array]):
@@ -125,10 +126,12 @@ class _Arrays(MaskedArrays[Array]):
         # XLA would recompute the value for each use, and fuse multiply-adds in only some copies.
         return jax.lax.optimization_barrier(value)
 
-    def raise_if(self, failed: Array, value: Array, message: str) -> Array:
+    def raise_if(self, op: RaiseIf, failed: Array, value: Array) -> Array:
+        if isinstance(op, Check):
+            return value  # Under JAX, PyTensor and PyMC skip a check outside a loop too.
         # An exception is a side effect, which `pure_callback` must not have. `io_callback` may have
         # one, but JAX refuses that callback in a batched `while_loop`, as in vectorised chains.
-        report = partial(jax.debug.callback, partial(_raise, message))
+        report = partial(jax.debug.callback, partial(_raise, op))
         jax.lax.cond(_any_in_batch(failed), report, lambda: None)
         return jnp.where(failed, np.nan, value) if is_float(value.dtype.name) else value
 

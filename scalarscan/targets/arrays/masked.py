@@ -26,7 +26,7 @@ class MaskedArrays[T](ABC):
         """Apply one of PyTensor's own scalar Ops."""
 
     @abstractmethod
-    def raise_if(self, failed: T, value: T, message: str) -> T:
+    def raise_if(self, op: RaiseIf, failed: T, value: T) -> T:
         """Return `value`, or raise at run time if any element has `failed`."""
 
     @abstractmethod
@@ -70,7 +70,7 @@ class MaskedArrays[T](ABC):
                 second = self.evaluate(op.if_false, args, otherwise)
                 return self._select(pred, first, second)
             case RaiseIf():
-                return [self.raise_if(self._within(mask, operands[0]), operands[1], op.message)]
+                return [self.raise_if(op, self._within(mask, operands[0]), operands[1])]
             case MulAdd():
                 return [self.call(ps.add, self.call(ps.mul, *operands[:2]), operands[2])]
             case Polynomial():

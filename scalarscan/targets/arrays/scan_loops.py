@@ -7,6 +7,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Constant, FunctionGraph, Scan, ScanInfo, Variable, ps
 from scalarscan.ops.elemwise import elemwise
+from scalarscan.ops.primitives import RaiseIf
 from scalarscan.ops.tensors import tensor_constant
 from scalarscan.targets.arrays.masked import MaskedArrays, Step
 
@@ -43,8 +44,8 @@ class Tensors(MaskedArrays[Variable]):
             return elemwise(ps.xor, operands[0], self.number(True, "bool"))
         return elemwise(op, *operands)
 
-    def raise_if(self, failed: Variable, value: Variable, message: str) -> Variable:
-        return CheckAndRaise(RuntimeError, message)(value, ~failed.any())
+    def raise_if(self, op: RaiseIf, failed: Variable, value: Variable) -> Variable:
+        return CheckAndRaise(op.error, op.message)(value, ~failed.any())
 
     def fill(self, value: Variable, models: list[Variable]) -> Variable:
         """Broadcast `value` against all of `models`."""
