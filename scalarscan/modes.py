@@ -41,7 +41,7 @@ def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1) -> Mode:
             from scalarscan.link.cuda.linker import CudaLinker
 
             requirements.require_gpu()
-            return Mode(CudaLinker(), _unfused().including("scalarscan_over_rows"))
+            return Mode(CudaLinker(), _unfused().including("scalarscan_cuda_rows"))
     raise ValueError(
         f"Unknown target {target!r}. Choose 'cpu', 'cuda' or 'scan'; for JAX pass mode='JAX' to "
         "PyTensor."

@@ -35,6 +35,7 @@ from scalarscan.rewrites.kernels import (
 from scalarscan.rewrites.merge import merge_derivatives
 from scalarscan.rewrites.rows.checks import checks_as_sums
 from scalarscan.rewrites.rows.constant_rows import arrange_constant_rows
+from scalarscan.rewrites.rows.siblings import merge_siblings
 from scalarscan.rewrites.rows.start import inline_large_functions, start_kernels
 from scalarscan.rewrites.rows.tabulate import tabulate
 from scalarscan.rewrites.rows.unroll import unroll_short_axes
@@ -44,8 +45,9 @@ REQUIRED = (*OPTIONAL, "minimum_compile")
 NUMBA, JAX = ("numba",), ("jax",)
 #: `CudaLinker` asks for its rewrites by name.
 CUDA = ()
-#: `ss.mode("cuda")` asks for the rewrites of rows by their second tag.
-ROWS = (*NUMBA, "scalarscan_over_rows")
+#: `ss.mode("cuda")` asks for the rewrites of rows by this tag, so that a user can exclude each.
+CUDA_ROWS = ("scalarscan_cuda_rows",)
+ROWS = (*NUMBA, *CUDA_ROWS)
 
 
 def _lowering(module: str) -> GraphRewriter:
@@ -83,6 +85,7 @@ _SEQUENCE = [
     ("fuse", fuse(is_over_elements), OPTIONAL),
     ("constant_rows", when_enabled(_over_elements(arrange_constant_rows)), ROWS),
     ("tabulate", when_enabled(_over_elements(tabulate)), ROWS),
+    ("cuda_siblings", when_enabled(merge_siblings), CUDA_ROWS),
     # These two need the whole of a fused expression, but not the steps that it may join next.
     ("lazy_switch", _over_elements(lazy_step), OPTIONAL),
     ("zero_slope", _over_elements(on_graph(zero_slope)), OPTIONAL),

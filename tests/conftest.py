@@ -11,8 +11,7 @@ import numpy as np
 import pytensor
 import pytest
 
-from tests import cupy_on_host
-from tests.helpers import TARGETS, forget_kernels, mode_for
+from tests.helpers import TARGETS, forget_kernels, mode_for, whole_graphs_on
 
 pytensor.config.on_opt_error = "raise"
 
@@ -121,9 +120,5 @@ def fast_mode(request):
 @pytest.fixture(params=["cuda-on-host", "cuda"])
 def cupy(request):
     """The stand-in, and CuPy itself where there is a GPU. `ss.mode("cuda")` runs on it."""
-    mode_for(request.param)
-    if request.param == "cuda":
+    with whole_graphs_on(request.param):
         yield pytest.importorskip("cupy")
-    else:
-        with cupy_on_host.installed() as module:
-            yield module

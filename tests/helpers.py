@@ -4,6 +4,7 @@ import atexit
 import re
 import shutil
 import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import pytensor
@@ -18,6 +19,7 @@ from scalarscan._compat import FrozenApply, Scan, toposort
 from scalarscan.kernel import compile
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
+from tests import cupy_on_host
 
 TARGETS = ["cpu", "scan", "jax", "cuda-on-host", "cuda"]
 
@@ -50,6 +52,17 @@ def mode_for(target):
         return ss.mode(target)
     except (ImportError, RuntimeError) as missing:
         pytest.skip(str(missing))
+
+
+@contextmanager
+def whole_graphs_on(target):
+    """The mode of `target`. The host's stand-in runs the GPU's linker too, and not only kernels."""
+    mode = mode_for(target)
+    if target == "cuda-on-host":
+        with cupy_on_host.installed():
+            yield ss.mode("cuda")
+    else:
+        yield mode
 
 
 def compiled(inputs, outputs, mode=None):

@@ -17,7 +17,9 @@ inline void __stcs(uint4* at, uint4 value) { *at = value; }
 
 inline unsigned atomicAdd(unsigned* at, unsigned n) { return __atomic_fetch_add(at, n, __ATOMIC_SEQ_CST); }
 inline void atomicMin(int* at, int value) { if (value < *at) *at = value; }
-inline void atomicMax(int* at, int value) { if (value > *at) *at = value; }
+inline void atomicMax(int* at, int value) {
+  for (int seen = *at; value > seen;) seen = __sync_val_compare_and_swap(at, seen, value);
+}
 
 struct Index { unsigned x; };
 extern __thread Index threadIdx, blockIdx;

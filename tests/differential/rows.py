@@ -14,6 +14,8 @@ import pytensor.tensor as pt
 from hypothesis import strategies as st
 from pytensor.compile.mode import Mode
 
+import scalarscan as ss
+from scalarscan.link.cuda.linker import CudaLinker
 from tests.differential.graph import LAYOUTS, in_layout, run_repeatedly, settings
 from tests.differential.writer.expressions import FLOATS
 from tests.differential.writer.rows import RowWriter, Tensor
@@ -159,6 +161,8 @@ class RowExpectation:
         return self._upstream(Mode("py", None))
 
     def _upstream(self, mode):
+        if isinstance(mode.linker, CudaLinker):
+            mode = ss.mode("scan")  # It has the same rewrites, and none of our code runs in it.
         with suppress(Exception):
             return self.case.run(mode, enable=False)[0]
         return None
@@ -173,7 +177,10 @@ class RowExpectation:
             if self._upstream(mode) is None:
                 return
             raise
-        self.tally.update(row_programs=1, with_kernels=min(len(kernels(function)), 1))
+        found = [node.op.kernel.access for node in kernels(function)]
+        if isinstance(mode.linker, CudaLinker):  # There, all elementwise work is in kernels anyway.
+            found = [access for access in found if access.has_tables]
+        self.tally.update(row_programs=1, with_kernels=min(len(found), 1))
         if any(wrong.any() for wrong in self._differences(results, self.as_written)):
             rewritten = self._upstream(mode) or self.as_written
             both = (self._differences(results, each) for each in (self.as_written, rewritten))

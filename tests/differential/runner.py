@@ -9,6 +9,7 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -19,7 +20,7 @@ from tests.differential.compare import check, expect
 from tests.differential.drawing import KINDS, draw_case, examine
 from tests.differential.report import COMMAND, Report, summarize
 from tests.differential.upstream import count_scans
-from tests.helpers import TARGETS, mode_for
+from tests.helpers import TARGETS, mode_for, whole_graphs_on
 
 STALL_SECONDS = 120
 
@@ -42,10 +43,10 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def available_targets(targets):
-    """`targets`, all of which must exist; or every target that does."""
+def available_targets(targets, kind):
+    """`targets`, all of which must exist; or every target that does and suits the `kind`."""
     found = []
-    for target in targets or TARGETS:
+    for target in targets or (["cpu", "cuda-on-host", "cuda"] if kind == "rows" else TARGETS):
         try:
             mode_for(target)
             found.append(target)
@@ -66,10 +67,12 @@ def run_program(number, options):
     report = Report(options.seed, number, options.kind, case.features)
     for target in options.targets:
         try:
-            if options.shrink:
-                shrink(options.seed, number, options.kind, mode_for(target))
-            else:
-                check(expectation, mode_for(target))
+            on = whole_graphs_on(target) if case.kind == "rows" else nullcontext(mode_for(target))
+            with on as mode:
+                if options.shrink:
+                    shrink(options.seed, number, options.kind, mode)
+                else:
+                    check(expectation, mode)
         except Exception as error:
             report.differences[target] = f"{type(error).__name__}: {error}"
             details = f"{case}\n{traceback.format_exc(-4)}"
@@ -122,9 +125,7 @@ def shrink(seed, number, kind, mode):
 
 def main():
     options = parse_arguments()
-    if options.kind == "rows":  # Only the CPU has kernels for them.
-        options.targets = options.targets or ["cpu"]
-    options.targets = available_targets(options.targets)
+    options.targets = available_targets(options.targets, options.kind)
     deadline = time.monotonic() + options.seconds
     numbers = iter(range(options.first, options.first + options.count))
 

@@ -11,7 +11,7 @@ from scalarscan.targets.cpu.simd.group import Group
 from tests.differential.compare import check, expect
 from tests.differential.drawing import draw_case
 from tests.differential.expectation import Expectation
-from tests.helpers import mode_for
+from tests.helpers import whole_graphs_on
 
 SEED = 0
 NUMBERS = range(18)
@@ -29,12 +29,16 @@ def test_random_program(number, mode):
     check(expectation(number), mode)
 
 
-@pytest.mark.parametrize(("runner", "numbers"), [("interpreter", range(10)), ("cpu", (4, 6))])
+@pytest.mark.parametrize(
+    ("runner", "numbers"),
+    [("interpreter", range(10)), ("cpu", (4, 6)), ("cuda-on-host", (4, 6)), ("cuda", range(10))],
+)
 def test_random_programs_over_rows(runner, numbers):
     with_kernels = 0
     for number in numbers:
         print(f"python -m tests.differential --kind rows --seed {SEED} --first {number} --count 1")
-        check(expected := expect(draw_case(SEED, number, "rows")), mode_for(runner))
+        with whole_graphs_on(runner) as mode:
+            check(expected := expect(draw_case(SEED, number, "rows")), mode)
         with_kernels += expected.tally["with_kernels"]
     assert with_kernels >= len(numbers) / 2
 

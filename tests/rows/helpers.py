@@ -13,6 +13,10 @@ from tests.helpers import close, kernels, mode_for
 INTERPRETER, AS_WRITTEN = mode_for("interpreter"), Mode("py", None)
 
 
+def mode_of(target):
+    return ss.mode("cuda") if "cuda" in target else mode_for(target)
+
+
 def function_of(inputs, outputs, mode=INTERPRETER, *, enable=True):
     with ss.enable() if enable else nullcontext():
         return pytensor.function(inputs, outputs, mode, on_unused_input="ignore")

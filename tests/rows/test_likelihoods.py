@@ -12,8 +12,8 @@ from scipy import special, stats
 
 import scalarscan as ss
 from benchmarks import whole_models
-from tests.helpers import close, mode_for
-from tests.rows.helpers import INTERPRETER, all_close, function_of, passes, with_gradients
+from tests.helpers import close
+from tests.rows.helpers import INTERPRETER, all_close, function_of, mode_of, passes, with_gradients
 
 pm = pytest.importorskip("pymc")
 rewrite_pregrad = pytest.importorskip("pymc.pytensorf").rewrite_pregrad
@@ -31,8 +31,8 @@ def log_density(model, mode=INTERPRETER, *, enable=True):
     return function_of(model.value_vars, outputs, mode, enable=enable)
 
 
-def compared_with_pymc(model, point):
-    ours, theirs = (log_density(model, enable=enable) for enable in (True, False))
+def compared_with_pymc(model, point, mode=INTERPRETER):
+    ours, theirs = log_density(model, mode), log_density(model, enable=False)
     assert not passes(theirs)
     all_close(ours(*point), theirs(*point))
     return ours
@@ -75,6 +75,17 @@ def test_data_with_dims_is_one_pass_between_two_products(name, rng):
     assert sum(not write.is_sum for write in kernel.op.kernel.access.writes) <= 1
 
 
+@pytest.mark.parametrize(("name", "is_mutable"), [("normal", True), ("ordered", False)])
+def test_the_gpu_takes_a_regression_in_one_pass(cupy, name, is_mutable, rng):
+    """A Normal regression on `pm.Data` has too little arithmetic for the CPU's kernels."""
+    model, _ = whole_models.regression(name, 300, is_mutable=is_mutable)
+    function = compared_with_pymc(model, a_point(model, rng), ss.mode("cuda"))
+    [kernel] = (x for x in passes(function) if x.op.kernel.access.has_tables)
+    assert len(kernel.op.kernel.access.scatters) == 2
+    assert sum(not write.is_sum for write in kernel.op.kernel.access.writes) <= is_mutable
+    assert computed_with_length(function, 300) == []
+
+
 def test_a_mixture_of_data_is_one_pass(rng):
     with pm.Model() as model:
         y = pm.Data("y_data", rng.normal(size=23))
@@ -85,12 +96,12 @@ def test_a_mixture_of_data_is_one_pass(rng):
 
 
 @cache
-def logistic():
+def logistic(target):
     with pm.Model() as model:
         x, group = pm.Data("x", np.zeros((1, 2))), pm.Data("group", [0])
         eta = x @ pm.Flat("b", shape=2) + pm.Flat("u", shape=5)[group]
         pm.Bernoulli("y", logit_p=eta, observed=pm.Data("seen", [0]), shape=group.shape)
-    return model, log_density(model, mode_for("cpu"))
+    return model, log_density(model, mode_of(target))
 
 
 def set_and_expect(model, x, group, y, b, u):
@@ -100,16 +111,16 @@ def set_and_expect(model, x, group, y, b, u):
     return special.log_expit(sign * eta).sum(), slopes @ x, np.bincount(group % 5, slopes, 5)
 
 
-def test_data_is_one_pass_with_no_temporary():
-    _, function = logistic()
+def test_data_is_one_pass_with_no_temporary(target):
+    _, function = logistic(target)
     [kernel] = passes(function)
     assert all(write.is_sum for write in kernel.op.kernel.access.writes)
     assert computed_with_length(function, None) == []
 
 
 @pytest.mark.parametrize("size", [0, 1, 255, 256, 257, 3000])
-def test_set_data_with_other_indices_and_lengths(size, rng):
-    (model, function), point = logistic(), (rng.normal(size=2), rng.normal(size=5))
+def test_set_data_with_other_indices_and_lengths(target, size, rng):
+    (model, function), point = logistic(target), (rng.normal(size=2), rng.normal(size=5))
     data = rng.normal(size=(size, 2)), rng.integers(-5, 5, size), rng.integers(2, size=size)
     expected = set_and_expect(model, *data, *point)
     all_close(function(*point), expected)
@@ -118,8 +129,8 @@ def test_set_data_with_other_indices_and_lengths(size, rng):
 @pytest.mark.parametrize(
     "shapes", [{"x": (9, 2)}, {"x": (8, 3)}, {"x": (8, 1)}, {"group": 9}, {"seen": 7}], ids=str
 )
-def test_data_that_does_not_fit_is_refused(shapes):
-    model, function = logistic()
+def test_data_that_does_not_fit_is_refused(target, shapes):
+    model, function = logistic(target)
     shapes = {"x": (8, 2), "group": 8, "seen": 8} | shapes
     pm.set_data({name: np.zeros(shape, model[name].dtype) for name, shape in shapes.items()}, model)
     with pytest.raises(ValueError, match="match"):
@@ -128,16 +139,16 @@ def test_data_that_does_not_fit_is_refused(shapes):
 
 @pytest.mark.parametrize("y", [0, 1])
 @pytest.mark.parametrize("logit", [-800, -40, 40, 800])
-def test_tails_are_stable(logit, y):
-    (model, function), point = logistic(), (np.zeros(2), np.full(5, float(logit)))
+def test_tails_are_stable(target, logit, y):
+    (model, function), point = logistic(target), (np.zeros(2), np.full(5, float(logit)))
     data = np.ones((20, 2)), np.arange(20) % 5, np.full(20, y)
     expected = set_and_expect(model, *data, *point)
     for got, value in zip(function(*point), expected, strict=True):
         close(got, value, rtol=1e-12)
 
 
-def test_a_compiled_function_can_be_pickled(rng):
-    (model, function), point = logistic(), (rng.normal(size=2), rng.normal(size=5))
+def test_a_compiled_function_can_be_pickled(target, rng):
+    (model, function), point = logistic(target), (rng.normal(size=2), rng.normal(size=5))
     data = rng.normal(size=(40, 2)), rng.integers(5, size=40), rng.integers(2, size=40)
     expected = set_and_expect(model, *data, *point)
     copy = pickle.loads(pickle.dumps(function))
@@ -146,19 +157,20 @@ def test_a_compiled_function_can_be_pickled(rng):
 
 
 @cache
-def with_a_scale_for_each_row():
+def with_a_scale_for_each_row(target):
     with pm.Model() as model:
         scales, y, z = (pm.Data(name, np.ones(9)) for name in ("scales", "seen", "other"))
         pm.Gamma("y", 3, pm.Flat("rate") * scales, observed=y)
         pm.Logistic("z", 0, pm.Flat("spread") + pt.exp(scales), observed=z)
-    return model, log_density(model), log_density(model, enable=False)
+    return model, log_density(model, mode_of(target)), log_density(model, enable=False)
 
 
+@pytest.mark.parametrize("target", ["interpreter", "cuda-on-host", "cuda"], indirect=True)
 @pytest.mark.parametrize("name", ["scales", "seen"])
 @pytest.mark.parametrize("value", [0.5, 0, -1, np.nan])
 @pytest.mark.parametrize("spread", [0.5, -2])
-def test_an_invalid_parameter_or_value_in_one_row_has_pymcs_effect(name, value, spread):
-    model, ours, theirs = with_a_scale_for_each_row()
+def test_an_invalid_parameter_or_value_in_one_row_has_pymcs_effect(target, name, value, spread):
+    model, ours, theirs = with_a_scale_for_each_row(target)
     for each in ("scales", "seen"):
         model[each].set_value(np.where((np.arange(9) == 4) & (each == name), value, 1.0))
     assert passes(ours)
@@ -169,11 +181,11 @@ def test_an_invalid_parameter_or_value_in_one_row_has_pymcs_effect(name, value, 
         assert results[0] == -np.inf
 
 
-def test_equal_rows_are_computed_once_and_counted(rng):
+def test_equal_rows_are_computed_once_and_counted(target, rng):
     x, group, y = rng.choice([-1.0, 0.5], 5000), rng.integers(7, size=5000), rng.poisson(1, 5000)
     with pm.Model() as model:
         pm.Poisson("y", pt.exp(pm.Flat("b") * x + pm.Flat("u", shape=7)[group]), observed=y)
-    function, b, u = log_density(model, mode_for("cpu")), 0.3, rng.normal(size=7)
+    function, b, u = log_density(model, mode_of(target)), 0.3, rng.normal(size=7)
     [kernel] = passes(function)
     n_distinct = len({*zip(x, group, y, strict=True)})
     assert max(n for var in kernel.inputs for n in getattr(var.type, "shape", ())) == n_distinct
