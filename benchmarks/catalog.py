@@ -7,3 +7,4 @@ CPU = special.WORKLOADS | loops.WORKLOADS | axis.WORKLOADS | models.WORKLOADS | 
 DEFAULT = list(CPU)
 CPU |= never_worse.WORKLOADS
 GPU = special.GPU_WORKLOADS | elementwise.GPU_WORKLOADS | axis.GPU_WORKLOADS | models.GPU_WORKLOADS
+GPU |= never_worse.GPU_WORKLOADS

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -62,7 +63,7 @@ IN_STAN: dict[str, tuple[str, Callable[[int], models.Data]]] = {
 }
 
 
-def _by_pytensor(mode: str, model: Any, point: dict[str, np.ndarray]) -> Callable[..., Any]:
+def _by_pytensor(mode: Any, model: Any, point: dict[str, np.ndarray]) -> Callable[..., Any]:
     function = model.logp_dlogp_function(ravel_inputs=True, initial_point=point, mode=mode)
     function._pytensor_function.trust_input = True
     return function._pytensor_function
@@ -103,6 +104,10 @@ def _flat(point: dict[str, np.ndarray]) -> np.ndarray:
     return np.concatenate([value.ravel() for value in point.values()])
 
 
+def _on_host(results: Any) -> list[np.ndarray]:
+    return list(map(np.asarray, results))
+
+
 def _log_density(model: Any, likelihood: Callable[..., float] | None, point: Any) -> float:
     """By PyMC alone in Python, but for the likelihood if there is one in NumPy."""
     if likelihood is None:
@@ -141,7 +146,7 @@ def workload(name: str, route: str, size: int | None = None) -> Workload:
             return ROUTES[route](describe()[0], point)
 
     def wait(results: Any) -> Any:
-        return list(map(np.asarray, results)) if route else results
+        return _on_host(results) if route else results
 
     def build_stan() -> Callable[..., Any]:
         program, data = IN_STAN[name]
@@ -171,4 +176,33 @@ def workload(name: str, route: str, size: int | None = None) -> Workload:
     )
 
 
+def on_gpu(name: str, size: int = 1_000_000) -> Workload:
+    """Each call takes its point from the host and gives its results there, as for a sampler."""
+    on_cpu = workload(name, "", size)
+
+    def contender(context: Callable[[], Any], mode: Any) -> Contender:
+        def build() -> Callable[..., Any]:
+            with context():
+                model, _ = MODELS[name][0](size=size)
+                return _by_pytensor(mode, model, model.initial_point(0))
+
+        return replace(on_cpu.contenders[OURS], build=build, wait=_on_host)
+
+    def with_jax_started(point: np.ndarray) -> np.ndarray:
+        _start_jax()
+        return point
+
+    cuda = ss.mode("cuda")
+    contenders = {
+        OURS: contender(ss.enable, cuda),
+        "CuPy's gathers and scatters": contender(ss.enable, cuda.excluding("scalarscan_cuda_rows")),
+        "PyMC alone, under JAX": replace(contender(nullcontext, "JAX"), place=with_jax_started),
+        f"{OURS}, on the host": on_cpu.contenders[OURS],
+    }
+    return replace(on_cpu, contenders=contenders)
+
+
 WORKLOADS = {name + route: partial(workload, name, route) for name in MODELS for route in ROUTES}
+GPU_WORKLOADS = {
+    name: partial(on_gpu, name) for name in ("regression-logistic", "regression-logistic-data")
+}

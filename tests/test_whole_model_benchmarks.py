@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("pymc")
 
+import scalarscan as ss
 from benchmarks import never_worse, published_models, sampling, stan, table
 from benchmarks.never_worse import OURS, PYMC, STAN
 
@@ -54,6 +55,14 @@ def test_a_stan_program_of_other_data_is_refused(monkeypatch):
     monkeypatch.setitem(never_worse.IN_STAN, "small", changed)
     with pytest.raises(AssertionError, match="Stan's log-density is wrong"):
         never_worse.workload("small", "").contenders[STAN].build()
+
+
+def test_the_regression_on_the_gpu_passes_its_check(cupy):
+    workload = never_worse.GPU_WORKLOADS["regression-logistic-data"](size=30)
+    ours = workload.contenders[OURS]
+    function = ours.build()
+    assert "scatters, which sum for each index: 2" in ss.explain(function)
+    workload.check(OURS, ours.bind(function)())
 
 
 def test_a_missing_data_set_is_named_with_the_remedy(posteriordb, monkeypatch):
