@@ -20,6 +20,7 @@ from scalarscan.kernel.compile import BROADCAST, PASSES
 from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
 from scalarscan.rewrites.axis import local_axis_kernel, local_last_state, prune_axis_loops
+from scalarscan.rewrites.entries import local_sum_for_each_entry
 from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse, fuse_scalars_beside_kernels
 from scalarscan.rewrites.kernels import (
     for_each_kernel,
@@ -69,6 +70,7 @@ _SEQUENCE = [
     ("last_state", dfs_rewriter(local_last_state), OPTIONAL),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
+    ("entries", dfs_rewriter(local_sum_for_each_entry), ROWS),
     ("merge", merge_derivatives, OPTIONAL),
     ("kernels", dfs_rewriter(local_make_kernel), REQUIRED),
     ("settle_checks", settle_checks, REQUIRED),

@@ -16,6 +16,7 @@ from scalarscan.ops.base import BodyOp, nested_nodes, scalar_pullback
 from scalarscan.ops.capacity import check_derivative_order
 from scalarscan.ops.graph import dtypes_of, freeze
 from scalarscan.ops.primitives import ELEMENTARY, Dtypes, RaiseIf, chain, is_float
+from scalarscan.ops.tables import Lookup
 from scalarscan.passes.prune import prune
 
 
@@ -64,7 +65,8 @@ def _is_smooth(op: BodyOp) -> bool:
     seen = set()
     while pending:
         node: Apply = pending.pop()
-        if type(node.op) in ELEMENTARY or isinstance(node.op, HasMultipleInnerGraph | RaiseIf):
+        is_known = isinstance(node.op, HasMultipleInnerGraph | RaiseIf | Lookup)
+        if is_known or type(node.op) in ELEMENTARY:
             continue
         if isinstance(node.op, Undefined):
             return False

@@ -27,6 +27,7 @@ from scalarscan.ops.primitives import (
     is_float,
 )
 from scalarscan.ops.scope import Scope
+from scalarscan.ops.tables import Lookup, OutOfRange
 
 #: None is a tangent known to be zero.
 type Tangent = Variable | None
@@ -238,6 +239,8 @@ _RULES: dict[type, Rule] = {
     NanIf: _nan_if,
     Check: _check,
     StopGradient: lambda *_: None,
-    **dict.fromkeys((ps.Neg, ps.Cast, RaiseIf), _linear),
+    **dict.fromkeys((ps.Neg, ps.Cast, RaiseIf, OutOfRange), _linear),
+    # The tangent of a table moves all its entries alike.
+    Lookup: lambda op, xs, y, d, order: d[xs[-1], order],
     **dict.fromkeys((ps.Switch, ps.Maximum, ps.Minimum, ps.Clip), _select),
 }

@@ -1,5 +1,6 @@
 """Trace the user's callables into the dummy Ops. Every graph-building error is raised here."""
 
+from scalarscan.frontend import lookups as _lookups  # noqa: F401  Registers its rules.
 from scalarscan.frontend.axis import (
     accumulate,
     associative_reduce,

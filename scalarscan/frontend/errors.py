@@ -15,9 +15,9 @@ from scalarscan.ops.shapes import BROADCAST, clashing, mismatch_message
 
 COMPARISONS = "On tensors `==` and `!=` compare the Python objects: use pt.eq and pt.neq instead."
 ONE_ELEMENT = (
-    "A body sees one element at a time, so its arguments are scalars and only elementwise "
-    "operations apply to them. Reduce, index or reshape before or after the loop, and keep "
-    "several values as members of a tuple."
+    "A body sees one element at a time, so its arguments are scalars. Only elementwise operations "
+    "apply to them, and look-ups such as `table[i]` in an array that all elements share. Reduce or "
+    "reshape before or after the loop, and keep several values as members of a tuple."
 )
 LISTS = "A list is one array: use a tuple to hold several values."
 DIMS = "Loops take plain tensors: pass its `.values`."
@@ -46,7 +46,10 @@ _CAUSES = {
     "0-dimensional|array of dimension 0|'TensorVariable' has no len": (
         f"indexes a scalar, or uses its axes. {ONE_ELEMENT}"
     ),
-    "only integers": f"indexes an array with a tensor. {ONE_ELEMENT}",
+    "only integers": "indexes a NumPy array with a tensor. Look up in `pt.as_tensor(array)`.",
+    "basic indices must be integers|index must be integers or a boolean": (
+        "uses an index that is not an integer. Cast it with `.astype('int64')`."
+    ),
     "matmul operand cannot be scalar": (
         f"multiplies a matrix and a scalar with `@`. {ONE_ELEMENT} Write out the products of a "
         "small matrix, or use pytensor.scan for a state that is a vector."

@@ -16,7 +16,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, ZeroGrad
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 
@@ -173,10 +173,14 @@ def has_rule(op: Op) -> bool:
 
 @read_node.register
 def _read_elemwise(op: Elemwise, node: Apply, reader: Reader) -> list[Reading]:
-    operands = reader.read(node.inputs)
+    return read_elementwise(node, reader.read(node.inputs), reader)
+
+
+def read_elementwise(node: Apply, operands: Sequence[Reading], reader: Reader) -> list[Reading]:
+    """The readings of the outputs of a node whose `scalar_op` applies to `operands`."""
     dtypes, kinds = reader.signature(node, operands)
     inputs = [
-        convert(x.scalar, x.kind, dtype, op.scalar_op, kinds[0].dtype)
+        convert(x.scalar, x.kind, dtype, node.op.scalar_op, kinds[0].dtype)
         for x, dtype in zip(operands, dtypes, strict=True)
     ]
     scalars, shape = scalarize(node, inputs, tuple(k.dtype for k in kinds)), shape_of(operands)
@@ -189,6 +193,11 @@ def _read_dimshuffle(op: DimShuffle, node: Apply, reader: Reader) -> list[Readin
     ndim = Broadcast(ndim=node.outputs[0].ndim)
     if op.is_left_expand_dims:
         return [x._replace(shape=x.shape | ndim)]
+    kept = list(range(tensor.ndim - ndim.ndim, tensor.ndim))
+    if list(op.new_order) == kept and all(
+        var.ndim <= len(kept) for var in x.shape.sources.values()
+    ):
+        return [x._replace(shape=x.shape._replace(ndim=len(kept)))]  # It drops new leading axes.
     if x.scalar.owner is None or readers_behind(tensor):
         return None
     # Read ``f(x)[:, None]`` as ``f(x[:, None])``, so that `f` stays under the loop's mask.
@@ -198,6 +207,17 @@ def _read_dimshuffle(op: DimShuffle, node: Apply, reader: Reader) -> list[Readin
     )
     [scalar] = substitute([x.scalar], dict(zip(sources, (y.scalar for y in moved), strict=True)))
     return [Reading(scalar, x.kind, shape_of(moved) | ndim)]
+
+
+@read_node.register
+def _read_alloc(op: Alloc, node: Apply, reader: Reader) -> list[Reading] | None:
+    """PyMC gives a log-density the size of its distribution in this way."""
+    value, *lengths = node.inputs
+    [x] = reader.read([value])
+    if isinstance(x.scalar, Constant) or any(map(readers_behind, lengths)):
+        return None
+    models = reader.read([pt.zeros(lengths, "bool")] if lengths else [])
+    return [Reading(x.scalar, x.kind, shape_of([x, *models]))]
 
 
 @read_node.register

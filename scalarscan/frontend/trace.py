@@ -8,21 +8,24 @@ from typing import Any, Self
 import numpy as np
 import pytensor.tensor as pt
 
-from scalarscan._compat import Constant, Variable, weak_python_numbers
+from scalarscan._compat import Apply, Constant, Variable, toposort, weak_python_numbers
 from scalarscan.frontend import errors
 from scalarscan.frontend.body_reader import BodyReader
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.history import History
 from scalarscan.frontend.reader import Broadcast, Reading, shape_of
 from scalarscan.frontend.stabilize import stabilize
-from scalarscan.ops.algebra import build, cast, placeholder
+from scalarscan.kernel.lookups import lift, lift_expressions
+from scalarscan.ops.algebra import build, cast, placeholder, rebuild
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.capacity import check_nesting_depth
 from scalarscan.ops.contract import contract
-from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.graph import captured, freeze
+from scalarscan.ops.cost import is_speculable
+from scalarscan.ops.graph import captured, freeze, substitute
 from scalarscan.ops.primitives import is_float
+from scalarscan.ops.shapes import label_of
 from scalarscan.ops.subgraph import Subgraph
+from scalarscan.ops.tables import Lookup, OutOfRange, table_of, unwrapped
 from scalarscan.ops.tensors import tensor_constant
 
 _current: ContextVar["Trace | None"] = ContextVar("scalarscan_trace", default=None)
@@ -111,8 +114,49 @@ class Trace:
             if obstacles := self._reader.obstacles([var]):
                 raise errors.not_elementwise(role, obstacles)
             self._roles.setdefault(var, f"a tensor in {role}")
-        self.shape |= shape
-        return contract(stabilize([each.scalar for each in readings]))
+        return self._with_fixed_lookups_outside(
+            contract(stabilize([each.scalar for each in readings])), shape
+        )
+
+    def _with_fixed_lookups_outside(
+        self, outputs: list[Variable], shape: Broadcast
+    ) -> list[Variable]:
+        """Note the `shape` of `outputs`, and make a source of each look-up that needs no stand-in.
+
+        Its check stays inside, under the mask. Outside a loop, its gradient is a cheap scatter.
+        """
+        sources = dict(shape.sources)
+        tables = {x: table for x, var in sources.items() if (table := table_of(var)) is not None}
+        if not tables:
+            self.shape |= shape
+            return outputs
+
+        def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
+            results = rebuild(node, inputs)
+            if not isinstance(node.op, Lookup):
+                return results
+            [entry] = substitute(results, {}, _unchecked)
+            leaves = captured([entry], ())
+            if not (
+                all(x in sources for x in leaves)
+                and all(is_speculable(each.op) for each in toposort([entry]))
+            ):
+                return results
+            tensors = {x: sources[x].astype(x.dtype) for x in leaves}
+            [var] = lift_expressions([entry], tensors, "Lookup")
+            sources[outside := placeholder(var.dtype)] = var
+            self._roles[var] = f"a look-up in {label_of(unwrapped(sources[inputs[-1]]))}"
+            return [outside]
+
+        # One input serves all look-ups in a table, so that its gradient is worked out once.
+        sources |= self.shape.sources
+        inputs = {table_of(var): x for x, var in sources.items()} | {
+            table_of(var): x for x, var in self.shape.sources.items()
+        }
+        outputs = substitute(outputs, {x: inputs[table] for x, table in tables.items()}, visit)
+        unread = tables.keys() - set(captured(outputs, ()))
+        self.shape |= Broadcast({x: sources[x] for x in sources if x not in unread}, shape.ndim)
+        return outputs
 
     def read_as(
         self, tensors: Sequence[Variable], kinds: Sequence[Kind], argument: str = ""
@@ -164,9 +208,13 @@ class Trace:
             node = outputs[0].owner
 
         operands = [pt.atleast_Nd(self.outside(var), n=self.shape.ndim) for var in node.inputs]
-        tensors = elemwise(node.op, *operands)
+        tensors = lift(node.op, *operands)
         results = [tensors[var.index] for var in outputs]
         if self._nested:
             for var, kind in zip(results, kinds, strict=True):
                 var.tag.weak = kind.weak
         return results
+
+
+def _unchecked(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    return inputs[1:] if isinstance(node.op, OutOfRange) else rebuild(node, inputs)

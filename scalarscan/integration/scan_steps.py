@@ -15,11 +15,12 @@ from pytensor.tensor import TensorType
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
 from scalarscan.frontend.actions import action_of
 from scalarscan.frontend.dtypes import Kind
-from scalarscan.frontend.reader import Broadcast, Reader, Reading, fits, shape_of
+from scalarscan.frontend.reader import Broadcast, Reader, Reading, fits, readers_behind, shape_of
 from scalarscan.frontend.stabilize import rewritten
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.capacity import MAX_STATE_SIZE
@@ -124,11 +125,14 @@ class _StepReader(Reader):
         if var in self._non_sequences or not super().enters(var):
             return False
         # A scan must keep its meaning, which two rules would change. A disconnected gradient would
-        # be zero, and PyMC's subclasses of `Elemwise` mean more than their value.
+        # be zero, and PyMC's subclasses of `Elemwise` mean more than their value. An `Alloc` that
+        # varies has been replaced.
         op = var.owner.op
         if isinstance(op, Elemwise):
             return type(op) in (Elemwise, LoopElemwise) and all(map(fits, var.owner.inputs))
-        return not isinstance(op, ViewOp)
+        if isinstance(op, Subtensor | AdvancedSubtensor):
+            return bool(readers_behind(var))  # Any other look-up is done once, before the steps.
+        return not isinstance(op, Alloc | ViewOp)
 
 
 def _elementwise_step(scan: Apply, stepping: list[Variable]) -> list[Variable]:

@@ -3,35 +3,35 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pytensor import config
 from pytensor.gradient import (
     DisconnectedType,
     grad_not_implemented,
-    pushforward_through_pullback,
 )
 from pytensor.graph.null_type import NullType
-from pytensor.graph.replace import _vectorize_node, graph_replace
-from pytensor.tensor import atleast_Nd
 
-from scalarscan._compat import Apply, Variable, ps
+from scalarscan._compat import Variable, ps
 from scalarscan.autodiff.adjoints import adjoints
 from scalarscan.autodiff.pullback import missing_derivative
-from scalarscan.kernel.access import Read, Write
+from scalarscan.kernel.access import Write
 from scalarscan.kernel.affine import affine_summary
 from scalarscan.kernel.body import Body, Summary
 from scalarscan.kernel.description import Kernel
-from scalarscan.kernel.op import KernelOp
+from scalarscan.kernel.dummy import DummyKernel, reads_of
+from scalarscan.kernel.lookups import Seeds, table_gradient
 from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.capacity import check_derivative_order
-from scalarscan.ops.elemwise import integer_gradient, is_step_function
+from scalarscan.ops.elemwise import integer_gradient
 from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
 from scalarscan.ops.subgraph import Subgraph
+from scalarscan.ops.tables import unwrapped
 
 #: The summary of a gradient holds a matrix of this order. With more it runs in order.
 MAX_PARALLEL_STATE = 8
 
 
-class AxisLoop(KernelOp):
+class AxisLoop(DummyKernel):
     """A kernel along an axis that can be differentiated. Its results are all DENSE or ROW.
 
     Its last outputs are the state before each step and the final state. The gradient reads them,
@@ -51,13 +51,16 @@ class AxisLoop(KernelOp):
         name: str,
         order: int = 0,
     ) -> list[Variable]:
-        """The results of `body` on the rows of `inputs`, which all have the same dimensions."""
+        """The results of `body` on the rows of `inputs`, which all have the same dimensions.
+
+        An input may stand for a table.
+        """
         writes = [*body.writes, *(each for each in (Write.DENSE, Write.ROW) for _ in body.state)]
         saving = replace(body, results=[*body.results, *body.state, *body.state], writes=writes)
         ndim = inputs[0].ndim
-        kernel = Kernel.of(saving, [Read.of(var, ndim) for var in inputs], ndim, axis, reverse)
+        kernel = Kernel.of(saving, reads_of(inputs, ndim), ndim, axis, reverse)
         op = cls(kernel, [name]).replace(order=order)
-        return op.split_outputs(op.make_node(*inputs).outputs)[0]
+        return op.split_outputs(op.make_node(*map(unwrapped, inputs)).outputs)[0]
 
     @property
     def axis(self) -> int:
@@ -80,20 +83,32 @@ class AxisLoop(KernelOp):
             if is_float(outputs[j].dtype) and not isinstance(grad.type, DisconnectedType | NullType)
         }
         terms: dict[int, Variable] = {}
+        tables = [i for i, read in enumerate(self.kernel.access.reads) if read.table_ndim]
         for i, var in enumerate(inputs):
             if not is_float(var.dtype):
-                terms[i] = integer_gradient(self, i, var)
+                is_table = i in tables
+                terms[i] = (
+                    var.zeros_like(config.floatX) if is_table else integer_gradient(self, i, var)
+                )
             elif reason := _missing_derivative(self.kernel.body, i):
                 terms[i] = grad_not_implemented(self, i, var, f"In its body, {reason}.")
 
-        wanted = [i for i in range(len(inputs)) if i not in terms]
-        backward, owners = _adjoint(self.kernel.body, list(given), wanted)
+        wanted = [i for i in range(len(inputs)) if i not in terms and i not in tables]
+        tables = [i for i in tables if i not in terms]
+        backward, owners, seeds = _adjoint(self.kernel.body, list(given), wanted)
+        # The gradient in a table is elementwise work on the cotangents of the states.
+        emitted = backward.state if tables else ()
+        writes = [*backward.writes, *[Write.DENSE] * len(emitted)]
+        backward = replace(backward, results=[*backward.results, *emitted], writes=writes)
         _, before, final = self.split_outputs(outputs)
-        operands, parts = [*inputs, *before, *final, *given.values()], []
-        if owners:
+        operands, parts = [*self.operands(inputs), *before, *final, *given.values()], []
+        if backward.results:
             name, reverse = f"gradient of {self.sources[0]}", not self.kernel.access.reverse
             parts = AdjointLoop.run(backward, operands, self.axis, reverse, name, self.order + 1)
-        for i, part in zip(owners, parts, strict=True):
+        known = zip([*backward.operands, *emitted], [*operands, *parts[len(owners) :]], strict=True)
+        tensors = dict(known)
+        terms |= {i: table_gradient(seeds, backward.operands[i], tensors) for i in tables}
+        for i, part in zip(owners, parts, strict=False):
             pairs = enumerate(
                 zip(inputs[i].type.broadcastable, part.type.broadcastable, strict=True)
             )
@@ -101,22 +116,6 @@ class AxisLoop(KernelOp):
                 part = part.sum(axes, keepdims=True)
             terms[i] = terms[i] + part if i in terms else part
         return [terms[i] if i in terms else var.zeros_like() for i, var in enumerate(inputs)]
-
-    def pushforward(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
-    ) -> list[Variable]:
-        fresh = [var.type() for var in inputs]
-        results = self.make_node(*fresh).outputs
-        moved = [
-            i
-            for i, (var, tangent) in enumerate(zip(inputs, tangents, strict=True))
-            if not isinstance(tangent.type, DisconnectedType)
-            and (is_float(var.dtype) or not is_step_function(var))
-        ]
-        found = pushforward_through_pullback(
-            results, [fresh[i] for i in moved], [tangents[i] for i in moved], "ignore"
-        )
-        return graph_replace(found, dict(zip(fresh, inputs, strict=True)), strict=False)
 
     def __str__(self) -> str:
         return f"{self.sources[0]}{{axis={self.axis}{', reverse' * self.kernel.access.reverse}}}"
@@ -126,16 +125,8 @@ class AdjointLoop(AxisLoop):
     """The gradient of an `AxisLoop`. The shapes of its inputs are known to match."""
 
 
-@_vectorize_node.register(AxisLoop)
-def _vectorize(op: AxisLoop, node: Apply, *inputs: Variable) -> Apply:
-    ndim = max(var.ndim for var in inputs)
-    access = replace(op.kernel.access, ndim=ndim, axis=op.axis + ndim - op.kernel.access.ndim)
-    batched = op.replace(kernel=replace(op.kernel, access=access))
-    return batched.make_node(*(atleast_Nd(var, n=ndim) for var in inputs))
-
-
-def _adjoint(body: Body, seeded: list[int], wanted: list[int]) -> tuple[Body, list[int]]:
-    """The body of the reverse loop, and for each result the operand that it is a gradient in.
+def _adjoint(body: Body, seeded: list[int], wanted: list[int]) -> tuple[Body, list[int], Seeds]:
+    """The reverse loop's body, the operand that each result is a gradient in, and a step's seeds.
 
     Its operands are those of `body`, the state before each step, the final state, and the
     cotangents of the results at `seeded`. Its state is the cotangent of the state that they reach.
@@ -179,7 +170,7 @@ def _adjoint(body: Body, seeded: list[int], wanted: list[int]) -> tuple[Body, li
         adjoints(through_step, state),
         _summary(carried, state, update, seeds_of(Write.DENSE)) if is_parallel else Summary(),
     )
-    return backward, [i for i, _, _ in results]
+    return backward, [i for i, _, _ in results], through_step
 
 
 def _reached_state(body: Body, results: list[int]) -> list[int]:

@@ -93,16 +93,16 @@ class Body:
         operands, state, earlier, later = _split_like(groups, graph.inputs)
         summary = replace(self.summary, earlier=earlier, later=later)
         renamed = replace(self, operands=operands, state=state, summary=summary)
-        return renamed._with_expressions(graph.outputs)
+        return renamed.with_expressions(graph.outputs)
 
     def substitute(
         self, replacements: Mapping[Variable, Variable], operands: Sequence[Variable]
     ) -> Self:
         """The body with some operands replaced by expressions of the new `operands`."""
         expressions = substitute(self.expressions, replacements)
-        return replace(self._with_expressions(expressions), operands=operands)
+        return replace(self.with_expressions(expressions), operands=operands)
 
-    def _with_expressions(self, expressions: Sequence[Variable]) -> Self:
+    def with_expressions(self, expressions: Sequence[Variable]) -> Self:
         results, init, update, lifted, combined, applied = _split_like(self._groups, expressions)
         summary = replace(self.summary, lifted=lifted, combined=combined, applied=applied)
         return replace(self, results=results, init=init, update=update, summary=summary)

@@ -7,7 +7,7 @@ from typing import Self
 from scalarscan._compat import Graph
 from scalarscan.kernel.access import Access, Read, Write
 from scalarscan.kernel.body import Body
-from scalarscan.ops.graph import dtypes_of
+from scalarscan.ops.graph import dtypes_of, freeze
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,14 @@ class Kernel:
         access = Access(tuple(reads), tuple(body.writes), dtypes, ndim, axis, reverse, scatters)
         sizes = len(body.state), len(body.summary.lifted)
         return cls(graph, access, sizes, body.summary.commutes, body)
+
+    def terms_and_positions(self) -> Graph:
+        """The graph of the results, where a scatter gives its term, and then of their positions."""
+        outputs = list(self.graph.outputs)
+        for j, _ in self.access.scatters:
+            position, _, outputs[j] = outputs[j].owner.inputs
+            outputs.append(position)
+        return freeze(self.graph.inputs, outputs)
 
     def with_graph(self, graph: Graph) -> Self:
         """The kernel whose graph is a transformation of this one's."""

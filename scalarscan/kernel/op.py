@@ -17,6 +17,7 @@ from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.format_1 import kernel_op_state
 from scalarscan.kernel.interpreter import interpret_kernel
 from scalarscan.ops.shapes import Origin, Shape, ShapeMismatch
+from scalarscan.ops.tables import whole
 
 _AS_WRITTEN = Options()
 
@@ -54,6 +55,12 @@ class KernelOp(Op, HasMultipleInnerGraph):
         pairs = zip(access.reads, inputs, strict=True)
         reads = [read if read.table_ndim else Read.of(var, access.ndim) for read, var in pairs]
         return self.kernel.with_reads(reads)
+
+    def operands(self, inputs: Sequence[Variable]) -> list[Variable]:
+        """`inputs` as tensors that broadcast together, with one that stands for each table."""
+        access = self.kernel.access
+        pairs = zip(inputs, access.reads, strict=True)
+        return [whole(var, access.ndim) if read.table_ndim else var for var, read in pairs]
 
     def optimized(self, node: Apply) -> list[Part[Kernel]]:
         return optimize(self.kernel_for(node.inputs), self.options.passes)

@@ -41,18 +41,19 @@ class BodyOp(ScalarOp, HasMultipleInnerGraph):
         yield "the operands", inputs, self.input_dtypes
         yield "the results", outputs, self.output_dtypes
 
-    def with_graphs(self, change: Callable[[Graph], Graph]) -> Self:
-        """This Op with each inner graph changed, in a way that keeps its inputs and outputs."""
+    def with_graphs(self, change: Callable[[Graph], Graph], added: Sequence[str] = ()) -> Self:
+        """This Op with each inner graph changed. All gain last inputs of the dtypes `added`."""
 
         def changed(prop: Any) -> Any:
             if isinstance(prop, tuple):
                 return tuple(map(changed, prop))
             if isinstance(prop, BodyOp):
-                return prop.with_graphs(change)
+                return prop.with_graphs(change, added)
             return change(prop) if isinstance(prop, Graph) else prop
 
         op = copy.copy(self)
         op.__dict__.update((name, changed(getattr(self, name))) for name in self.__props__)
+        op.input_dtypes, op.nin = (*self.input_dtypes, *added), self.nin + len(added)
         return op
 
     def impl(self, *inputs: Any) -> Any:

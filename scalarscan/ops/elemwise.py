@@ -36,6 +36,10 @@ class LoopElemwise(Elemwise):
             for i, var in enumerate(inputs)
         ]
 
+    @staticmethod
+    def lift(op: ps.ScalarOp, *operands: Variable) -> list[Variable]:
+        return elemwise(op, *operands)
+
     def _bgrad(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
     ) -> list[Variable]:
@@ -54,7 +58,7 @@ class LoopElemwise(Elemwise):
 
         terms = self.scalar_op.pullback(*scalars)
         for node in toposort(terms, blockers=tensors):
-            lifted = elemwise(node.op, *map(read, node.inputs))
+            lifted = self.lift(node.op, *map(read, node.inputs))
             tensors.update(zip(node.outputs, lifted, strict=True))
         return list(map(read, terms))
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from scalarscan._compat import Graph
+from scalarscan._compat import Apply, Graph, Variable
+from scalarscan.ops.algebra import rebuild
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.graph import dtypes_of, interpret
+from scalarscan.ops.graph import dtypes_of, inline, interpret, substitute
 from scalarscan.ops.primitives import Dtypes
 
 
@@ -49,3 +50,13 @@ class CustomDerivative(Subgraph):
         for partial in filter(None, self.partials):
             yield "a body's inputs", dtypes_of(partial.inputs), outputs + inputs
             yield "a body's outputs", dtypes_of(partial.outputs), outputs
+
+
+def inline_subgraphs(outputs: Sequence[Variable]) -> list[Variable]:
+    """`outputs` without the plain `Subgraph`s that are in no loop or branch."""
+
+    def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
+        is_plain = type(node.op) is Subgraph
+        return inline(node.op.fgraph, inputs, visit) if is_plain else rebuild(node, inputs)
+
+    return substitute(outputs, {}, visit)

@@ -104,7 +104,7 @@ def _demand(graph: Graph, test_seeds: bool) -> dict[Variable, Condition]:
     for node in reversed(graph.toposort()):
         needed = _either(demand.get(var, NEVER) for var in node.outputs)
         limits = [ALWAYS] * len(node.inputs)
-        if isinstance(node.op, Lookup):
+        if isinstance(node.op, Lookup) and not node.op.guarded:
             needed = ALWAYS  # It runs for every element, so its indices must all be checked.
         elif isinstance(node.op, ps.Switch):
             limits[1:] = _holds(node.inputs[0], True), _holds(node.inputs[0], False)

@@ -11,8 +11,10 @@ from scalarscan.kernel.access import Write
 from scalarscan.kernel.op import KernelOp
 from scalarscan.link.cuda.linker import CudaLinker
 from scalarscan.link.cuda.placement import describe_transfers
+from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.branch import Branch
 from scalarscan.ops.elemwise import is_dummy
+from scalarscan.ops.tables import Lookup
 from scalarscan.passes.lazy import Guard
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
@@ -68,8 +70,9 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
         f"  inputs: {len(node.inputs)}; full-size outputs: {full_size}; sums: {sums}",
     ]
     if access.has_tables:
+        n_lookups = sum(isinstance(each.op, Lookup) for each in nested_nodes(op.kernel.graph))
         lines.append(
-            f"  look-ups by index: {op.sources.count('Gather')}; "
+            f"  look-ups by index: {n_lookups}; "
             f"scatters, which sum for each index: {len(access.scatters)}"
         )
     if "EqualRows" in op.sources:

@@ -14,7 +14,7 @@ from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.graph import captured, substitute
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.rewrites.kernels import Operands, is_for_jax, replace_all
+from scalarscan.rewrites.kernels import Operands, is_for_jax, operands_of, replace_all
 
 _check_not_empty = CheckAndRaise(IndexError, "A loop of no steps has no last step.")
 
@@ -38,7 +38,7 @@ def local_last_state(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     last = final[body.update.index(body.results[states.index])]
     # JAX checks no index, and would warn of the check.
     if not states.type.shape[op.axis] and not is_for_jax(fgraph):
-        running = next(x for x in states.owner.inputs if not x.type.broadcastable[op.axis])
+        running = next(x for x in operands_of(states.owner) if not x.type.broadcastable[op.axis])
         last = _check_not_empty(last, running.shape[op.axis] > 0)
     index[op.axis] = 0
     return [last[tuple(index)]]
@@ -61,7 +61,7 @@ def prune_axis_loops(fgraph: FunctionGraph) -> None:
         if isinstance(node.op, AxisLoop) and node in fgraph.apply_nodes:
             kept = [j for j, var in enumerate(node.outputs) if fgraph.clients[var]]
             body = node.op.kernel.body.narrow(kept)
-            tensors = dict(zip(body.operands, node.inputs, strict=True))
+            tensors = dict(zip(body.operands, operands_of(node), strict=True))
             if isinstance(node.op, AdjointLoop):
                 _drop_mere_shapes(tensors, set(captured(body.expressions, ())))
             pairs = zip(kept, _as_kernel(node.op, body, tensors).outputs, strict=True)

@@ -18,12 +18,15 @@ from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
 from scalarscan.kernel.access import Read, Write
 from scalarscan.kernel.body import Body
 from scalarscan.kernel.description import Kernel
+from scalarscan.kernel.lookups import TableElemwise
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.checks import failure_of, settle
 from scalarscan.ops.elemwise import LoopElemwise, elemwise, is_dummy
 from scalarscan.ops.graph import freeze, inline
+from scalarscan.ops.subgraph import inline_subgraphs
+from scalarscan.ops.tables import table_of
 from scalarscan.ops.tensors import scalar_constant, scalarize
 from scalarscan.passes.lazy import lazy_switch
 
@@ -38,7 +41,9 @@ class Operands:
         self._scalars: dict[tuple[Variable, bool], Variable] = {}
 
     def __call__(self, tensor: Variable) -> Variable:
-        """The scalar that stands for one element of `tensor`."""
+        """The scalar that stands for one element of `tensor`, or for its table."""
+        if (table := table_of(tensor)) is not None:
+            return self.table(table)
         if (number := scalar_constant(tensor)) is not None:
             return number
         return self._scalars.setdefault((tensor, False), placeholder(tensor.dtype))
@@ -74,15 +79,31 @@ def local_mark_dummy(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return None
 
 
-@node_rewriter([Elemwise])
+@node_rewriter([Elemwise, TableElemwise])
 def local_make_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
-    return as_kernel(fgraph, node) if is_dummy(node) else None
+    return as_kernel(fgraph, node) if is_dummy_over_elements(node) else None
+
+
+def is_dummy_over_elements(node: Apply) -> bool:
+    return is_dummy(node) or isinstance(node.op, TableElemwise)
+
+
+def operands_of(node: Apply) -> Sequence[Variable]:
+    """The inputs of `node`, with a tensor of one element that stands for each table."""
+    return node.op.operands(node.inputs) if isinstance(node.op, KernelOp) else node.inputs
+
+
+def scalar_results(node: Apply, operands: Operands) -> list[Variable]:
+    """What an elementwise `node` does to one element of its inputs, which join `operands`."""
+    results = scalarize(node, list(map(operands, operands_of(node))))
+    # The passes must see each look-up, and the `Switch` that may mask it.
+    return inline_subgraphs(results) if isinstance(node.op, TableElemwise) else results
 
 
 def as_kernel(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable]:
-    """Replacements that compute the used outputs of an `Elemwise` node in a kernel."""
+    """Replacements that compute the used outputs of an elementwise node in a kernel."""
     operands = Operands()
-    results = zip(node.outputs, scalarize(node, list(map(operands, node.inputs))), strict=True)
+    results = zip(node.outputs, scalar_results(node, operands), strict=True)
     used = {var: result for var, result in results if fgraph.clients[var]}
     body = Body((), list(used.values()), [Write.DENSE] * len(used))
     kernel = operands.apply(body, source_names(node), node.outputs[0].ndim)

@@ -4,8 +4,8 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 
 from scalarscan._compat import FunctionGraph
 from scalarscan.autodiff import group_derivatives
-from scalarscan.ops.elemwise import elemwise, is_dummy
-from scalarscan.rewrites.kernels import replace_all
+from scalarscan.kernel.lookups import lift
+from scalarscan.rewrites.kernels import is_dummy_over_elements, operands_of, replace_all
 
 
 @graph_rewriter
@@ -14,9 +14,9 @@ def merge_derivatives(fgraph: FunctionGraph) -> None:
 
     Only the derivatives that the graph uses are in it, so only their tangents are carried.
     """
-    nodes = [node for node in fgraph.toposort() if is_dummy(node)]
+    nodes = [node for node in fgraph.toposort() if is_dummy_over_elements(node)]
     for op, members in list(group_derivatives(nodes)):
-        merged = elemwise(op, *next(iter(members)).inputs)
+        merged = lift(op, *operands_of(next(iter(members))))
         for node, positions in members.items():
             outputs = [merged[i] for i in positions]
             replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))

@@ -20,6 +20,7 @@ from scalarscan.rewrites.kernels import (
     Operands,
     is_open,
     is_over_elements,
+    operands_of,
     reads_table,
     replace_all,
     source_names,
@@ -211,7 +212,7 @@ class SeededRegion(Region):
         return None
 
     def _has_whole_tables(self, node: Apply) -> bool:
-        """Whether, with `node`, the kernel computes none of its tables. One with steps has none."""
+        """Whether, with `node`, the kernel computes none of its tables. Steps gain no others."""
         tables = _tables(node)
         if tables and self.access.axis is not None:
             return False
@@ -237,7 +238,7 @@ class SeededRegion(Region):
         axis = self.access.axis
         if axis is None or Write.DENSE in self.access.writes:
             return False
-        ours, theirs = (_same_length(each.inputs, axis) for each in (self.seed, node))
+        ours, theirs = (_same_length(operands_of(each), axis) for each in (self.seed, node))
         known = [{var.type.shape[axis] for var in each} - {None} for each in (ours, theirs)]
         return Write.SECOND_PASS in read or bool(ours & theirs or known[0] & known[1])
 

@@ -43,7 +43,6 @@ def test_under_pymc_a_failed_check_gives_minus_infinity_for_its_element(mode):
     close(slope, sum(k * (1 / s - 1 / s**3) for k, s in [(1, 3), (2, 2), (1, 0.5)]))
 
 
-@pytest.mark.parametrize("mode", ["cpu", "scan", "jax"], indirect=True)
 def test_elsewhere_it_raises_but_not_for_masked_elements(mode):
     n = pt.lvector("n")
     steps = ss.fori_loop(0, n, lambda i, s: s + logp(x, scale - i), 0.0)
@@ -58,6 +57,21 @@ def test_elsewhere_it_raises_but_not_for_masked_elements(mode):
     else:
         with pytest.raises(ParameterValueError, match="sigma > 0"):
             function([1.0], [0.5], [2])
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [
+        lambda s: pm.Weibull.dist(s, 2),
+        lambda s: pm.Censored.dist(pm.Normal.dist(0, s), -1, 1),
+        lambda s: pm.Truncated.dist(pm.Exponential.dist(s), 0.5, 3),
+    ],
+)
+def test_log_densities_that_pymc_resizes(distribution):
+    in_loop = ss.fori_loop(0, 1, lambda i, s: pm.logp(distribution(s * scale), 1.0), 0.5)
+    outside = pm.logp(distribution(0.5 * scale), 1.0)
+    function = pm.compile([scale], [in_loop, outside], mode=ss.mode("scan"))
+    close(*function([1.0, 3.0]))
 
 
 def test_a_model_that_checks_no_bounds_has_no_check():
@@ -85,7 +99,6 @@ def test_checks_in_every_construct_are_settled():
     close(function([1.0, 2.0], -1.0), [-np.inf] * 4 + [0, 0, 0, -np.inf])
 
 
-@pytest.mark.parametrize("mode", ["cpu", "scan"], indirect=True)
 def test_a_check_keeps_its_own_exception(mode):
     class Overdrawn(Exception):
         pass

@@ -13,8 +13,10 @@ from scalarscan.kernel.access import Write
 from scalarscan.kernel.body import graph_of
 from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.op import KernelOp
+from scalarscan.ops.graph import freeze
 from scalarscan.ops.subgraph import Subgraph
-from scalarscan.targets.arrays.jax_loops import Array, differentiable
+from scalarscan.ops.tables import Lookup
+from scalarscan.targets.arrays.jax_loops import Array, Table, differentiable
 from scalarscan.targets.phases import bind
 
 type Arrays = list[Array]
@@ -43,6 +45,8 @@ def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable
         arrays = [jnp.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
         op.check_shapes(node.inputs, shapes := [array.shape for array in arrays])
         shape = kernel.access.shape(shapes, 1)
+        pairs = zip(arrays, kernel.access.reads, strict=True)
+        arrays = [Table(array) if read.table_ndim else array for array, read in pairs]
         if kernel.access.axis is None:
             outputs = _evaluate(kernel.graph, op.options.passes, arrays, shape)
         else:
@@ -55,6 +59,12 @@ def jax_funcify_JaxKernel(op: JaxKernel, node: Apply, **kwargs: Any) -> Callable
 
 
 def _evaluate(graph: Graph, passes: frozenset[str], arrays: Arrays, shape: Shape) -> Arrays:
+    # JAX can differentiate a look-up that is in no loop, and far more cheaply than our rule.
+    while node := next((each for each in graph.toposort() if isinstance(each.op, Lookup)), None):
+        *indices, table = node.inputs
+        at = _evaluate(freeze(graph.inputs, indices), passes, arrays, shape)
+        arrays = [*arrays, arrays[graph.inputs.index(table)].at(at)]
+        graph = freeze([*graph.inputs, *node.outputs], graph.outputs)
     function = differentiable(Derivative.of(Subgraph(graph, "kernel")), passes)
     return [jnp.broadcast_to(y, shape) for y in function(*arrays)]
 
@@ -74,7 +84,7 @@ class _Rows:
             if access.runs_along_axis(read):
                 self.running[x] = self._oriented(jnp.moveaxis(array, axis, 0))
             else:
-                self.fixed[x] = array.squeeze(axis)
+                self.fixed[x] = array if read.table_ndim else array.squeeze(axis)
         self.emitted = body.results_of(Write.DENSE, Write.TOTAL)
         self.init = self._evaluate(body.init, (), {})
 

@@ -1,8 +1,8 @@
 """Scalar graphs in JAX: `lax.while_loop` over whole arrays, which `jax.grad` can differentiate."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from pytensor.link.jax.dispatch import jax_funcify
 
 from scalarscan._compat import Constant, Graph, ps
 from scalarscan.autodiff import Derivative
-from scalarscan.autodiff.derivative import Undefined
+from scalarscan.autodiff.derivative import Slot, Undefined
+from scalarscan.autodiff.entries import change_op, shifted
 from scalarscan.autodiff.expand import expansion
 from scalarscan.autodiff.orders import plus
 from scalarscan.kernel.access import Read, Write
@@ -29,6 +30,26 @@ from scalarscan.ops.shapes import CheckRows
 from scalarscan.targets.arrays.masked import MaskedArrays, Step
 
 type Array = Any
+
+
+class Table(NamedTuple):
+    """An input that is read whole. Among the arrays that broadcast, it counts as a scalar."""
+
+    entries: Array
+
+    @property
+    def shape(self) -> tuple[()]:
+        return ()
+
+    def at(self, indices: Sequence[Array]) -> Array:
+        """The entries at `indices`, and 0 where those are outside."""
+        indices = jnp.broadcast_arrays(*indices)
+        if not self.entries.size:
+            return jnp.zeros(indices[0].shape, self.entries.dtype)
+        pairs = list(zip(indices, self.entries.shape, strict=True))
+        is_inside = reduce(jnp.logical_and, ((i >= 0) & (i < n) for i, n in pairs))
+        entries = self.entries[tuple(jnp.where(is_inside, i, 0) for i in indices)]
+        return jnp.where(is_inside, entries, jnp.zeros_like(entries))
 
 
 @jax_funcify.register(CheckRows)
@@ -68,11 +89,16 @@ def differentiable(op: Derivative, passes: frozenset[str]) -> Callable[..., list
         return [jnp.broadcast_to(y, shape) for y in outputs]
 
     def jvp(inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        active = {
+        moved = {
             i: tangent
             for i, tangent in enumerate(tangents)
-            if is_float(op.input_dtypes[i]) and not isinstance(tangent, SymbolicZero)
+            if is_float(op.input_dtypes[i])
+            and not isinstance(getattr(tangent, "entries", tangent), SymbolicZero)
         }
+        active = {i: dx for i, dx in moved.items() if not isinstance(dx, Table)}
+        of_tables = [
+            _along_table(op, passes, inputs, i, moved[i]) for i in moved if i not in active
+        ]
         orders = [*op.orders, *(plus(order, i) for order in op.orders for i in active)]
         higher = Derivative(op.base, orders)
         found = dict(zip(higher.slots, differentiable(higher, passes)(*inputs), strict=True))
@@ -82,12 +108,29 @@ def differentiable(op: Derivative, passes: frozenset[str]) -> Callable[..., list
             if not is_float(y.dtype.name):
                 return np.zeros(y.shape, jax.dtypes.float0)
             terms = [(found[plus(order, i), j] * dx).astype(y.dtype) for i, dx in active.items()]
+            terms += [each[order, j].astype(y.dtype) for each in of_tables]
             return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
 
         return [found[slot] for slot in op.slots], [tangent_of(*slot) for slot in op.slots]
 
     function.defjvp(jvp, symbolic_zeros=True)
     return function
+
+
+def _along_table(
+    op: Derivative, passes: frozenset[str], inputs: Sequence[Array], i: int, tangent: Table
+) -> dict[Slot, Array]:
+    """The tangents that one of table `i` gives the float outputs, by a derivative in each entry."""
+    shape, ndim = tangent.entries.shape, len(jnp.broadcast_shapes(*(x.shape for x in inputs)))
+    at = [k.reshape(k.shape + (1,) * ndim) for k in jnp.indices(shape, sparse=True)]
+    base = change_op(op.base, [i], [*["int64"] * len(at), op.input_dtypes[i]], shifted)
+    orders = {plus(order, base.nin - 1): order for order in op.orders}
+    higher = Derivative(base, orders)
+    slopes = differentiable(higher, passes)(*inputs, *at, jnp.zeros((), tangent.entries.dtype))
+    return {
+        (orders[order], j): jnp.tensordot(tangent.entries, slope, len(shape))
+        for (order, j), slope in zip(higher.slots, slopes, strict=True)
+    }
 
 
 @lru_cache(maxsize=1024)
@@ -134,6 +177,9 @@ class _Arrays(MaskedArrays[Array]):
         report = partial(jax.debug.callback, partial(_raise, op))
         jax.lax.cond(_any_in_batch(failed), report, lambda: None)
         return jnp.where(failed, np.nan, value) if is_float(value.dtype.name) else value
+
+    def look_up(self, table: Table, indices: Sequence[Array]) -> Array:
+        return table.at(indices)
 
     def repeat(
         self, limits: Array, step: Step[Array], init: list[Array], reads: list[Array], name: str

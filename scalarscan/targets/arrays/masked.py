@@ -9,6 +9,7 @@ from scalarscan.ops.branch import Branch
 from scalarscan.ops.graph import walk
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import ELEMENTARY, MulAdd, Polynomial, RaiseIf, is_float
+from scalarscan.ops.tables import Lookup
 
 #: Takes one step of a loop, given the state and the arrays that the loop reads. Returns the next
 #: state, and which elements will take another step.
@@ -28,6 +29,10 @@ class MaskedArrays[T](ABC):
     @abstractmethod
     def raise_if(self, op: RaiseIf, failed: T, value: T) -> T:
         """Return `value`, or raise at run time if any element has `failed`."""
+
+    @abstractmethod
+    def look_up(self, table: T, indices: Sequence[T]) -> T:
+        """The entries of `table`, and 0 where `indices` are outside it."""
 
     @abstractmethod
     def repeat(self, limits: T, step: Step[T], init: list[T], reads: list[T], name: str) -> list[T]:
@@ -71,6 +76,8 @@ class MaskedArrays[T](ABC):
                 return self._select(pred, first, second)
             case RaiseIf():
                 return [self.raise_if(op, self._within(mask, operands[0]), operands[1])]
+            case Lookup():
+                return [self.look_up(operands[-1], operands[:-1])]
             case MulAdd():
                 return [self.call(ps.add, self.call(ps.mul, *operands[:2]), operands[2])]
             case Polynomial():

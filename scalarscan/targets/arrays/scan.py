@@ -1,6 +1,6 @@
 """Lower a kernel to PyTensor's own Ops. An axis becomes a `Scan` over slices, or over a tree."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
@@ -12,22 +12,26 @@ from scalarscan.kernel.body import graph_of
 from scalarscan.kernel.compile import Part, run_parts
 from scalarscan.kernel.description import Kernel
 from scalarscan.ops.shapes import Origin, mismatch_message
-from scalarscan.targets.arrays.scan_loops import Tensors
+from scalarscan.ops.tables import unwrapped
+from scalarscan.targets.arrays.scan_loops import Tensors, like
 from scalarscan.targets.phases import bind, drifts
 
 _ONE = pt.constant(1, dtype="int64")
 
 
-def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    if node.op.kernel.access.has_tables:
-        return None  # Only the CPU's lowering knows tables. Without it, Python runs the kernel.
+def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     target = Tensors(fgraph, node.op.kernel.access.ndim)
 
     def run(part: Part[Kernel], inputs: list[Variable]) -> list[Variable]:
         if part.access.axis is None:
             # Every input contributes to the shape of the results, even one that they do not read.
             model = target.fill(target.number(False, "bool"), inputs)
-            outputs = [pt.second(model, var) for var in target.evaluate(part.code.graph, inputs)]
+            results = target.evaluate(part.code.terms_and_positions(), inputs)
+            outputs = [pt.second(model, var) for var in results]
+            for j, i in reversed(part.access.scatters):
+                table, position = unwrapped(inputs[i]), outputs.pop()
+                sums = table.zeroslike().ravel()[position].inc(outputs[j])
+                outputs[j] = sums.reshape(table.shape)
         else:
             outputs = _Rows(target, part.code, inputs, node.op.sources[0]).outputs()
         return [var.sum() if j in part.access.totals else var for j, var in enumerate(outputs)]
@@ -40,16 +44,16 @@ def _checked_inputs(node: Apply) -> list[Variable]:
 
     A `Scan` alone would stop at the end of its shortest sequence.
     """
-    matches = []
+    operands, matches = node.op.operands(node.inputs), []
     compared: dict[Variable, tuple[str, None]] = {}
     for axis in range(node.op.kernel.access.ndim):
-        running = [var for var in node.inputs if not var.broadcastable[axis]]
+        running = [var for var in operands if not var.broadcastable[axis]]
         if len(running) > 1 and any(var.type.shape[axis] is None for var in running):
             matches += [pt.eq(running[0].shape[axis], var.shape[axis]) for var in running[1:]]
             compared |= {var: (Origin.of(var).label, None) for var in running}
     rule = node.op.kernel.access.shape_rule
     check = CheckAndRaise(ValueError, mismatch_message(compared.values(), rule))
-    return [check(var, *matches) if var in compared else var for var in node.inputs]
+    return [check(var, *matches) if var in compared else var for var in operands]
 
 
 class _Rows:
@@ -95,7 +99,7 @@ class _Rows:
             return [], []
         running = {x: self._as_sequence(var) for x, var in self.operands.items() if x not in fixed}
         elements = [pt.tensor(dtype=x.dtype, shape=x.type.shape[1:]) for x in running.values()]
-        state, reads = _like(self.init), _like([model, *fixed.values()])
+        state, reads = like(self.init), like([model, *fixed.values()])
         inner = bind([*running, *body.state, *fixed], elements + state + reads[1:])
         outputs = [pt.second(reads[0], y) for y in self.evaluate([*emitted, *body.update], inner)]
         # Where there are no rows, no step would compute anything.
@@ -106,7 +110,7 @@ class _Rows:
         flat = [y.ravel()[:size] for y in outputs[:n]]
         scan = self.target.scan(elements, state, [*reads, size], flat, outputs[n:], self.name)
         inputs = [length, *running.values(), *self.init, *[length] * n, model, *fixed.values()]
-        scanned = scan.make_node(*inputs, model.size.astype("int64")).outputs
+        scanned = scan.make_node(*map(unwrapped, inputs), model.size.astype("int64")).outputs
         return list(map(self._from_sequence, scanned[:n])), scanned[n:]
 
     def _as_sequence(self, var: Variable) -> Variable:
@@ -133,21 +137,17 @@ class _Rows:
         lifted = [cut(var, None, None, -1) for var in lifted] if self.reverse else lifted
         shrinking = [*self.model.type.shape[:axis], None, *self.model.type.shape[axis + 1 :]]
         runs = [pt.tensor(dtype=var.dtype, shape=shrinking) for var in lifted]
-        reads, paired = _like(self.fixed.values()), runs[0].shape[axis] // 2 * 2
+        reads, paired = like(self.fixed.values()), runs[0].shape[axis] // 2 * 2
         earlier, later = ([cut(var, start, paired, 2) for var in runs] for start in (0, 1))
         inner = bind([*summary.earlier, *summary.later, *self.fixed], earlier + later + reads)
         pairs = zip(spread(self.evaluate(summary.combined, inner), later[0]), runs, strict=True)
         halved = [pt.join(axis, both, cut(var, paired, None)) for both, var in pairs]
         scan = self.target.scan([], runs, reads, [], halved, self.name)
         levels = (length > 2 ** np.arange(63)).sum()
-        total = scan.make_node(levels, *lifted, *self.fixed.values()).outputs
+        total = scan.make_node(levels, *lifted, *map(unwrapped, self.fixed.values())).outputs
 
         bound = bind([*self.body.state, *summary.later], self.init + total)
         after = spread(self.evaluate(summary.applied, self.fixed | bound), total[0])
         # An empty row has no summary, and so ends in its first state.
         states = (pt.join(axis, *pair) for pair in zip(after, self.init, strict=True))
         return [pt.specify_broadcastable(cut(var, 1), axis) for var in states]
-
-
-def _like(tensors: Iterable[Variable]) -> list[Variable]:
-    return [var.type() for var in tensors]

@@ -1,5 +1,7 @@
 """Scalar graphs in PyTensor's own Ops: each loop is a `Scan` that keeps only its last state."""
 
+from collections.abc import Iterable, Sequence
+
 import pytensor.tensor as pt
 from pytensor.compile.mode import FAST_COMPILE, Mode
 from pytensor.graph.rewriting.basic import get_active_mode
@@ -8,6 +10,7 @@ from pytensor.raise_op import CheckAndRaise
 from scalarscan._compat import Constant, FunctionGraph, Scan, ScanInfo, Variable, ps
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import RaiseIf
+from scalarscan.ops.tables import flat_position, table_of, unwrapped, whole, with_spare_entry
 from scalarscan.ops.tensors import tensor_constant
 from scalarscan.targets.arrays.masked import MaskedArrays, Step
 
@@ -25,6 +28,14 @@ _check_ended = CheckAndRaise(
 
 def is_lowered_loop(op: object) -> bool:
     return isinstance(op, Scan) and str(op.name).startswith(_PREFIX)
+
+
+def like(operands: Iterable[Variable]) -> list[Variable]:
+    """New tensors of the same types. One that stands for a table gets a new table."""
+    return [
+        var.type() if (table := table_of(var)) is None else whole(table.type(), var.ndim)
+        for var in operands
+    ]
 
 
 class Tensors(MaskedArrays[Variable]):
@@ -47,6 +58,10 @@ class Tensors(MaskedArrays[Variable]):
     def raise_if(self, op: RaiseIf, failed: Variable, value: Variable) -> Variable:
         return CheckAndRaise(op.error, op.message)(value, ~failed.any())
 
+    def look_up(self, table: Variable, indices: Sequence[Variable]) -> Variable:
+        table = unwrapped(table)
+        return with_spare_entry(table)[flat_position(table, indices)]
+
     def fill(self, value: Variable, models: list[Variable]) -> Variable:
         """Broadcast `value` against all of `models`."""
         for model in models:
@@ -65,11 +80,13 @@ class Tensors(MaskedArrays[Variable]):
         counter, first, *others = init
         first = self.fill(first, others + reads)
         init = [counter, first, *(pt.second(first, var) for var in others)]
-        state, inner_reads = ([var.type() for var in outer] for outer in (init, reads))
+        state, inner_reads = like(init), like(reads)
         update, goes_on = step(state, inner_reads)
         op = self.scan([], state, inner_reads, [], update, name, until=~goes_on.any())
         n_steps = pt.concatenate([limits.ravel(), [0]]).max()
-        taken, *final = op.make_node(pt.minimum(n_steps, MAX_STEPS), *init, *reads).outputs
+        taken, *final = op.make_node(
+            pt.minimum(n_steps, MAX_STEPS), *init, *map(unwrapped, reads)
+        ).outputs
         has_ended = (taken < MAX_STEPS).all()
         return [taken, *(_check_ended(var, has_ended) for var in final)]
 
@@ -99,7 +116,7 @@ class Tensors(MaskedArrays[Variable]):
             n_non_seqs=len(reads),
             as_while=until is not None,
         )
-        inputs, outputs = [*elements, *state, *reads], [*emitted, *update]
+        inputs, outputs = [*elements, *state, *map(unwrapped, reads)], [*emitted, *update]
         if until is not None:
             outputs.append(until)
         return Scan(inputs, outputs, info, mode=self.body_mode, name=_PREFIX + name)

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from scalarscan._compat import Graph
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.description import Kernel
-from scalarscan.ops.graph import captured, freeze
+from scalarscan.ops.graph import captured
 from scalarscan.targets.cpu.schedule.columns import Column, Operand
 from scalarscan.targets.cpu.schedule.lines import copy_line
 from scalarscan.targets.cpu.schedule.program import Program, ProgramBuilder
@@ -28,7 +27,7 @@ SHORT_TILE = 256
 
 
 def emit_elementwise(kernel: Kernel) -> Program:
-    access, graph = kernel.access, legalize(_terms_and_positions(kernel), host().definitions)
+    access, graph = kernel.access, legalize(kernel.terms_and_positions(), host().definitions)
     program = ProgramBuilder(access)
     builder, frame, scratch = program.builder, program.frame, program.scratch
     length = int64(TILE if regroups_elements(graph) else SHORT_TILE)
@@ -81,15 +80,6 @@ def emit_elementwise(kernel: Kernel) -> Program:
     dense = kernel.body.results_of(Write.DENSE)
     n_tiles = llvm_ir.divide_up(builder, program.size, length)
     return program.finish(n_tiles, prepare, expected_cost(graph))
-
-
-def _terms_and_positions(kernel: Kernel) -> Graph:
-    """The graph of the results, in which a scatter gives its term, and then of their positions."""
-    outputs = list(kernel.graph.outputs)
-    for j, _ in kernel.access.scatters:
-        position, _, outputs[j] = outputs[j].owner.inputs
-        outputs.append(position)
-    return freeze(kernel.graph.inputs, outputs)
 
 
 def _copy(builder: ir.IRBuilder, target: Value, source: Value, dtype: str, count: Value) -> None:

@@ -82,8 +82,8 @@ class ProgramBuilder:
     def shared_value(self, i: int) -> Value:
         """Input `i` as all elements see it: a table, or its first element, which must exist."""
         if ndim := self.access.reads[i].table_ndim:
-            strides = self._read(self._layout, INT64, self._starts[i], ndim)
-            return cgutils.make_anonymous_struct(self.builder, [self.inputs[i].address, *strides])
+            layout = self._read(self._layout, INT64, self._starts[i], 2 * ndim)
+            return cgutils.make_anonymous_struct(self.builder, [self.inputs[i].address, *layout])
         return self.inputs[i].load(Group(self.frame), int64(0))
 
     def finish(self, n_tasks: Value, prepare: Callable[[], Task], cost: int) -> Program:

@@ -97,19 +97,27 @@ class Group(Lanes):
         return self._foreign(node, operands, mask)
 
     def _look_up(self, node: Apply, operands: list[Value], mask: Value) -> Value:
-        """A table's value is a structure of its address and its strides."""
+        """A table's value is a structure of its address, its strides and its shape."""
         builder, (*indices, table), dtype = self.builder, operands, node.outputs[0].dtype
         kind = llvm_ir.stored_type(dtype)
-
-        def load(*indices: Value) -> list[Value]:
-            address = builder.extract_value(table, 0)
-            for axis, index in enumerate(indices, start=1):
-                wide = builder.zext(index, INT64)
-                offset = builder.mul(wide, builder.extract_value(table, axis))
-                address = builder.gep(address, [offset])
-            return [builder.load(builder.bitcast(address, kind.as_pointer()), align=1)]
-
-        return self.from_memory(self._lane_by_lane(load, indices, [kind], mask)[0], dtype)
+        address = builder.ptrtoint(builder.extract_value(table, 0), INT64)
+        is_read = mask if any(map(is_vector, indices)) else EVERY_LANE
+        for axis, index in enumerate(indices, start=1):
+            stride, length = (builder.extract_value(table, axis + n) for n in (0, len(indices)))
+            index = builder.zext(index, llvm_ir.shaped_like(index, INT64))
+            address = builder.add(*self.alike(address, builder.mul(*self.alike(index, stride))))
+            if node.op.guarded:
+                is_inside = builder.icmp_unsigned("<", *self.alike(index, length))
+                is_read = self.both(is_read, self.from_bits(is_inside))
+        if is_vector(address):
+            entry = llvm_ir.gather(builder, address, kind, self.to_bits(self.spread(is_read)))
+        elif node.op.guarded:  # A slot of the frame is read in place of what is outside.
+            address = builder.select(is_read, address, builder.ptrtoint(self.frame.failure, INT64))
+            entry = builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+            entry = builder.select(is_read, entry, kind(0))
+        else:
+            entry = builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+        return self.from_memory(entry, dtype)
 
     def _widen(self, values: Sequence[Value], vary: Sequence[bool]) -> list[Value]:
         return [self.spread(x) if varies else x for x, varies in zip(values, vary, strict=True)]

@@ -84,6 +84,14 @@ def element_pointer(builder: ir.IRBuilder, base: Value, element: ir.Type, index:
     return builder.gep(builder.bitcast(base, element.as_pointer()), [index], inbounds=True)
 
 
+def gather(builder: ir.IRBuilder, addresses: Value, element: ir.Type, wanted: Value) -> Value:
+    """Load from each of the integer `addresses` whose bit is `wanted`. The other lanes are 0."""
+    kind = shaped_like(addresses, element)
+    pointers = builder.inttoptr(addresses, shaped_like(addresses, element.as_pointer()))
+    name = f"llvm.masked.gather.{suffix(kind)}.v{kind.count}p0"
+    return call(builder, name, kind, pointers, INT32(1), wanted, filled(kind, 0))
+
+
 def prefetch(builder: ir.IRBuilder, pointer: Value, ahead: Value) -> None:
     """Prefetch the address `ahead` bytes past `pointer`, which may be invalid, into every cache."""
     address = builder.gep(builder.bitcast(pointer, POINTER), [ahead])
