@@ -117,7 +117,7 @@ cupy = ModuleType("cupy")
 cupy.ndarray, cupy.empty, cupy.asarray = ndarray, ndarray, asarray
 for _name in (
     *("arange", "argsort", "broadcast_to", "concatenate", "cumprod", "cumsum", "eye", "matmul"),
-    *("array_equal", "ones", "searchsorted", "split", "stack", "zeros"),
+    *("array_equal", "full", "ones", "searchsorted", "split", "stack", "zeros"),
 ):
     setattr(cupy, _name, _on_device(getattr(np, _name)))
 cupy.cuda = SimpleNamespace(

@@ -123,6 +123,13 @@ def test_a_few_long_reductions(cupy, shape, rng):
         close(got, want, rtol=1e-11)
 
 
+def test_the_extremes_of_no_rows_are_as_under_numba(cupy):
+    outputs = [x.max(0), x.min(), x.max(1), rows.max(), pt.special.log_softmax(x, axis=0)]
+    results = pytensor.function([x, rows], outputs, ss.mode("cuda"))(X[:0], ROWS[:0])
+    for got, want in zip(results, [[-np.inf] * 40, np.inf, [], -(2**63), X[:0]], strict=True):
+        close(got, want, rtol=0)
+
+
 def test_the_gradient_of_a_product_with_zeros(cupy):
     function = pytensor.function([x], pt.grad(x.prod(1).sum(), x), ss.mode("cuda"))
     assert "Transfer to the host" not in ss.explain(function)

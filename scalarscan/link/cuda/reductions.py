@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from pytensor.tensor.math import MulWithoutZeros
 
 from scalarscan._compat import Apply, ps
+from scalarscan.ops.primitives import is_float
 
 #: CuPy gives each result at most one block, so a few long reductions leave most of a GPU idle.
 FEW_RESULTS, LONG_AXIS = 1024, 8192
@@ -31,6 +33,9 @@ def reduction(node: Apply) -> Callable[[Any], Any]:
     axes = tuple(range(ndim)) if op.axis is None else op.axis
 
     def reduce(x: Any, method: str) -> Any:
+        if method in ("max", "min") and not x.size:
+            shape = tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
+            return cupy.full(shape, _limits(dtype)[method == "min"], dtype)
         options = {"dtype": op.acc_dtype or dtype} if method in ("sum", "prod") else {}
         while (axis := _axis_to_fold(x.shape, axes)) is not None:
             before, length = (slice(None),) * axis, x.shape[axis] // FOLD
@@ -44,6 +49,13 @@ def reduction(node: Apply) -> Callable[[Any], Any]:
     if isinstance(op.scalar_op, MulWithoutZeros):  # The product is 0 only if all factors are 0.
         return lambda x: reduce(x + (x == 0), "prod") * reduce(x, "any")
     return lambda x: reduce(x, _METHODS[type(op.scalar_op)])
+
+
+def _limits(dtype: str) -> tuple[Any, Any]:
+    """The maximum and the minimum of nothing, as Numba gives them. CuPy would raise."""
+    if is_float(dtype):
+        return -math.inf, math.inf
+    return (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _axis_to_fold(shape: tuple[int, ...], axes: tuple[int, ...]) -> int | None:
