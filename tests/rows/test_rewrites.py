@@ -9,7 +9,6 @@ import pytest
 from pytensor.compile.mode import Mode
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
-import scalarscan as ss
 from tests.helpers import kernels
 from tests.rows.helpers import (
     AS_WRITTEN,
@@ -120,11 +119,12 @@ def test_each_rewrite_can_be_excluded(name):
     all_close(compiled(mode)(*values), compiled(AS_WRITTEN)(*values))
 
 
-def test_without_the_cpus_lowering_python_runs_a_kernel_with_tables():
+def test_without_the_cpus_lowering_pytensors_ops_run_a_kernel_with_tables():
     values = VALUES[table], VALUES[b]
     query = RewriteDatabaseQuery(["fast_run", "numba"], exclude=["scalarscan_cpu", "cxx_only"])
     function = compiled(Mode("py", query))
-    assert "every lowering was excluded" in ss.explain(function)
+    assert kernels(compiled(INTERPRETER))
+    assert not kernels(function)
     all_close(function(*values), compiled(AS_WRITTEN)(*values))
 
 

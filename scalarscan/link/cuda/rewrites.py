@@ -32,7 +32,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 def _is_shape_arithmetic(kernel: Apply) -> bool:
     """Whether `kernel` makes a few integers out of shapes and scalars, with no loop."""
     gives_few_integers = all(is_small(var) and not is_float(var.dtype) for var in kernel.outputs)
-    if is_along_axis(kernel) or kernel.op.kernel.access.has_tables or not gives_few_integers:
+    if is_along_axis(kernel) or not gives_few_integers:
         return False
     pending, seen = list(kernel.inputs), set()
     while pending:
