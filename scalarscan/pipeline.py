@@ -1,5 +1,6 @@
 """Every named rewrite, in the order that they run. Importing this module registers them."""
 
+from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
 
@@ -7,6 +8,7 @@ from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter, graph_rewriter, in2out
 from pytensor.graph.rewriting.db import SequenceDB
 
+from scalarscan._compat import Apply
 from scalarscan.autodiff.expand import merge_scalar_derivatives
 from scalarscan.integration.scan_reasons import tag_reasons
 from scalarscan.integration.scans import give_back_gradients, take_over_scans
@@ -19,12 +21,18 @@ from scalarscan.integration.takeover import (
 from scalarscan.kernel.compile import BROADCAST, PASSES
 from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
+from scalarscan.rewrites.array_loops import (
+    merge_array_loops,
+    prune_array_loops,
+    settle_array_checks,
+)
 from scalarscan.rewrites.axis import local_axis_kernel, local_last_state, prune_axis_loops
 from scalarscan.rewrites.entries import local_sum_for_each_entry
 from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse, fuse_scalars_beside_kernels
 from scalarscan.rewrites.kernels import (
     for_each_kernel,
     is_along_axis,
+    is_open,
     is_over_elements,
     lazy_step,
     local_make_kernel,
@@ -34,12 +42,14 @@ from scalarscan.rewrites.kernels import (
     settle_checks,
 )
 from scalarscan.rewrites.merge import merge_derivatives
+from scalarscan.rewrites.routines import RoutineOp, gather_routines, loops_as_routines
 from scalarscan.rewrites.rows.checks import checks_as_sums
 from scalarscan.rewrites.rows.constant_rows import arrange_constant_rows
 from scalarscan.rewrites.rows.siblings import merge_siblings
 from scalarscan.rewrites.rows.start import inline_large_functions, start_kernels
 from scalarscan.rewrites.rows.tabulate import tabulate
 from scalarscan.rewrites.rows.unroll import unroll_short_axes
+from scalarscan.rewrites.stacks import local_lower_stack, local_part_of_stack, local_unstack_stack
 
 OPTIONAL = ("fast_run", "fast_compile")
 REQUIRED = (*OPTIONAL, "minimum_compile")
@@ -51,10 +61,10 @@ CUDA_ROWS = ("scalarscan_cuda_rows",)
 ROWS = (*NUMBA, *CUDA_ROWS)
 
 
-def _lowering(module: str) -> GraphRewriter:
+def _lowering(module: str, accepts: Callable[[Apply], bool] = is_open) -> GraphRewriter:
     """The rewrite `lower` of a module, which is imported only when there is a kernel for it."""
     name = f"scalarscan.{module}:lower"
-    return for_each_kernel(lambda fgraph, node: resolve_name(name)(fgraph, node))
+    return for_each_kernel(lambda fgraph, node: resolve_name(name)(fgraph, node), accepts)
 
 
 def _for_cuda(name: str) -> GraphRewriter:
@@ -67,7 +77,11 @@ _over_elements = partial(for_each_kernel, accepts=is_over_elements)
 _PASS_TAGS = {"axis_products": NUMBA, "expand": REQUIRED}
 _SEQUENCE = [
     ("give_back", dfs_rewriter(local_give_back), REQUIRED),
+    ("part_of_stack", dfs_rewriter(local_unstack_stack, local_part_of_stack), OPTIONAL),
     ("last_state", dfs_rewriter(local_last_state), OPTIONAL),
+    ("array_merge", merge_array_loops, OPTIONAL),
+    ("array_prune", prune_array_loops, OPTIONAL),
+    ("array_checks", settle_array_checks, REQUIRED),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
     ("entries", dfs_rewriter(local_sum_for_each_entry), ROWS),
@@ -100,6 +114,14 @@ _SEQUENCE = [
     (BROADCAST, for_each_kernel(request(BROADCAST)), OPTIONAL),
     ("cuda", _lowering("link.cuda.rewrites"), CUDA),
     ("cpu", _lowering("targets.cpu.kernel"), NUMBA),
+    ("routines", gather_routines, NUMBA),
+    ("array_routines", loops_as_routines, NUMBA),
+    (
+        "cpu_routines",
+        _lowering("targets.cpu.routines.op", lambda x: type(x.op) is RoutineOp),
+        NUMBA,
+    ),
+    ("stacks", dfs_rewriter(local_lower_stack), REQUIRED),
     ("cpu_from_c", _lowering("targets.cpu.from_c"), (*OPTIONAL, "cxx_only")),
     ("scan", _lowering("targets.arrays.scan"), REQUIRED),
 ]

@@ -8,15 +8,15 @@ import scalarscan as ss
 
 STEPS = "max_steps=10000, on_max_steps='nan'"
 PACKAGE = {
-    "fori_loop": "lower, upper, body, init",
-    "while_loop": f"cond, body, init, *, {STEPS}",
-    "cond": "pred, if_true, if_false",
+    "fori_loop": "lower, upper, body, init, *, elementwise=True",
+    "while_loop": f"cond, body, init, *, {STEPS}, elementwise=True",
+    "cond": "pred, if_true, if_false, *, elementwise=True",
     "converge": f"step, init, *, watch=None, rtol=None, atol=0, {STEPS}",
     "root": "f, x0, *, bracket=None, rtol=None, atol=0, max_steps=100, on_max_steps='nan'",
     "custom_derivative": "f, *partials",
     "ScalarLoop": "init, update, constant=None, until=None, name='ScalarLoop'",
-    "fold": "step, init, xs, *, axis=-1, reverse=False",
-    "accumulate": "step, init, xs, *, axis=-1, reverse=False",
+    "fold": "step, init, xs, *, axis=-1, reverse=False, elementwise=True",
+    "accumulate": "step, init, xs, *, axis=-1, reverse=False, elementwise=True",
     "associative_scan": "combine, xs, *, axis=-1, reverse=False",
     "associative_reduce": "combine, identity, xs, *, axis=-1",
     "linear_recurrence": "a, b, init=0, *, axis=-1, reverse=False",

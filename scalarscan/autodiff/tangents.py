@@ -95,8 +95,8 @@ def differentiate(
     outputs = rebuild(node, inputs)
     for order in orders:
         if not all((var, order) in tangents for var in outputs):
-            if type(op) in _RULES:
-                found = [_RULES[type(op)](op, inputs, outputs[0], tangents, order)]
+            if rule := _RULES.get(type(op), _linear if isinstance(op, RaiseIf) else None):
+                found = [rule(op, inputs, outputs[0], tangents, order)]
             else:
                 found = _by_chain_rule(op, inputs, outputs, tangents, order)
             for var, tangent in zip(outputs, found, strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from scalarscan._compat import Variable, ps, toposort
+from scalarscan.frontend import whole
 from scalarscan.frontend.dtypes import Kind, join
 from scalarscan.frontend.rows import Rows
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
@@ -25,7 +26,15 @@ from scalarscan.ops.graph import placeholders, substitute
 type Binary = Callable[[Any, Any], Any]
 
 
-def fold(step: Binary, init: Any, xs: Any, *, axis: int = -1, reverse: bool = False) -> Any:
+def fold(
+    step: Binary,
+    init: Any,
+    xs: Any,
+    *,
+    axis: int = -1,
+    reverse: bool = False,
+    elementwise: bool = True,
+) -> Any:
     """For each row of `xs` along `axis`::
 
         state = init
@@ -48,7 +57,12 @@ def fold(step: Binary, init: Any, xs: Any, *, axis: int = -1, reverse: bool = Fa
         One integer, counted on the broadcast `xs`.
     reverse
         Whether to run from the last element to the first.
+    elementwise
+        If False there is one loop, and `step` sees every tensor whole: the state, and the slice of
+        each member of `xs` along its own `axis`. For a batch, use `pt.vectorize`.
     """
+    if not elementwise:
+        return whole.along_axis("fold", step, init, xs, axis, reverse)
     with Trace("fold") as trace:
         rows = Rows(trace, xs, axis)
         body = trace_step(trace, "step", step, init, after=[rows.element])
@@ -57,8 +71,18 @@ def fold(step: Binary, init: Any, xs: Any, *, axis: int = -1, reverse: bool = Fa
         return unflatten(init, rows.without_axis(final))
 
 
-def accumulate(step: Binary, init: Any, xs: Any, *, axis: int = -1, reverse: bool = False) -> Any:
+def accumulate(
+    step: Binary,
+    init: Any,
+    xs: Any,
+    *,
+    axis: int = -1,
+    reverse: bool = False,
+    elementwise: bool = True,
+) -> Any:
     """As `fold`, but returns the state after each step, at the position of that step's element."""
+    if not elementwise:
+        return whole.along_axis("accumulate", step, init, xs, axis, reverse)
     with Trace("accumulate") as trace:
         rows = Rows(trace, xs, axis)
         body = trace_step(trace, "step", step, init, after=[rows.element])

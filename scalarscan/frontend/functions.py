@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import errors
+from scalarscan.frontend import errors, whole
 from scalarscan.frontend.dtypes import join
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
 from scalarscan.frontend.trace import Trace
@@ -16,7 +16,9 @@ from scalarscan.ops.graph import freeze
 from scalarscan.ops.subgraph import CustomDerivative
 
 
-def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(
+    pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any], *, elementwise: bool = True
+) -> Any:
     """For each element, ``if_true() if pred else if_false()``.
 
     Unlike `pt.switch`, an element does not pay for the arm that it does not take, and nothing in
@@ -29,7 +31,11 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
     if_true, if_false
         Functions of no argument that return states of one structure. Only what they compute
         themselves is lazy, not the tensors that they close over.
+    elementwise
+        If False, `pred` has no axes, and the arms see and return whole tensors of equal shapes.
     """
+    if not elementwise:
+        return whole.cond(pred, if_true, if_false)
     with Trace("cond") as trace:
         errors.check_condition(trace.role("pred"), pred)
         [test] = trace.read([trace.tensor(pred, trace.role("pred"))])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scalarscan._compat import Variable, ps
-from scalarscan.frontend import errors
+from scalarscan.frontend import errors, whole
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.options import (
     MAX_COUNT,
@@ -24,7 +24,9 @@ from scalarscan.ops.graph import freeze, substitute
 from scalarscan.ops.loop import Converge, ScalarLoop
 
 
-def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
+def fori_loop(
+    lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any, *, elementwise: bool = True
+) -> Any:
     """For each element::
 
         state = init
@@ -40,7 +42,12 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
         An elementwise function. The counter `i` takes the dtype of any float that it meets.
     init
         A tensor or number, or a tuple, named tuple, dataclass or dict of them, nested at will.
+    elementwise
+        If False there is one loop, whose callables see every tensor whole, and whose bounds and
+        conditions have no axes. Members keep their shapes. For a batch, use `pt.vectorize`.
     """
+    if not elementwise:
+        return whole.fori_loop(lower, upper, body, init)
     with Trace("fori_loop") as trace:
         first, last = _count(trace, lower, "lower"), _count(trace, upper, "upper")
         counter = trace.stand_in(Kind.weak_like("int64"), "i")
@@ -64,6 +71,7 @@ def while_loop(
     *,
     max_steps: Any = 10_000,
     on_max_steps: OnMaxSteps = "nan",
+    elementwise: bool = True,
 ) -> Any:
     """For each element::
 
@@ -78,7 +86,7 @@ def while_loop(
     ----------
     cond
         An elementwise function that returns a boolean tensor.
-    body, init
+    body, init, elementwise
         As in `fori_loop`.
     max_steps
         An integer or an integer tensor. An element is exhausted if `cond` holds after that many.
@@ -87,6 +95,8 @@ def while_loop(
         its integers keep their last value; a state with no float raises instead. With "raise" the
         call raises `RuntimeError`. With "last" it gives the state as it stands.
     """
+    if not elementwise:
+        return whole.while_loop(cond, body, init, max_steps, on_max_steps)
     with Trace("while_loop") as trace:
         check_on_max_steps(trace.name, on_max_steps)
         limit = _count(trace, max_steps, "max_steps", signed=False)

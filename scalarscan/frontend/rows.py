@@ -30,7 +30,7 @@ class Rows:
         self.tensors = trace.tensors(members, argument)
         self.kinds = [trace.kind(var) for var in self.tensors]
         self.ndim = max(var.ndim for var in self.tensors)
-        self.axis = _checked_axis(trace, axis, self.ndim)
+        self.axis = checked_axis(trace, axis, self.ndim)
         self._stays_first = axis == 0
 
         stand_ins = [
@@ -53,8 +53,7 @@ class Rows:
         op: type[AxisLoop] = AxisLoop,
     ) -> list[Variable]:
         """The tensors of `results`. Those for each row keep the axis, with length 1."""
-        if not isinstance(reverse, bool | np.bool_):
-            raise TypeError(f"{self.trace.role('reverse')} must be True or False, got {reverse!r}.")
+        reverse = checked_reverse(self.trace, reverse)
         values = [cast(var, kind.settled) for var, kind in results]
         loop = Body((), values, [write] * len(values), state, init, update, summary or Summary())
         sources = self.trace.shape.sources
@@ -64,7 +63,7 @@ class Rows:
             inputs, lambda i: (self.trace.label(given[i]), given[i]), BROADCAST_ALONG_AXIS
         )
         loop = loop.substitute({}, [*self.scalars, *sources])
-        return op.run(loop, inputs, self.axis, bool(reverse), self.trace.name)
+        return op.run(loop, inputs, self.axis, reverse, self.trace.name)
 
     def _aligned(self, slices: list[Variable]) -> list[Variable]:
         """The members and `slices`, which lack the axis, all with the same dimensions."""
@@ -86,7 +85,13 @@ class Rows:
         return [var.squeeze(self.axis) for var in results]
 
 
-def _checked_axis(trace: Trace, axis: Any, ndim: int) -> int:
+def checked_reverse(trace: Trace, reverse: Any) -> bool:
+    if not isinstance(reverse, bool | np.bool_):
+        raise TypeError(f"{trace.role('reverse')} must be True or False, got {reverse!r}.")
+    return bool(reverse)
+
+
+def checked_axis(trace: Trace, axis: Any, ndim: int) -> int:
     try:
         if isinstance(axis, bool | Variable):
             raise TypeError

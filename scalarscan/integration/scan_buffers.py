@@ -14,9 +14,14 @@ from pytensor.tensor.basic import AllocEmpty, ScalarFromTensor
 from pytensor.tensor.subtensor import IncSubtensor, Subtensor, indices_from_subtensor
 
 from scalarscan._compat import Apply, FunctionGraph, Scan, Variable, ps
+from scalarscan.arrays.loop import ArrayLoop
+from scalarscan.arrays.stacks import Stack
 from scalarscan.integration.patterns import operands
 from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.ops.shapes import CheckRows
+
+#: The Ops that give the results of a scan that was taken over.
+OUR_LOOPS = (AxisLoop, ArrayLoop, Stack)
 
 
 def initial_values(buffer: Variable, count: int) -> Variable:
@@ -89,7 +94,7 @@ def local_read_part_of_buffer(fgraph: FunctionGraph, node: Apply) -> list[Variab
         case (int(k), None), (int(start), None) if k == start and is_set:
             return [_written(write)]
         # PyMC's rewrites have already made this of ``trace[k:][-1]``.
-        case (int(), None), -1 if is_set and value.owner and isinstance(value.owner.op, AxisLoop):
+        case (int(), None), -1 if is_set and value.owner and isinstance(value.owner.op, OUR_LOOPS):
             if value.type.broadcastable[1:] == base.type.broadcastable[1:]:
                 return [value[-1]] if value.ndim == base.ndim else None
     return None

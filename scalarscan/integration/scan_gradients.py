@@ -20,8 +20,9 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.type import Type
 
 from scalarscan._compat import Apply, Scan, Variable
+from scalarscan.integration.scan_arrays import array_results
 from scalarscan.integration.scan_buffers import initial_values
-from scalarscan.integration.scan_loops import loop_results
+from scalarscan.integration.scan_loops import elementwise_results
 from scalarscan.ops.primitives import is_float
 
 type Variables = Sequence[Variable]
@@ -124,6 +125,8 @@ class Expansion:
     outputs: Variables
     #: For each read of a buffer's initial values, the position of that input and how many rows.
     reads: dict[Variable, tuple[int, int]]
+    #: Whether the step is not elementwise. Its gradients in integers are then zero.
+    has_arrays: bool = False
 
     def bind(self, inputs: Variables) -> list[Variable]:
         replacements = dict(zip(self.inputs, inputs, strict=True))
@@ -167,17 +170,21 @@ def _gradients(op: ScanPullback, types: tuple[Type, ...], *, in_kernel: bool) ->
             None, wrt, known_grads=known, disconnected_inputs="ignore", null_gradients="return"
         )
     outputs = [_as_gradient_in(x, term) for x, term in zip(wrt, terms, strict=True)]
-    return Expansion([*forward.inputs, *seeds.values()], outputs, forward.reads)
+    return Expansion([*forward.inputs, *seeds.values()], outputs, forward.reads, forward.has_arrays)
 
 
 def _as_loop(node: Apply) -> Expansion:
     counts = [-min(taps) for taps in node.op.info.tap_array]
     places = list(enumerate(counts, start=1 + node.op.info.n_seqs))
     reads = {node.inputs[i][:count]: (i, count) for i, count in places}
-    outputs = loop_results(node, list(reads))
+    elementwise = elementwise_results(node, list(reads))
+    outputs = elementwise or array_results(node, list(reads))
     for j, (rows, (i, count)) in enumerate(reads.items()):
-        outputs[j] = pt.empty_like(node.inputs[i])[:count].set(rows)[count:].set(outputs[j])
-    return Expansion(node.inputs, outputs, reads)
+        buffer = node.inputs[i]
+        if node.op.info.as_while:  # Only the steps that were taken have a row.
+            buffer = pt.empty((count + outputs[j].shape[0], *tuple(buffer.shape)[1:]), buffer.dtype)
+        outputs[j] = pt.empty_like(buffer)[:count].set(rows)[count:].set(outputs[j])
+    return Expansion(node.inputs, outputs, reads, has_arrays=not elementwise)
 
 
 def _as_gradient_in(var: Variable, term: Variable) -> Variable:

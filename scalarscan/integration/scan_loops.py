@@ -1,6 +1,7 @@
 """Build the loop along an axis that does the work of a `Scan`, or say why there is none."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pytensor.tensor as pt
 from pytensor.gradient import zero_grad
@@ -26,23 +27,25 @@ def check_options(op: Scan) -> None:
             "it has updates or untraced state, such as a random generator; draw the noise "
             "beforehand, and pass it as a sequence"
         )
-    if op.info.as_while:
-        raise LeftAlone("it stops on a condition; if the last state is enough, use ss.while_loop")
     if op.truncate_gradient != -1:
         raise LeftAlone("its gradient is truncated; leave out `truncate_gradient`")
     if op.profile:
         raise LeftAlone("it is being profiled; leave out `profile`")
     if op.info.n_mit_mot:
         raise LeftAlone("it is PyTensor's gradient of a scan; differentiate under ss.enable()")
-    if (unread := sum(-min(taps) - len(taps) for taps in op.info.tap_array)) > MAX_UNREAD_VALUES:
-        raise LeftAlone(
-            f"its taps skip over {unread} values, and a kernel that carries over "
-            f"{MAX_UNREAD_VALUES} such takes longer to compile; only shorter taps change that"
-        )
 
 
-def loop_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variable]:
-    """What the steps of a `Scan` write to each output, given the initial values of its states."""
+def elementwise_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variable] | None:
+    """What the steps of a `Scan` write to each output, or None unless they are elementwise."""
+    info = node.op.info
+    unread = sum(-min(taps) - len(taps) for taps in info.tap_array)
+    if not info.as_while and unread <= MAX_UNREAD_VALUES:
+        with suppress(LeftAlone):
+            return _along_axis(node, initial_values)
+    return None
+
+
+def _along_axis(node: Apply, initial_values: Sequence[Variable]) -> list[Variable]:
     op = node.op
     step = ScalarStep(node)
     initial = {

@@ -12,14 +12,23 @@ import pytensor.tensor as pt
 from pytensor.compile.rewriting import rewrite_inner_graph
 from pytensor.graph.op import Op
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, graph_rewriter
+from pytensor.graph.rewriting.basic import (
+    MergeOptimizer,
+    dfs_rewriter,
+    get_active_mode,
+    graph_rewriter,
+)
 from pytensor.link.basic import Linker
+from pytensor.link.numba.linker import NumbaLinker
 from pytensor.tensor.basic import infer_static_shape
 from pytensor.tensor.blockwise import Blockwise
 
 from scalarscan._compat import Apply, FunctionGraph, OpFromGraph, Scan, toposort
+from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.integration import state
+from scalarscan.integration.scan_arrays import check_readable
 from scalarscan.integration.scan_buffers import (
+    OUR_LOOPS,
     check_initial_values,
     has_initial_values,
     holds_every_step,
@@ -39,7 +48,7 @@ from scalarscan.integration.scan_gradients import (
 from scalarscan.integration.scan_loops import check_options
 from scalarscan.integration.scan_reasons import noted, tell_apart
 from scalarscan.integration.scan_steps import LeftAlone
-from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.ops.primitives import is_float
 from scalarscan.rewrites.kernels import is_for_jax, replace_all
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
@@ -110,12 +119,33 @@ def _is_ours_to_run(node: Apply) -> bool:
 
 def _why_not(node: Apply) -> str | None:
     """Why no kernel should run the scan of `node`, in any mode."""
-    node, scan = _core(node), _scan(node)
+    core, scan = _core(node), _scan(node)
+    if core is not node and scan.info.as_while:
+        return "it is vectorised, and stops on a condition; vectorise an ss.while_loop instead"
     try:
         check_options(scan)
-        expansion(scan, types_of(node.inputs[: scan.n_outer_inputs]), in_kernel=True)
+        check_readable(expansion(core.op, types_of(core.inputs), in_kernel=True).outputs)
     except LeftAlone as reason:
         return str(reason)
+    return None
+
+
+def _why_not_with_arrays(fgraph: FunctionGraph, node: Apply, used: list[int]) -> str | None:
+    """Why the scan of `node` is left alone in this graph, though a kernel could run its step."""
+    core = _core(node)
+    graph = expansion(core.op, types_of(core.inputs), in_kernel=True)
+    is_whole = any(isinstance(each.op, ArrayLoop) for each in toposort(graph.outputs))
+    if is_whole and not isinstance(get_active_mode(fgraph).linker, NumbaLinker):
+        return (
+            "its arrays are not small and static, and only the default mode has kernels for those"
+        )
+    wanted = getattr(core.op, "wanted", None)
+    if (
+        graph.has_arrays
+        and wanted
+        and any(not is_float(core.inputs[wanted[j]].dtype) for j in used)
+    ):
+        return "it is differentiated in an integer; cast that to a float before the scan"
     return None
 
 
@@ -155,7 +185,7 @@ def _replace_scans(
         for node in filter(nodes.__contains__, reversed(fgraph.toposort())):
             if node in fgraph.apply_nodes and (outputs := replacement(fgraph, node)):
                 replace_all(fgraph, dict(zip(node.outputs, outputs, strict=True)))
-    if seen and any(isinstance(node.op, AxisLoop) for node in fgraph.apply_nodes):
+    if seen and any(isinstance(node.op, OUR_LOOPS) for node in fgraph.apply_nodes):
         dfs_rewriter(local_read_part_of_buffer).rewrite(fgraph)
 
     def holds_scans(op: Op) -> bool:
@@ -192,12 +222,13 @@ def take_over_scans(fgraph: FunctionGraph) -> None:
         used = [j for j, var in enumerate(node.outputs) if graph.clients[var]]
         if is_for_jax(fgraph) and _suits_jax(graph, node, differentiated):
             reason = "JAX runs PyTensor's scan as fast as ours; only the other modes have kernels"
-        elif obstacle := _why_not(node):
+        elif obstacle := _why_not(node) or _why_not_with_arrays(fgraph, node, used):
             reason = obstacle
         elif isinstance(node.op, Scan) and not holds_every_step(node, used):
             reason = "a rewrite has changed its buffers; compile the graph as it was built"
         else:
             return _expanded(node, in_kernel=True)
+        noted(fgraph).pop(_scan(node), None)  # The scan itself, not its gradient, gives the order.
         noted(fgraph)[_scan(node)] = reason
         return None
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from pytensor.compile import Function
 
-from scalarscan._compat import Apply, HasMultipleInnerGraph, Scan
+from scalarscan._compat import Apply, HasMultipleInnerGraph, Scan, Variable
+from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.integration.scan_reasons import why_left_alone
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.op import KernelOp
@@ -16,6 +17,7 @@ from scalarscan.ops.branch import Branch
 from scalarscan.ops.elemwise import is_dummy
 from scalarscan.ops.tables import Lookup
 from scalarscan.passes.lazy import Guard
+from scalarscan.rewrites.routines import RoutineOp
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
 
 
@@ -27,6 +29,17 @@ def describe_function(function: Function) -> str:
         if isinstance(node.op, KernelOp):
             kernels += 1
             lines += _describe_kernel(kernels, node)
+        elif isinstance(node.op, RoutineOp):
+            target, slow = node.op.describe()
+            lines.append(f"Routine of {len(node.op.graph.apply_nodes)} Ops: {target}")
+            loops = (x for x in node.op.graph.toposort() if isinstance(x.op, ArrayLoop))
+            lines += [f"  {_describe_array_loop(loop)}" for loop in loops]
+            lines += [f"  slow: {reason}" for reason in slow]
+        elif isinstance(node.op, ArrayLoop):
+            lines.append(f"Python: {_describe_array_loop(node)}")
+            lines.append(
+                "  slow: this mode compiles only arrays that are small and of a static shape"
+            )
         elif is_lowered_loop(node.op):
             lines.append(f"Scan: {node.op.name}, keeping only its last state")
             lines.append("  slow: each step passes over whole tensors, as this mode has no kernels")
@@ -45,7 +58,9 @@ def tensor_nodes(nodes: Iterable[Apply]) -> Iterator[Apply]:
     """`nodes`, and those of their inner graphs that are not the body of a kernel."""
     for node in nodes:
         yield node
-        if isinstance(node.op, HasMultipleInnerGraph) and not isinstance(node.op, KernelOp):
+        if isinstance(node.op, HasMultipleInnerGraph) and not isinstance(
+            node.op, KernelOp | ArrayLoop | RoutineOp
+        ):
             for inner in node.op.inner_graphs.values():
                 yield from tensor_nodes(inner.toposort())
 
@@ -95,6 +110,15 @@ def _describe_kernel(number: int, node: Apply) -> list[str]:
         guards = branches.count(Guard)
         lines.append(f"  lazy branches: {len(branches)}, of which {guards} from pt.switch")
     return lines + [f"  slow: {reason}" for reason in slow]
+
+
+def _describe_array_loop(node: Apply) -> str:
+    final, traces, _ = node.op.split_outputs(node.outputs)
+
+    def shapes(variables: Iterable[Variable], skipped: int = 0) -> str:
+        return ", ".join(str(var.type.shape[skipped:]) for var in variables) or "nothing"
+
+    return f"loop: {node.op.name}, carrying {shapes(final)}; each step stores {shapes(traces, 1)}"
 
 
 def describe_merged_rows(kernel: Apply) -> str:

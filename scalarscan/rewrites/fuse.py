@@ -15,6 +15,7 @@ from scalarscan.rewrites.kernels import (
     replace_all,
 )
 from scalarscan.rewrites.region import ScalarRegion, SeededRegion, is_fusable
+from scalarscan.rewrites.routines import has_array_loops
 
 #: On the CPU, Numba compiles fewer Ops on scalars than this as quickly as it does a call.
 MIN_SCALAR_OPS = 12
@@ -58,8 +59,9 @@ def fuse_scalars_beside_kernels(fgraph: FunctionGraph) -> None:
     """Numba would take longer to compile this work than it takes to generate the kernels.
 
     Arithmetic on integers stays with PyTensor, which raises for some that a kernel gives 0 for.
+    Beside a loop over arrays, the routines take this work.
     """
-    if any(map(is_open, fgraph.apply_nodes)):
+    if any(map(is_open, fgraph.apply_nodes)) and not has_array_loops(fgraph):
         nodes = {n for n in fgraph.apply_nodes if is_fusable(n) and is_uniform(n.outputs[0])}
         fuse_scalars(fgraph, {n for n in nodes if "int" not in n.outputs[0].dtype}, MIN_SCALAR_OPS)
 

@@ -111,18 +111,10 @@ V, W = pt.dvectors("v", "w")
 @pytest.mark.parametrize(
     ("step", "options", "reason", "expected"),
     [
-        (
-            lambda v: v / v.sum(),
-            {"outputs_info": V},
-            "reduces an array.*before or after",
-            [0.25, 0.75],
-        ),
-        (lambda v: v + v[v[0].astype(int) % 1], {"outputs_info": V}, "step indexes", [8, 10]),
-        (lambda v: 2 * np.eye(2) @ v, {"outputs_info": V}, "multiplies vectors or", [8, 24]),
-        (lambda v: (2 * v, until(v[0] > 1)), {"outputs_info": V}, "stops on a condition", [4, 12]),
+        (lambda v: v / v.sum(), {"outputs_info": V}, "only the default mode", [0.25, 0.75]),
+        (lambda v: 2 * pt.sort(v), {"outputs_info": V}, "`SortOp`.*before or after", [8, 24]),
+        (lambda v: v + v[v > 9].sum(), {"outputs_info": V}, "selects entries by a mask", [1, 3]),
         (lambda v: 2 * v, {"outputs_info": V, "truncate_gradient": 2}, "truncated", [8, 24]),
-        (lambda v, w: [2 * v, 2 * w], {"outputs_info": [V, W]}, "are unrelated", [8, 24]),
-        (lambda v, s: [v * s, s + 1], {"outputs_info": [V, W[0]]}, "different shapes", [6, 18]),
         (lambda v: ifelse(W[0] > 0, 2 * v, v), {"outputs_info": V}, "use pt.switch", [8, 24]),
         (lambda v: v * 1j, {"outputs_info": V + 0j}, "complex128", [-1j, -3j]),
     ],
@@ -144,8 +136,8 @@ def test_unnamed_scans_keep_their_own_reasons_in_a_copy_too():
         close(each([1.0, 1.0]), [[1 / 16, 1 / 16], [1 / 8, -1 / 8]])
         reasons = dict(re.findall(r"Scan: (.*), run by PyTensor\n  slow: (.*)", ss.explain(each)))
         first, second = reasons["scan_fn#1"], reasons["scan_fn#2"]
-        assert "reduces an array" in first and "truncated" not in first
-        assert "truncated" in second and "reduces an array" not in second
+        assert "default mode" in first and "truncated" not in first
+        assert "truncated" in second and "default mode" not in second
         assert reasons["grad_of_scan_fn"] == f"{second}; or {first}"
 
 
@@ -153,11 +145,11 @@ def test_a_scan_inside_another_has_its_own_reason():
     def step(v):
         return scan(lambda w: 2 * w, outputs_info=v, n_steps=2, truncate_gradient=1)[-1]
 
-    trace = scan(lambda v: (step(v), until(v[0] > 1)), outputs_info=V, n_steps=3)
+    trace = scan(lambda v: (pt.sort(step(v)), until(v[0] > 1)), outputs_info=V, n_steps=3)
     function = pytensor.function([V], trace, ss.mode("scan")).copy()
     close(function([1.0]), [[4], [16]])
-    found = re.findall("on a condition|is truncated", ss.explain(function))
-    assert found == ["on a condition", "is truncated"]
+    found = re.findall("no kernel does|is truncated", ss.explain(function))
+    assert found == ["no kernel does", "is truncated"]
 
 
 def test_a_random_step_is_left_alone():

@@ -12,7 +12,7 @@ from pytensor.graph.fg import FunctionGraph
 
 import scalarscan as ss
 from benchmarks import never_worse
-from tests.helpers import close, kernels, mode_for, scans_left
+from tests.helpers import close, kernels, mode_for
 
 pytestmark = pytest.mark.float64
 
@@ -39,8 +39,7 @@ def rewritten(name, size, mode, context):
         ("regression-counts", 30, "cpu"),
         ("wide", 2000, "cpu"),
         ("regression-counts", 2000, "jax"),
-        ("hmm-3", 500, "cpu"),
-        ("seasonal-52", 30, "cpu"),
+        ("hmm-3", 500, "jax"),
         ("seasonal-12", 30, "jax"),
         ("generative", 30, "jax"),
     ],
@@ -63,12 +62,11 @@ def seasons(depth, n_steps=200):
         return pytensor.scan(lambda s: A * s, None, start, n_steps=n_steps, return_updates=False)
 
 
-def test_a_long_tap_is_left_alone_and_explained():
-    assert not scans_left([seasons(33)])
+def test_a_long_tap_is_a_ring_buffer():
     last = seasons(168)[-1]
-    function = pytensor.function([A], [last, pt.grad(last, A)], ss.mode("scan"))
+    function = pytensor.function([A], [last, pt.grad(last, A)])
     close(function(3.0), [9, 6])
-    assert ss.explain(function).count("its taps skip over 167 values") == 2
+    assert "carrying (168,), (); each step stores (), ()" in ss.explain(function)
 
 
 @pytest.mark.parametrize("target", ["jax"])

@@ -124,15 +124,20 @@ class Call:
         ]
         status, failure = self._launch(symbol, program, tables, memory)
         context.nrt.free(builder, memory)
+        self._raise_if_failed(status, failure, program.errors)
+        return outputs
 
+    def _raise_if_failed(
+        self, status: Any, failure: Value, errors: Sequence[tuple[type[Exception], str]]
+    ) -> None:
+        context, builder = self.context, self.builder
         failed = builder.or_(status.is_error, builder.icmp_signed("!=", failure, int64(0)))
         with builder.if_then(failed, likely=False):
             self._release(kept=[])
-            for number, (error, message) in enumerate(program.errors, start=1):
+            for number, (error, message) in enumerate(errors, start=1):
                 with builder.if_then(builder.icmp_signed("==", failure, int64(number))):
                     context.call_conv.return_user_exc(builder, error, (message,))
             context.call_conv.return_status_propagate(builder, status)
-        return outputs
 
     def finish(self, outputs: Sequence[Argument], kinds: Sequence[types.Type]) -> list[Value]:
         """Numba's values of `outputs`. All other arrays that were allocated are freed."""
@@ -166,9 +171,12 @@ class Call:
                 bool(program.foreign),
             )
             function = self._declare(self.team_symbol, len(arguments))
+        return self._call(function, arguments)
+
+    def _call(self, function: ir.Function, arguments: Sequence[Value]) -> tuple[Any, Value]:
         pointers = [types.voidptr] * len(arguments)
         return self.context.call_conv.call_function(
-            builder, function, types.int64, pointers, arguments
+            self.builder, function, types.int64, pointers, arguments
         )
 
     def _declare(self, symbol: str, n_pointers: int) -> ir.Function:

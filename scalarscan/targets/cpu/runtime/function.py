@@ -29,7 +29,7 @@ def numba_function(node: Apply, parts: list[Part[Program]]) -> tuple[Any, str | 
     access, threads = node.op.kernel_for(node.inputs).access, node.op.options.threads
     symbols = [link(part.code.source) for part in parts]
     team_symbol = link(runner()) if threads > 1 else None
-    foreign = {each: _lane_function(each) for part in parts for each in part.code.foreign}
+    foreign = {each: lane_function(each) for part in parts for each in part.code.foreign}
     functions = {each: function for each, (function, _) in foreign.items()}
     origins = {i: Origin.of(x) for i, x in enumerate(node.inputs) if not access.reads[i].is_uniform}
     if all(None not in var.type.shape for var in node.inputs):
@@ -67,6 +67,6 @@ def numba_function(node: Apply, parts: list[Part[Program]]) -> tuple[Any, str | 
     return cpu_kernel, None if None in keys else digest(*described, generator_digest())
 
 
-def _lane_function(foreign: Foreign) -> tuple[Any, str | None]:
+def lane_function(foreign: Foreign) -> tuple[Any, str | None]:
     inputs, outputs = (list(map(placeholder, each)) for each in (foreign.inputs, foreign.outputs))
     return numba_funcify_and_cache_key(foreign.op, node=Apply(foreign.op, inputs, outputs))

@@ -44,6 +44,13 @@ class Frame:
     widths: list[int] = field(default_factory=list)
     n_rare_branches: int = 0
 
+    def raise_if(self, failed: Value, error: tuple[type[Exception], str]) -> None:
+        if error not in self.errors:
+            self.errors.append(error)
+        with self.builder.if_then(failed, likely=False):
+            self.builder.store(int64(self.errors.index(error) + 1), self.failure)
+            self.builder.ret(INT32(0))
+
 
 def slot(builder: ir.IRBuilder, slots: Value, index: int, kind: ir.Type = INT64) -> Value:
     """A pointer to the `kind` that lies in 8-byte slot number `index`."""

@@ -20,7 +20,7 @@ from scalarscan.ops.tables import Lookup
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Foreign, Frame, numba_function_type, slot
 from scalarscan.targets.cpu.simd.lanes import EVERY_LANE, NATIVE, Lanes
-from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64, is_vector
+from scalarscan.targets.cpu.simd.llvm_ir import INT64, POINTER, Value, int64, is_vector
 from scalarscan.targets.cpu.simd.machine import MAX_REGISTERS_PER_VALUE, host
 from scalarscan.targets.cpu.simd.shuffles import concatenate, lanes_of
 
@@ -90,7 +90,7 @@ class Group(Lanes):
         if isinstance(op, Branch):
             return self._branch(op, operands, mask)
         if isinstance(op, RaiseIf):
-            self._raise_if(self.any(self.both(mask, operands[0])), (op.error, op.message))
+            self.frame.raise_if(self.any(self.both(mask, operands[0])), (op.error, op.message))
             return [operands[1]]
         if isinstance(op, Lookup):
             return [self._look_up(node, operands, mask)]
@@ -214,14 +214,6 @@ class Group(Lanes):
             zeros = [self.spread(self.zero(dtype)) for dtype in op.output_dtypes]
             results = blend(op.if_false, self.invert(pred), zeros, skip=True)
         return blend(op.if_true, pred, results, skip=is_rare or not is_cheap(op.if_true))
-
-    def _raise_if(self, failed: Value, error: tuple[type[Exception], str]) -> None:
-        frame = self.frame
-        if error not in frame.errors:
-            frame.errors.append(error)
-        with self.builder.if_then(failed, likely=False):
-            self.builder.store(int64(frame.errors.index(error) + 1), frame.failure)
-            self.builder.ret(ir.Constant(INT32, 0))
 
     def _foreign(self, node: Apply, operands: list[Value], mask: Value) -> list[Value]:
         builder, frame = self.builder, self.frame

@@ -1,0 +1,113 @@
+"""Gather the loops over arrays, and the work around them, into a few routines.
+
+Numba takes up to a second to compile each Op on small arrays, and allocates its result in every
+call. A routine of a hundred such Ops compiles in about that time, and allocates once.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.tensor.elemwise import Elemwise
+
+from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable
+from scalarscan.arrays.builder import Unsupported
+from scalarscan.arrays.loop import ArrayLoop, in_python, is_small_constant
+from scalarscan.arrays.reader import routine_of
+from scalarscan.arrays.rules.linear_algebra import suits_blas
+from scalarscan.arrays.simplify import inlined
+from scalarscan.arrays.stacks import Stack, Unstack
+from scalarscan.rewrites.kernels import replace_all
+from scalarscan.rewrites.region import is_fusable
+from scalarscan.rewrites.rows.worth import raises_for_integers
+
+
+class RoutineOp(Op, HasMultipleInnerGraph):
+    """Computes a `graph` of whole tensors, in Python. A target that compiles it has a subclass."""
+
+    __props__ = ("graph",)
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @property
+    def inner_graphs(self) -> dict[str, Graph]:
+        return {"": self.graph}
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [var.type() for var in self.graph.outputs])
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False
+
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
+        for cell, value in zip(storage, in_python(self.graph)(*inputs), strict=True):
+            cell[0] = value
+
+    def describe(self) -> tuple[str, list[str]]:
+        """Where the routine runs, and what in it takes a slow path and why."""
+        return "Python", ["its lowering was excluded"]
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def has_array_loops(fgraph: FunctionGraph) -> bool:
+    """Whether `fgraph` has such a loop, with its arrays whole or unrolled."""
+    return any(isinstance(node.op, ArrayLoop | Stack | Unstack) for node in fgraph.apply_nodes)
+
+
+def _graph_of(nodes: Sequence[Apply], outputs: Sequence[Variable]) -> tuple[Graph, list[Variable]]:
+    inside = set(nodes)
+    reads = dict.fromkeys(var for node in nodes for var in node.inputs if var.owner not in inside)
+    inputs = [var for var in reads if not is_small_constant(var)]
+    return Graph.from_io(inputs, outputs, dedup_nodes=True), inputs
+
+
+def _suits_routine(node: Apply) -> bool:
+    if isinstance(node.op, ArrayLoop):
+        return True
+    if isinstance(node.op, Elemwise):
+        return is_fusable(node) and not raises_for_integers(node)
+    graph = inlined(_graph_of([node], node.outputs)[0])
+    try:
+        routine_of(graph)
+    except (Unsupported, ValueError):  # PyTensor raises its own error for shapes that clash.
+        return False
+    return not any(suits_blas(each, if_unknown=True) for each in graph.toposort())
+
+
+def _as_routine(fgraph: FunctionGraph, nodes: Sequence[Apply]) -> None:
+    inside = set(nodes)
+    made = (var for node in nodes for var in node.outputs)
+    outputs = [x for x in made if any(client not in inside for client, _ in fgraph.clients[x])]
+    graph, inputs = _graph_of(nodes, outputs)
+    results = RoutineOp(graph).make_node(*inputs).outputs
+    # Later results go first, or the nodes that still compute them would read the new ones.
+    replace_all(fgraph, dict(zip(outputs[::-1], results[::-1], strict=True)))
+
+
+@graph_rewriter
+def gather_routines(fgraph: FunctionGraph) -> None:
+    """Each node joins the first routine that it can, given the other Ops that it waits for."""
+    if not has_array_loops(fgraph):
+        return
+    stages: dict[Apply, int] = {}
+    routines = defaultdict(list)
+    for node in fgraph.toposort():
+        ready = max((stages[var.owner] for var in node.inputs if var.owner), default=0)
+        # Routines have the even stages, and other Ops the odd ones.
+        suits = _suits_routine(node)
+        stages[node] = ready + (ready % 2 == suits)
+        if suits:
+            routines[stages[node]].append(node)
+    for stage in sorted(routines):
+        _as_routine(fgraph, routines[stage])
+
+
+@graph_rewriter
+def loops_as_routines(fgraph: FunctionGraph) -> None:
+    for node in [node for node in fgraph.apply_nodes if isinstance(node.op, ArrayLoop)]:
+        _as_routine(fgraph, [node])

@@ -1,0 +1,203 @@
+"""Unchanged scans with steps over arrays, against closed forms and PyTensor without `enable`."""
+
+from itertools import product
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.scan import until
+from scipy import stats
+
+import scalarscan as ss
+from tests.helpers import close, compiled, scans_left
+
+pytestmark = pytest.mark.float64
+
+
+def scan(*args, **kwargs):
+    return pytensor.scan(*args, **kwargs, return_updates=False)
+
+
+def filter_step(y, mean, cov, move, noise):
+    """The first two states are seen, with noise."""
+    factor = pt.linalg.cholesky(cov[:2, :2] + noise * pt.eye(2))
+    error, gain = y - mean[:2], pt.linalg.cho_solve((factor, True), cov[:2]).T
+    white = pt.linalg.solve_triangular(factor, error, lower=True)
+    logp = -white @ white / 2 - pt.log(pt.diag(factor)).sum() - np.log(2 * np.pi)
+    cov = move @ (cov - gain @ cov[:2]) @ move.T + pt.eye(move.shape[0])
+    return move @ (mean + gain @ error), cov, logp
+
+
+def joint_gaussian(ys, move, noise):
+    n, steps = len(move), range(len(ys))
+    power = np.linalg.matrix_power
+    mixing = np.block(
+        [[power(move, t - s)[:2] if s <= t else np.zeros((2, n)) for s in steps] for t in steps]
+    )
+    cov = mixing @ mixing.T + noise * np.eye(ys.size)
+    return stats.multivariate_normal(cov=cov).logpdf(ys.ravel())
+
+
+def forward_step(emitted, alpha, moves):
+    return pt.logsumexp(alpha[:, None] + moves, axis=0) + emitted
+
+
+def sum_over_paths(emitted, moves):
+    paths = np.array(list(product(range(len(moves)), repeat=len(emitted))))
+    steps = np.arange(len(emitted))
+    return np.log(
+        np.exp(emitted[steps, paths].sum(1) + moves[paths[:, :-1], paths[:, 1:]].sum(1)).sum()
+    )
+
+
+def central_difference(function, direction, h=1e-5):
+    return (function(h * direction) - function(-h * direction)) / (2 * h)
+
+
+@pytest.mark.parametrize("n", [2, 9])
+def test_a_filter_gives_the_joint_gaussian(n, mode, rng):
+    ys, move, noise = pt.matrix(shape=(None, 2)), pt.matrix(shape=(n, n)), pt.scalar()
+
+    def step(state, y):
+        mean, cov, logp = filter_step(y, *state[:2], move, noise)
+        return mean, cov, state[2] + logp
+
+    *_, logp = ss.fold(step, (pt.zeros(n), pt.eye(n), 0.0), ys, axis=0, elementwise=False)
+    function = compiled([ys, move, noise], [logp, pt.grad(logp, move)], mode)
+    y, a, direction = rng.normal(size=(4, 2)), *rng.normal(size=(2, n, n)) / n
+    value, gradient = function(y, a, 0.3)
+    close(value, joint_gaussian(y, a, 0.3), 1e-12)
+    expected = central_difference(lambda shift: joint_gaussian(y, a + shift, 0.3), direction)
+    close((gradient * direction).sum(), expected, 1e-7)
+
+
+@pytest.mark.parametrize("n", [3, 7])
+def test_the_forward_algorithm_sums_over_all_paths(n, mode, rng):
+    emitted, moves = pt.matrix(shape=(None, n)), pt.matrix(shape=(n, n))
+    alpha = ss.fold(
+        lambda alpha, row: forward_step(row, alpha, moves),
+        emitted[0],
+        emitted[1:],
+        axis=0,
+        elementwise=False,
+    )
+    logp = pt.logsumexp(alpha)
+    function = compiled([emitted, moves], [logp, pt.grad(logp, moves)], mode)
+    rows, a, direction = rng.normal(size=(4, n)), *rng.normal(size=(2, n, n))
+    value, gradient = function(rows, a)
+    close(value, sum_over_paths(rows, a))
+    expected = central_difference(lambda shift: sum_over_paths(rows, a + shift), direction)
+    close((gradient * direction).sum(), expected, 1e-7)
+
+
+def kalman(x, a):
+    start = [x[0], a @ a.T + pt.eye(a.shape[0]), None]
+    return scan(filter_step, x[:, :2], start, [a / 4, pt.exp(x[0, 0])])[2]
+
+
+def forward(x, a):
+    return scan(forward_step, x[1:], x[0], a)[-1]
+
+
+def learning(x, a):
+    def step(arm, reward, q):
+        return q[arm].inc(pt.sigmoid(a[0, 0]) * (reward - q[arm]))
+
+    return scan(step, [x.argmax(1), x[:, 0]], a[0])
+
+
+def long_tap(x, a):
+    start = {"initial": pt.tile(a[0], 40)[:40], "taps": [-40, -7, -1]}
+    return scan(lambda x, *y: x + y[0] / 2 + y[1] * y[2] / 9, x.ravel(), start)
+
+
+def taps_of_vectors(x, a):
+    start = {"initial": x[:3], "taps": [-3, -1]}
+    return scan(lambda old, new: pt.tanh(a @ old) - new, None, start, n_steps=5)
+
+
+def stops(x, a):
+    def step(row, y):
+        return pt.tanh(a @ y) + row, until(row[0] > x[:, 0].mean())
+
+    return scan(step, x, a[0])
+
+
+def unrelated_outputs(x, a):
+    return pt.concatenate(
+        scan(lambda u, v: (pt.sin(u), v * 2), None, [x[:, 0], a[0]], n_steps=3), 1
+    )
+
+
+def missing_rows(x, a):
+    def step(row, y):
+        return pt.switch(pt.isnan(row[0]), y, a @ y * row)
+
+    return scan(step, pt.constant(np.array([[1.0], [np.nan], [2]])), x[0])
+
+
+@pytest.mark.parametrize("n", [3, None])
+@pytest.mark.parametrize(
+    "build",
+    [kalman, forward, learning, long_tap, taps_of_vectors, stops, unrelated_outputs, missing_rows],
+)
+def test_a_scan_keeps_its_value_and_gradient(build, n, rng):
+    x, a = pt.matrix(shape=(None, n)), pt.matrix(shape=(n, n))
+
+    def outputs():
+        y = build(x, a)
+        return [y, *pt.grad(pt.sin(y).sum(), [x, a])]
+
+    values = rng.normal(size=(16, 3)), rng.normal(size=(3, 3))
+    python = ss.mode("scan").excluding("BlasOpt")
+    expected = compiled([x, a], outputs(), python)(*values)
+    with ss.enable():
+        ours = outputs()
+        assert not scans_left(ours)
+        for got, want in zip(compiled([x, a], ours)(*values), expected, strict=True):
+            close(got, want, 1e-10, 1e-12)
+
+
+def test_a_hessian_and_a_batch(rng):
+    x, a, batch = (
+        pt.matrix(shape=(None, 7)),
+        pt.matrix(shape=(7, 7)),
+        pt.tensor3(shape=(None, None, 7)),
+    )
+    with ss.enable():
+        logp = pt.logsumexp(forward(x, a))
+        direction = rng.normal(size=(7, 7))
+        curvature = (pt.grad((pt.grad(logp, a) * direction).sum(), a) * direction).sum()
+        outputs = pytensor.graph.vectorize_graph([logp, curvature], {x: batch})
+        assert not scans_left(outputs)
+        function = compiled([batch, a], outputs)
+    rows, moves, h = rng.normal(size=(2, 3, 7)), rng.normal(size=(7, 7)), 1e-3
+    low, middle, high = np.array(
+        [[sum_over_paths(each, moves + shift * direction) for each in rows] for shift in (-h, 0, h)]
+    )
+    close(function(rows, moves)[0], middle)
+    close(function(rows, moves)[1], (low - 2 * middle + high) / h**2, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("step", "shape", "mode", "reason"),
+    [
+        (lambda y, a: pt.sort(a @ y), (3, 3), None, "its step applies `SortOp`"),
+        (lambda y, a: a @ y, (300, 300), None, "calls of BLAS are as fast"),
+        (lambda y, a: a @ y, (None, None), "scan", "only the default mode has kernels"),
+    ],
+)
+def test_explain_says_why_a_scan_is_left_alone(step, shape, mode, reason):
+    a = pt.matrix(shape=shape)
+    with ss.enable():
+        function = pytensor.function([a], scan(step, None, a[0], a, 4), mode and ss.mode(mode))
+    assert reason in ss.explain(function)
+
+
+def test_a_gradient_in_integers_is_left_to_pytensor():
+    counts, start = pt.lvector(shape=(2,)), pt.vector(shape=(2,))
+    with ss.enable():
+        total = scan(lambda y, counts: y[::-1] * counts, None, start, counts, 1)[-1].sum()
+        gradient = compiled([counts, start], pt.grad(total, counts))
+    close(gradient([1, 2], [3, 5]), [5, 3])
