@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import GraphRewriter, dfs_rewriter, graph_rewriter, in2out
 from pytensor.graph.rewriting.db import SequenceDB
+from pytensor.tensor.basic import Alloc, AllocEmpty
 
 from scalarscan._compat import Apply
 from scalarscan.autodiff.expand import merge_scalar_derivatives
@@ -22,6 +23,7 @@ from scalarscan.kernel.compile import BROADCAST, PASSES
 from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
 from scalarscan.rewrites.array_loops import (
+    is_array_loop,
     merge_array_loops,
     prune_array_loops,
     settle_array_checks,
@@ -73,6 +75,10 @@ def _for_cuda(name: str) -> GraphRewriter:
     return graph_rewriter(lambda fgraph: resolve_name(name).rewrite(fgraph))
 
 
+def _loops_or_allocates(node: Apply) -> bool:
+    return is_array_loop(node) or isinstance(node.op, Alloc | AllocEmpty)
+
+
 _over_elements = partial(for_each_kernel, accepts=is_over_elements)
 _PASS_TAGS = {"axis_products": NUMBA, "expand": REQUIRED}
 _SEQUENCE = [
@@ -82,6 +88,7 @@ _SEQUENCE = [
     ("array_merge", merge_array_loops, OPTIONAL),
     ("array_prune", prune_array_loops, OPTIONAL),
     ("array_checks", settle_array_checks, REQUIRED),
+    ("jax_arrays", _lowering("targets.arrays.jax_arrays", _loops_or_allocates), JAX),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
     ("entries", dfs_rewriter(local_sum_for_each_entry), ROWS),
