@@ -95,6 +95,8 @@ class Array:
         content, dtype = data.tobytes(), data.dtype.name
         if content == content[: data.itemsize] * data.size:
             return cls(data.shape, constant(data.flat[0] if data.size else 0, dtype))
+        if dtype == "int64" and np.array_equal(data.ravel(), np.arange(data.size)):
+            return cls.of_view(data.shape, View(POSITIONS, row_major(data.shape)))
         return cls.in_buffer(data.shape, dtype, data.flatten())
 
     @classmethod

@@ -1,6 +1,6 @@
 """Write the statements of a routine. Elementwise work waits, so that it joins its consumer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -39,6 +39,8 @@ class Scope:
     names: set[Variable] = field(default_factory=set)
     buffers: set[Buffer] = field(default_factory=set)
     checks: set[Variable] = field(default_factory=set)
+    #: The buffers that hold the same entries in every turn.
+    invariants: Set[Buffer] = frozenset()
 
     def reserve(self, array: Array) -> Array:
         [buffer] = array.buffers
@@ -59,12 +61,14 @@ class Builder:
         self.scope.statements.append(statement)
 
     @contextmanager
-    def loop(self, count: Int, stop: Array | None = None) -> Iterator[Int]:
+    def loop(
+        self, count: Int, stop: Array | None = None, invariants: Set[Buffer] = frozenset()
+    ) -> Iterator[Int]:
         if count == 1 and stop is None:
             yield 0
             return
         counter = placeholder("int64")
-        self._scopes.append(body := Scope(names={counter}))
+        self._scopes.append(body := Scope(names={counter}, invariants=invariants))
         yield counter
         self._scopes.pop()
         self.emit(For(counter, count, body.statements, stop))
@@ -73,6 +77,20 @@ class Builder:
     def loops(self, shape: Shape) -> Iterator[tuple[Int, ...]]:
         with ExitStack() as stack:
             yield tuple(stack.enter_context(self.loop(length)) for length in shape)
+
+    def before_steps[T](self, function: Callable[["Builder", Array], T], x: Array) -> T | None:
+        """``function(self, x)``, emitted before the loop around here, if `x` is the same in it."""
+        *outer, body = self._scopes
+        varying = (buffer for buffer in x.buffers - body.invariants if buffer.data is None)
+        if not outer or not x.is_stored or any(varying):
+            return None
+        numbers = map(integers.as_scalar, (*x.shape, *x.views[0].strides, x.views[0].start))
+        if not body.names.isdisjoint(captured(list(numbers), ())):
+            return None
+        self._scopes = outer
+        result = function(self, x)
+        self._scopes.append(body)
+        return result
 
     def empty(self, shape: Shape, dtype: str) -> Array:
         return self.scope.reserve(Array.in_buffer(shape, dtype))

@@ -93,6 +93,8 @@ def local_read_part_of_buffer(fgraph: FunctionGraph, node: Apply) -> list[Variab
             return [_written(write)]
         case (int(k), None), (int(start), None) if k == start and is_set:
             return [_written(write)]
+        case (int(k), None), (int(start), int(stop)) if k == start and stop < 0 and is_set:
+            return [_written(write)[:stop]]
         # PyMC's rewrites have already made this of ``trace[k:][-1]``.
         case (int(), None), -1 if is_set and value.owner and isinstance(value.owner.op, OUR_LOOPS):
             if value.type.broadcastable[1:] == base.type.broadcastable[1:]:

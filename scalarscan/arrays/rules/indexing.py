@@ -49,6 +49,17 @@ def _position(builder: Builder, index: Array, length: Int) -> Int:
     return builder.evaluate(checked_index(builder.scalar(index), size, _OUT_OF_RANGE))
 
 
+def _is_within(index: Array, length: Int) -> bool:
+    """Whether `index` is a range that is known to need no check, as in ``x[arange(n), i]``."""
+    if [index.element] != index.operands or index.buffers:
+        return False
+    [view] = index.views
+    moving = [
+        (n, stride) for n, stride in zip(index.shape, view.strides, strict=True) if stride != 0
+    ]
+    return view.start == 0 and moving == [(length, 1)]
+
+
 def _key(op: Op, indices: Sequence[Array]) -> Sequence[Any]:
     return unflatten_index_variables(indices, op.idx_list)
 
@@ -100,8 +111,14 @@ class _Selection:
 
     def entry(self, x: Array, at: tuple[Int, ...]) -> Array:
         table = x[self.spans].moved(self.axes)
-        pairs = zip(self.indices, table.shape, strict=False)
-        return table[tuple(_position(self.builder, index[at], n) for index, n in pairs)]
+        return table[
+            tuple(
+                self.builder.integer(index[at])
+                if _is_within(index, length)
+                else _position(self.builder, index[at], length)
+                for index, length in zip(self.indices, table.shape, strict=False)
+            )
+        ]
 
 
 @read_arrays.register

@@ -1,4 +1,4 @@
-"""Products, factors and solves, as loops over rows.
+"""Factors and solves, as loops over rows.
 
 The algorithms are the unblocked ones of Golub and Van Loan, Matrix Computations, chapters 3 and 4.
 As in PyTensor, a factor or a solve that fails is NaN throughout.
@@ -23,6 +23,7 @@ from scalarscan.arrays.builder import Builder, Unsupported, converted
 from scalarscan.arrays.integers import Int, add, sub
 from scalarscan.arrays.reader import read_arrays
 from scalarscan.arrays.rules.elementwise import first_maximum
+from scalarscan.arrays.rules.products import sum_of_products
 from scalarscan.arrays.rules.shapes import joined, offsets_from_diagonal
 from scalarscan.arrays.statements import Reduction
 from scalarscan.ops.algebra import call, constant
@@ -50,23 +51,6 @@ def _number(value: float, like: Array) -> Array:
     return Array((), constant(value, like.dtype))
 
 
-def _sum_of_products(builder: Builder, a: Array, b: Array, into: Array | None = None) -> Array:
-    """The sum of ``a * b`` over the last axis."""
-    terms = builder.apply(ps.mul, builder.computed(a), builder.computed(b))
-    reduction = Reduction(ps.add, constant(0, terms.dtype), is_product=True)
-    return builder.reduce(reduction, terms, [terms.ndim - 1], into)
-
-
-@read_arrays.register
-def _dot(op: Dot, node: Apply, builder: Builder, a: Array, b: Array) -> list[Array]:
-    a, b = (converted(x, node.outputs[0].dtype) for x in (a, b))
-    (rows, _), (_, columns), inner = a.shape, b.shape, builder.same(a.shape[1], b.shape[0])
-    a, b = a.with_shape([rows, inner]), b.with_shape([inner, columns])
-    if rows != 1 and columns != 1 and b.is_stored and b.views[0].strides[1] not in (0, 1):
-        b = builder.copy(b)  # Each row of `b` is read many times, and whole vectors at a time.
-    return [_sum_of_products(builder, a.reorder([0, "x", 1]), b.reorder(["x", 1, 0]))]
-
-
 def _any(builder: Builder, flags: Array) -> Array:
     return builder.reduce(Reduction(ps.or_, constant(False, "bool")), flags, [0])
 
@@ -86,7 +70,7 @@ def _upper_factor(builder: Builder, a: Array) -> Array:
     factor, sums = builder.zeros(a.shape, a.dtype), builder.empty((n,), a.dtype)
     with builder.loop(n) as j:
         above, right = Span(0, j), Span(j, sub(n, j))
-        known = _sum_of_products(builder, factor[above, right].T, factor[above, j], sums[right])
+        known = sum_of_products(builder, factor[above, right].T, factor[above, j], sums[right])
         row = builder.apply(ps.sub, a[j, right], known)
         pivot = builder.detached(builder.apply(ps.sqrt, row[0]))
         builder.assign(factor[j, right], builder.apply(ps.true_div, row, pivot))
@@ -110,7 +94,7 @@ def _substitute(
     with builder.loop(n) as turn:
         i = turn if lower else sub(sub(n, 1), turn)
         done = Span(0 if lower else add(i, 1), turn)
-        row = builder.apply(ps.sub, b[i], _sum_of_products(builder, a[i, done], x[done].T, sums))
+        row = builder.apply(ps.sub, b[i], sum_of_products(builder, a[i, done], x[done].T, sums))
         builder.assign(x[i], row if unit_diagonal else builder.apply(ps.true_div, row, a[i, i]))
     return x
 

@@ -51,7 +51,8 @@ def _array_loop(op: ArrayLoop, node: Apply, builder: Builder, *operands: Array) 
     invariants = [_invariant(builder, x) for x in invariants]
     taken = builder.zeros((), "int64") if op.is_while else Array.of_scalar(n_steps)
 
-    with builder.loop(n_steps, state[-1] if op.is_while else None) as turn:
+    fixed = {buffer for x in invariants for buffer in x.buffers}
+    with builder.loop(n_steps, state[-1] if op.is_while else None, fixed) as turn:
         t = _position(turn, n_steps, op.reverse)
         inputs = [*state, *(x[t] for x in sequences), *invariants]
         results = read_graph(inlined(op.step), builder, inputs, n_writable=op.n_state)
