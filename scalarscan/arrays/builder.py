@@ -1,5 +1,6 @@
 """Write the statements of a routine. Elementwise work waits, so that it joins its consumer."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,12 @@ class Scope:
 class Builder:
     def __init__(self) -> None:
         self._scopes = [Scope()]
+        self.order: float = 0
+
+    def note_cubic(self, *lengths: Int) -> None:
+        """Record a product of matrices, a factor or a solve, for `Routine.order`."""
+        known = (n if isinstance(n, int) else math.inf for n in lengths)
+        self.order = max(self.order, min(known))
 
     @property
     def scope(self) -> Scope:

@@ -146,4 +146,4 @@ def routine_of(graph: Graph) -> Routine:
             unused -= array.buffers
         else:
             outputs.append(builder.copy(array))
-    return Routine(inputs, builder.scope.statements, outputs)
+    return Routine(inputs, builder.scope.statements, outputs, builder.order)

@@ -61,6 +61,8 @@ class Routine(NamedTuple):
     inputs: Sequence[Array]
     statements: Sequence[Statement]
     outputs: Sequence[Array]
+    #: The largest order of its products, factors and solves, which is infinite if unknown.
+    order: float
 
 
 def nested(statements: Sequence[Statement]) -> Iterator[Statement]:

@@ -11,6 +11,9 @@ from itertools import islice, product
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import zero_grad
+from pytensor.tensor.math import Max
+from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
 
 from scalarscan._compat import Apply, Graph, Variable, ps, toposort
 from scalarscan.arrays import integers
@@ -18,19 +21,19 @@ from scalarscan.arrays.array import POSITIONS, Array, Buffer, View
 from scalarscan.arrays.integers import Int
 from scalarscan.arrays.loop import Results
 from scalarscan.arrays.reader import routine_of
-from scalarscan.arrays.simplify import inlined
+from scalarscan.arrays.simplify import inlined, rebuilt
 from scalarscan.arrays.stacks import stack, unstack
 from scalarscan.arrays.statements import Assign, For, Let, Reduction, Reserve, Statement
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.kernel.body import Body
-from scalarscan.ops.algebra import call, constant, is_constant, placeholder, rebuild
+from scalarscan.ops.algebra import call, constant, is_constant, op_of, placeholder, rebuild
 from scalarscan.ops.contract import contract
 from scalarscan.ops.cost import op_cost
 from scalarscan.ops.elemwise import elemwise
-from scalarscan.ops.graph import captured, freeze, substitute
+from scalarscan.ops.graph import captured, dependents, freeze, substitute
 from scalarscan.ops.loop import ScalarLoop
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.primitives import TRANSCENDENTAL, is_float
 from scalarscan.ops.subgraph import Subgraph
 
 #: The time to compile grows with the entries. Past these limits the arrays stay whole.
@@ -40,6 +43,8 @@ MAX_OTHER_ENTRIES = 96
 MAX_COST = 1000
 #: Forward mode repeats the step for each entry of a float input. This limits the product.
 MAX_FORWARD_COST = 6000
+#: With more functions such as `exp` between one state and the next, vectors along the arrays win.
+MAX_WAITING_FUNCTIONS = 12
 
 
 class _TooLarge(Exception):
@@ -167,11 +172,22 @@ def _size(var: Variable) -> float:
     return math.inf if None in shape else math.prod(shape)
 
 
+def _with_fixed_shift(node: Apply) -> Sequence[Variable]:
+    """These Ops subtract a maximum, which cancels, and so needs no derivative."""
+
+    def fixed(inner: Apply) -> Sequence[Variable]:
+        return list(map(zero_grad, inner.outputs)) if isinstance(inner.op, Max) else inner.outputs
+
+    if isinstance(node.op, LogSumExp | Softmax | LogSoftmax):
+        return rebuilt(node.op.fgraph, fixed).bind(node.inputs)
+    return node.outputs
+
+
 def unrolled_step(step: Graph) -> tuple[list[list[Variable]], list[np.ndarray]] | None:
     """A scalar for each entry of each input, and an array of scalars for each output."""
     if sum(map(_size, step.inputs)) > MAX_STATE_ENTRIES + MAX_OTHER_ENTRIES:
         return None
-    routine, memory = routine_of(inlined(step)), _Memory()
+    routine, memory = routine_of(inlined(rebuilt(step, _with_fixed_shift))), _Memory()
     inputs = [[placeholder(x.dtype) for _ in range(int(_size(x)))] for x in step.inputs]
     for array, entries in zip(routine.inputs, inputs, strict=True):
         memory.buffers[array.views[0].buffer] = dict(enumerate(entries))
@@ -191,13 +207,21 @@ def _cost(expressions: Sequence[Variable]) -> int:
     return sum(min(op_cost(node.op), MAX_COST // 10) for node in toposort(expressions))
 
 
-def results_of(node: Apply) -> Results:
-    """Those of an `ArrayLoop`, which is unrolled if it is small. Raises if it cannot be read."""
+def _n_waiting_functions(state: Sequence[Variable], update: Sequence[Variable]) -> int:
+    waiting = dependents(toposort(update), state)
+    return sum(type(op_of(var)) in TRANSCENDENTAL for var in waiting)
+
+
+def results_of(node: Apply, *, is_alone: bool = False) -> Results:
+    """Those of an `ArrayLoop`, which is unrolled if it is small. Raises if it cannot be read.
+
+    A loop that `is_alone` is known to run on the CPU, and in no batch that could fill its vectors.
+    """
     routine_of(node.op.alone(node))
-    return _unrolled(node) or node.op.split_outputs(node.outputs)
+    return _unrolled(node, is_alone) or node.op.split_outputs(node.outputs)
 
 
-def _unrolled(node: Apply) -> Results | None:
+def _unrolled(node: Apply, is_alone: bool) -> Results | None:
     """The results of the `ArrayLoop` in `node` from an elementwise loop, if it is small enough."""
     op = node.op
     n_steps, _, sequences, _ = op.split_inputs(node.inputs)
@@ -219,6 +243,7 @@ def _unrolled(node: Apply) -> Results | None:
         or len(state) > MAX_STATE_ENTRIES
         or len(emitted) > MAX_OTHER_ENTRIES
         or cost > MAX_COST
+        or (is_alone and _n_waiting_functions(state, update) > MAX_WAITING_FUNCTIONS)
         or (not is_along_axis and cost * n_directions > MAX_FORWARD_COST)
     ):
         return None

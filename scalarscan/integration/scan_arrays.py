@@ -1,27 +1,32 @@
 """Build the loop over arrays that does the work of a `Scan` whose step is not elementwise."""
 
+import math
 from collections.abc import Sequence
+from itertools import islice
 
 import pytensor.tensor as pt
 from pytensor.conditional.op import IfElse
 from pytensor.gradient import zero_grad
+from pytensor.tensor.basic import infer_static_shape
 
 from scalarscan._compat import Apply, Variable, toposort
 from scalarscan.arrays.builder import Unsupported
 from scalarscan.arrays.loop import ArrayLoop, Loop
 from scalarscan.arrays.reader import NoRule, routine_of
-from scalarscan.arrays.rules.linear_algebra import MAX_MATRIX_SIZE, suits_blas
 from scalarscan.arrays.simplify import algebra, simplified
 from scalarscan.arrays.unroll import results_of
 from scalarscan.frontend.reader import fits
 from scalarscan.integration.scan_steps import LeftAlone
 from scalarscan.ops.primitives import is_float
+from scalarscan.rewrites.routines import MAX_ORDER
 
 #: Each value back to the oldest tap is copied in every step, unless a ring buffer holds them.
 MAX_COPIED_VALUES = 4
 
 
-def array_results(node: Apply, initial_values: Sequence[Variable]) -> list[Variable]:
+def array_results(
+    node: Apply, initial_values: Sequence[Variable], *, is_alone: bool
+) -> list[Variable]:
     """What the steps of a `Scan` write to each output, given the initial values of its states."""
     op, n_steps = node.op, node.inputs[0]
     outer = list(map(_without_integer_gradient, node.inputs))
@@ -35,11 +40,6 @@ def array_results(node: Apply, initial_values: Sequence[Variable]) -> list[Varia
     others = op.outer_non_seqs(outer)
     inputs = [*sequences, *(var for history in histories for var in history.taps), *others]
     results = simplified(inputs, op.fgraph.bind(inputs), algebra())
-    if any(suits_blas(each, if_unknown=False) for each in toposort(results, inputs)):
-        raise LeftAlone(
-            f"its step has a matrix of over {MAX_MATRIX_SIZE:,} entries, for which PyTensor's "
-            "calls of BLAS are as fast"
-        )
 
     emitted = [y.astype(var.dtype) for y, var in zip(results, node.outputs, strict=False)]
     init = {x: value for history in histories for x, value in history.init.items()}
@@ -50,7 +50,7 @@ def array_results(node: Apply, initial_values: Sequence[Variable]) -> list[Varia
     name = op.name.removesuffix("_fn")
     try:
         loop = Loop(name, n_steps, init, update, sequences, emitted, op.info.as_while)
-        return list(results_of(loop.node()).traces)
+        return list(results_of(loop.node(), is_alone=is_alone).traces)
     except (Unsupported, ValueError) as error:
         raise _left_alone(error) from error
 
@@ -67,6 +67,31 @@ def check_readable(outputs: Sequence[Variable]) -> None:
                 routine_of(node.op.alone(node))
         except Unsupported as error:
             raise LeftAlone(f"its gradient {error}, which no kernel does") from error
+
+
+def why_not_faster(loop: Apply) -> str | None:
+    """Why PyTensor may be faster than this `ArrayLoop`, with the shapes that its graph shows."""
+    order = routine_of(loop.op.alone(loop)).order
+    if order == math.inf:
+        _, lengths = infer_static_shape([n for var in loop.inputs for n in _shape(var)])
+        known = iter(lengths)
+        inputs = [
+            var.type.clone(shape=[*islice(known, var.ndim)])() if _shape(var) else var
+            for var in loop.inputs
+        ]
+        order = routine_of(loop.op.alone(loop.op.make_node(*inputs))).order
+    if order == math.inf:
+        return (
+            "its step multiplies or factors matrices whose size is unknown, and BLAS is faster "
+            "for large ones; give them a static shape, as with pt.specify_shape"
+        )
+    if order > MAX_ORDER:
+        return f"its step multiplies or factors matrices of order {order}, for which BLAS is faster"
+    return None
+
+
+def _shape(var: Variable) -> tuple[Variable, ...]:
+    return tuple(var.shape) if var.ndim else ()
 
 
 def _left_alone(error: Exception) -> LeftAlone:

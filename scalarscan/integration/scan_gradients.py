@@ -6,6 +6,7 @@ That depends on the mode, and `pt.grad` runs before there is one.
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +29,16 @@ from scalarscan.ops.primitives import is_float
 type Variables = Sequence[Variable]
 
 upstream_pullback = Scan.pullback
+
+
+class Form(Enum):
+    """The loops that a scan is expressed in."""
+
+    UPSTREAM = auto()
+    #: Ours, for any target and any batch.
+    ANYWHERE = auto()
+    #: Ours, for the CPU and no batch.
+    ALONE = auto()
 
 
 class ScanPullback(Op):
@@ -73,7 +84,7 @@ class ScanPullback(Op):
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
         """Only `DebugMode` gets here, as it runs the graph from before the rewrites too."""
-        graph = expansion(self, types_of(node.inputs), in_kernel=False)
+        graph = expansion(self, types_of(node.inputs), Form.UPSTREAM)
         mode, unused = "FAST_COMPILE", "ignore"
         function = pytensor.function(graph.inputs, graph.outputs, mode, on_unused_input=unused)
         for cell, value in zip(storage, function(*inputs), strict=True):
@@ -97,7 +108,7 @@ def recorded_pullback(
     if not (wanted := [i for i, row in enumerate(pattern) if any(row[j] for j in seeded)]):
         return terms
     operands = [*inputs, *(grads[j] for j in seeded)]
-    trial = expansion(ScanPullback(op, seeded, wanted), types_of(operands), in_kernel=True)
+    trial = expansion(ScanPullback(op, seeded, wanted), types_of(operands), Form.ALONE)
     missing = {i: term for i, term in zip(wanted, trial.outputs, strict=True) if is_null(term)}
     wanted = [i for i in wanted if i not in missing]
     found = ScanPullback(op, seeded, wanted).make_node(*operands).outputs
@@ -136,30 +147,31 @@ class Expansion:
 
 
 @lru_cache(maxsize=64)
-def expansion(op: Scan | ScanPullback, types: tuple[Type, ...], *, in_kernel: bool) -> Expansion:
-    """What `op` means, by our loops or by PyTensor's.
+def expansion(op: Scan | ScanPullback, types: tuple[Type, ...], form: Form) -> Expansion:
+    """What `op` means, in loops of this `form`.
 
     A gradient is built on the expansion of its scan, so their forward loops are equal and merge.
     """
     if isinstance(op, Scan):
         node = op.make_node(*(each() for each in types))
-        return _as_loop(node) if in_kernel else Expansion(node.inputs, node.outputs, {})
+        is_own = form is Form.UPSTREAM
+        return Expansion(node.inputs, node.outputs, {}) if is_own else _as_loop(node, form)
 
     with config.change_flags(floatX=op.floatX):
-        if not in_kernel:
+        if form is Form.UPSTREAM:
             # PyTensor lacks some of our gradients, and fails to build a few through integer states.
             with suppress(TypeError, ValueError):
-                graph = _gradients(op, types, in_kernel=False)
+                graph = _gradients(op, types, form)
                 if not any(map(is_null, graph.outputs)):
                     return graph
-        return _gradients(op, types, in_kernel=True)
+        return _gradients(op, types, Form.ANYWHERE if form is Form.UPSTREAM else form)
 
 
-def _gradients(op: ScanPullback, types: tuple[Type, ...], *, in_kernel: bool) -> Expansion:
-    forward = expansion(op.of, types[: -len(op.seeded)], in_kernel=in_kernel)
+def _gradients(op: ScanPullback, types: tuple[Type, ...], form: Form) -> Expansion:
+    forward = expansion(op.of, types[: -len(op.seeded)], form)
     seeds = {j: each() for j, each in zip(op.seeded, types[-len(op.seeded) :], strict=True)}
     wrt = [forward.inputs[i] for i in op.wanted]
-    if op.of is op.scan and not in_kernel:
+    if op.of is op.scan and form is Form.UPSTREAM:
         grads = [seeds.get(j, disconnected_type()) for j in range(len(forward.outputs))]
         terms = upstream_pullback(op.scan, list(forward.inputs), list(forward.outputs), grads)
         terms = [terms[i] for i in op.wanted]
@@ -173,12 +185,12 @@ def _gradients(op: ScanPullback, types: tuple[Type, ...], *, in_kernel: bool) ->
     return Expansion([*forward.inputs, *seeds.values()], outputs, forward.reads, forward.has_arrays)
 
 
-def _as_loop(node: Apply) -> Expansion:
+def _as_loop(node: Apply, form: Form) -> Expansion:
     counts = [-min(taps) for taps in node.op.info.tap_array]
     places = list(enumerate(counts, start=1 + node.op.info.n_seqs))
     reads = {node.inputs[i][:count]: (i, count) for i, count in places}
     elementwise = elementwise_results(node, list(reads))
-    outputs = elementwise or array_results(node, list(reads))
+    outputs = elementwise or array_results(node, list(reads), is_alone=form is Form.ALONE)
     for j, (rows, (i, count)) in enumerate(reads.items()):
         buffer = node.inputs[i]
         if node.op.info.as_while:  # Only the steps that were taken have a row.

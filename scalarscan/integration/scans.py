@@ -26,7 +26,7 @@ from pytensor.tensor.blockwise import Blockwise
 from scalarscan._compat import Apply, FunctionGraph, OpFromGraph, Scan, toposort
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.integration import state
-from scalarscan.integration.scan_arrays import check_readable
+from scalarscan.integration.scan_arrays import check_readable, why_not_faster
 from scalarscan.integration.scan_buffers import (
     OUR_LOOPS,
     check_initial_values,
@@ -36,6 +36,7 @@ from scalarscan.integration.scan_buffers import (
     local_read_part_of_buffer,
 )
 from scalarscan.integration.scan_gradients import (
+    Form,
     ScanPullback,
     Variables,
     expansion,
@@ -124,38 +125,37 @@ def _why_not(node: Apply) -> str | None:
         return "it is vectorised, and stops on a condition; vectorise an ss.while_loop instead"
     try:
         check_options(scan)
-        check_readable(expansion(core.op, types_of(core.inputs), in_kernel=True).outputs)
+        check_readable(expansion(core.op, types_of(core.inputs), Form.ALONE).outputs)
     except LeftAlone as reason:
         return str(reason)
     return None
 
 
-def _why_not_with_arrays(fgraph: FunctionGraph, node: Apply, used: list[int]) -> str | None:
+def _why_not_with_arrays(node: Apply, used: list[int], form: Form, is_for_cpu: bool) -> str | None:
     """Why the scan of `node` is left alone in this graph, though a kernel could run its step."""
     core = _core(node)
-    graph = expansion(core.op, types_of(core.inputs), in_kernel=True)
-    is_whole = any(isinstance(each.op, ArrayLoop) for each in toposort(graph.outputs))
-    if is_whole and not isinstance(get_active_mode(fgraph).linker, NumbaLinker):
+    if not expansion(core.op, types_of(core.inputs), form).has_arrays:
+        return None
+    wanted = getattr(core.op, "wanted", None)
+    if wanted and any(not is_float(core.inputs[wanted[j]].dtype) for j in used):
+        return "it is differentiated in an integer; cast that to a float before the scan"
+    loops = [x for x in toposort(_expanded(node, form), node.inputs) if isinstance(x.op, ArrayLoop)]
+    if loops and not is_for_cpu:
         return (
             "its arrays are not small and static, and only the default mode has kernels for those"
         )
-    wanted = getattr(core.op, "wanted", None)
-    if (
-        graph.has_arrays
-        and wanted
-        and any(not is_float(core.inputs[wanted[j]].dtype) for j in used)
-    ):
-        return "it is differentiated in an integer; cast that to a float before the scan"
-    return None
+    return next(filter(None, map(why_not_faster, loops)), None)
 
 
-def _expanded(node: Apply, *, in_kernel: bool) -> Variables:
+def _expanded(node: Apply, form: Form) -> Variables:
     core = _core(node)
-    graph = expansion(core.op, types_of(core.inputs), in_kernel=in_kernel)
+    graph = expansion(core.op, types_of(core.inputs), form)
     if core is node:
         return graph.bind(node.inputs)
     inputs = dict(zip(graph.inputs, node.inputs, strict=True))
-    if in_kernel:  # The members of a batch have one shape, and so one number of steps.
+    if (
+        form is not Form.UPSTREAM
+    ):  # The members of a batch have one shape, and so one number of steps.
         inputs[graph.inputs[0]] = pt.concatenate([node.inputs[0].ravel(), [0]]).max()
     batch = [
         next((x.shape[axis] for x in node.inputs if not x.type.broadcastable[axis]), 1)
@@ -217,17 +217,19 @@ def take_over_scans(fgraph: FunctionGraph) -> None:
     if not (nodes := list(_scan_nodes(fgraph.outputs))):
         return
     differentiated = {_scan(node) for node in nodes if isinstance(_op(node), ScanPullback)}
+    is_for_cpu = isinstance(get_active_mode(fgraph).linker, NumbaLinker)
 
     def taken_over(graph: FunctionGraph, node: Apply) -> Variables | None:
         used = [j for j, var in enumerate(node.outputs) if graph.clients[var]]
+        form = Form.ALONE if is_for_cpu and not isinstance(node.op, Blockwise) else Form.ANYWHERE
         if is_for_jax(fgraph) and _suits_jax(graph, node, differentiated):
             reason = "JAX runs PyTensor's scan as fast as ours; only the other modes have kernels"
-        elif obstacle := _why_not(node) or _why_not_with_arrays(fgraph, node, used):
+        elif obstacle := _why_not(node) or _why_not_with_arrays(node, used, form, is_for_cpu):
             reason = obstacle
         elif isinstance(node.op, Scan) and not holds_every_step(node, used):
             reason = "a rewrite has changed its buffers; compile the graph as it was built"
         else:
-            return _expanded(node, in_kernel=True)
+            return _expanded(node, form)
         noted(fgraph).pop(_scan(node), None)  # The scan itself, not its gradient, gives the order.
         noted(fgraph)[_scan(node)] = reason
         return None
@@ -243,7 +245,7 @@ def give_back_gradients(fgraph: FunctionGraph) -> None:
             reasons[_scan(node)] = "this mode has no kernels; use the default mode"
 
     def given_back(graph: FunctionGraph, node: Apply) -> Variables | None:
-        return _expanded(node, in_kernel=False) if isinstance(_op(node), ScanPullback) else None
+        return _expanded(node, Form.UPSTREAM) if isinstance(_op(node), ScanPullback) else None
 
     def renamed(graph: FunctionGraph, node: Apply) -> Variables | None:
         return numbered[node.op].make_node(*node.inputs).outputs if node.op in numbered else None

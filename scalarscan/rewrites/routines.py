@@ -15,13 +15,15 @@ from pytensor.tensor.elemwise import Elemwise
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable
 from scalarscan.arrays.builder import Unsupported
 from scalarscan.arrays.loop import ArrayLoop, in_python, is_small_constant
-from scalarscan.arrays.reader import routine_of
-from scalarscan.arrays.rules.linear_algebra import suits_blas
+from scalarscan.arrays.reader import routine_of, static_shape
 from scalarscan.arrays.simplify import inlined
 from scalarscan.arrays.stacks import Stack, Unstack
 from scalarscan.rewrites.kernels import replace_all
 from scalarscan.rewrites.region import is_fusable
 from scalarscan.rewrites.rows.worth import raises_for_integers
+
+#: From about this order on, BLAS and LAPACK are faster than the loops of a routine.
+MAX_ORDER = 64
 
 
 class RoutineOp(Op, HasMultipleInnerGraph):
@@ -71,12 +73,12 @@ def _suits_routine(node: Apply) -> bool:
         return True
     if isinstance(node.op, Elemwise):
         return is_fusable(node) and not raises_for_integers(node)
-    graph = inlined(_graph_of([node], node.outputs)[0])
     try:
-        routine_of(graph)
+        routine = routine_of(inlined(_graph_of([node], node.outputs)[0]))
     except (Unsupported, ValueError):  # PyTensor raises its own error for shapes that clash.
         return False
-    return not any(suits_blas(each, if_unknown=True) for each in graph.toposort())
+    lengths = (n for var in node.inputs for n in static_shape(var))
+    return not routine.order or all(n is not None and n <= MAX_ORDER for n in lengths)
 
 
 def _as_routine(fgraph: FunctionGraph, nodes: Sequence[Apply]) -> None:

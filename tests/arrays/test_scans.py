@@ -184,14 +184,15 @@ def test_a_hessian_and_a_batch(rng):
     ("step", "shape", "mode", "reason"),
     [
         (lambda y, a: pt.sort(a @ y), (3, 3), None, "its step applies `SortOp`"),
-        (lambda y, a: a @ y, (300, 300), None, "calls of BLAS are as fast"),
-        (lambda y, a: a @ y, (None, None), "scan", "only the default mode has kernels"),
+        (lambda y, a: a @ y, (300, 300), None, "order 300, for which BLAS is faster"),
+        (lambda y, a: a @ y, (None, None), None, "give them a static shape"),
+        (lambda y, a: a * y.sum(), (None, None), "scan", "only the default mode has kernels"),
     ],
 )
 def test_explain_says_why_a_scan_is_left_alone(step, shape, mode, reason):
     a = pt.matrix(shape=shape)
     with ss.enable():
-        function = pytensor.function([a], scan(step, None, a[0], a, 4), mode and ss.mode(mode))
+        function = pytensor.function([a], scan(step, None, a, a, 4), mode and ss.mode(mode))
     assert reason in ss.explain(function)
 
 

@@ -4,17 +4,13 @@ The algorithms are the unblocked ones of Golub and Van Loan, Matrix Computations
 As in PyTensor, a factor or a solve that fails is NaN throughout.
 """
 
-import math
-
 import numpy as np
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.inverse import MatrixInverse
-from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.linalg.summary import Det, SLogDet
-from pytensor.tensor.math import Dot
 
 from scalarscan._compat import Apply, Variable, ps
 from scalarscan.arrays import integers
@@ -28,19 +24,6 @@ from scalarscan.arrays.rules.shapes import joined, offsets_from_diagonal
 from scalarscan.arrays.statements import Reduction
 from scalarscan.ops.algebra import call, constant
 from scalarscan.ops.primitives import RaiseIf, nan_if, stop_gradient
-
-#: With a larger matrix, BLAS and LAPACK are as fast as these loops.
-MAX_MATRIX_SIZE = 64 * 64
-
-
-def suits_blas(node: Apply, *, if_unknown: bool) -> bool:
-    """Whether `node` is a product, factor or solve with a large matrix."""
-    op = getattr(node.op, "core_op", node.op)
-    if not isinstance(op, Dot | Cholesky | SolveBase | MatrixInverse | Det | SLogDet):
-        return False
-    shapes = [var.type.shape[-2:] for var in (*node.inputs, *node.outputs)]
-    is_large = any(math.prod(n or 1 for n in shape) > MAX_MATRIX_SIZE for shape in shapes)
-    return is_large or (if_unknown and any(None in shape for shape in shapes))
 
 
 class Singular(RaiseIf):
@@ -60,7 +43,7 @@ def _has_zero_on_diagonal(builder: Builder, a: Array) -> Array:
 
 
 def _square(builder: Builder, node: Apply, a: Array, *lengths: Int) -> Array:
-    n = builder.same(*a.shape, *lengths)
+    builder.note_cubic(n := builder.same(*a.shape, *lengths))
     return builder.computed(converted(a.with_shape([n, n]), node.outputs[-1].dtype))
 
 

@@ -83,6 +83,7 @@ def _dot(op: Dot, node: Apply, builder: Builder, a: Array, b: Array) -> list[Arr
     a, b = (converted(x, node.outputs[0].dtype) for x in (a, b))
     lengths = rows, inner, columns = a.shape[0], builder.same(a.shape[1], b.shape[0]), b.shape[1]
     a, b = a.with_shape([rows, inner]), b.with_shape([inner, columns])
+    builder.note_cubic(*lengths)
     if any(isinstance(n, int) and n < MIN_SPARSE_LENGTH for n in lengths):
         return [_dense(builder, a, b)]
 

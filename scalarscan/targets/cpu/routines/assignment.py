@@ -57,7 +57,9 @@ class Assignment:
         self.vector = (
             Axis(1, (0,) * len(self.views), False) if best is None else self.axes.pop(best)
         )
-        registers = 1 if not isinstance(self.vector.length, int) else 2 if cost > COSTLY else 4
+        registers = 2 if cost > COSTLY else 4
+        if not isinstance(self.vector.length, int):  # Each width of vector has code of its own.
+            registers = 2 if self.reduction and cost <= COSTLY and not self.vector.is_reduced else 1
         self.widest = 1 if best is None else host().lanes(self.bits, registers)
 
     def emit(self) -> None:
@@ -66,7 +68,7 @@ class Assignment:
         kept = [axis for axis in self.axes if not axis.is_reduced]
         if not self.reduction:
             self._nest(kept, start, lambda at: self._blocks(at, self._compute))
-        elif kept and isinstance(kept[-1].length, int):
+        elif kept and (isinstance(kept[-1].length, int) or self.reduction.is_product):
             self._nest(kept[:-1], start, lambda at: self._rows_together(kept[-1], at))
         else:
             self._nest(kept, start, lambda at: self._reduce([at]))
@@ -93,6 +95,7 @@ class Assignment:
     ) -> Sequence[Value]:
         """``state = body(positions, count, *state)`` for `size` entries at a time, and the rest."""
         builder, length = self.builder, axis.length
+        narrower = host().lanes(self.bits, 1) if axis is self.vector else 1
         state: Sequence[Value] = init
 
         def run(stop: Value, count: int, at: Positions, state: Sequence[Value]) -> Sequence[Value]:
@@ -102,13 +105,12 @@ class Assignment:
             return llvm_ir.for_range(builder, stop, turn, state, count)
 
         if not isinstance(length, int):
-            length = self.scalars.integer(length)
-            whole = builder.and_(length, int64(-size))
-            state = run(whole, size, at, state)
-            rest = builder.select(
-                builder.icmp_signed(">", length, int64(0)), builder.sub(length, whole), int64(0)
-            )
-            return run(rest, 1, self._moved(at, axis, whole), state) if size > 1 else state
+            rest = llvm_ir.maximum(builder, self.scalars.integer(length), int64(0))
+            for count in dict.fromkeys([size, min(size, narrower), 1]):
+                whole = builder.sub(rest, builder.urem(rest, int64(count)))
+                state = run(whole, count, at, state)
+                at, rest = self._moved(at, axis, whole), builder.sub(rest, whole)
+            return state
         whole = length - length % size
         if whole:
             state = body(at, size, *state) if whole == size else run(int64(whole), size, at, state)
