@@ -44,7 +44,7 @@ MAX_COST = 1000
 #: Forward mode repeats the step for each entry of a float input. This limits the product.
 MAX_FORWARD_COST = 6000
 #: With more functions such as `exp` between one state and the next, vectors along the arrays win.
-MAX_WAITING_FUNCTIONS = 12
+MAX_WAITING_FUNCTIONS = 3
 
 
 class _TooLarge(Exception):

@@ -278,3 +278,17 @@ def test_a_constant_from_outside_can_be_differentiated_in(n):
 def test_bad_steps_are_refused_when_they_are_built(build, error, message):
     with pytest.raises(error, match=message):
         ss.fori_loop(*build(operands(2)[1]), elementwise=False)
+
+
+@pytest.mark.parametrize("n", [11, None])
+def test_products_with_a_fixed_matrix_of_few_or_many_zeros(n, rng):
+    (a, _), start = operands(n), pt.matrix(shape=(n, n))
+    cov = ss.fori_loop(0, 2, lambda _, cov: a @ cov @ a.T, start, elementwise=False)
+    function = compiled([a, start], [cov, *pt.grad(cov[0, 1], [a, start])])
+    dense, first = rng.normal(size=(2, 11, 11))
+    for matrix in (dense, np.eye(11, k=1) + np.eye(11) * dense, 0 * dense):
+        value, by_matrix, by_start = function(matrix, first)
+        square = matrix @ matrix
+        close(value, square @ first @ square.T, 1e-10)
+        close(by_matrix, slopes(lambda a: (a @ a @ first @ a.T @ a.T)[0, 1], matrix), 1e-10)
+        close(by_start, np.outer(square[0], square[1]), 1e-10)

@@ -54,6 +54,7 @@ GROUPS = {
     },
     "shapes": {
         "joins": lambda a, v, i: pt.concatenate([a, v[None], pt.stack([v, -v])]),
+        "blocks": lambda a, v, i: linalg.block_diag(a[:2], v[:1, None]),
         "stack": lambda a, v, i: pt.stack([v[0], a[0, 1], i]),
         "reshapes": lambda a, v, i: a.T.reshape((-1,))[1:] * a.flatten()[:-1],
         "diagonals": lambda a, v, i: pt.diag(v) * pt.trace(a) + pt.diag(pt.diag(a, 1), -1),

@@ -15,6 +15,7 @@ from pytensor.tensor.basic import (
     Split,
 )
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.linalg.constructors import BlockDiagonal
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
@@ -152,6 +153,18 @@ def _join(op: Join, node: Apply, builder: Builder, *parts: Array) -> list[Array]
     if all(part.may_be_shape for part in parts):
         return [builder.vector([n for part in parts for n in builder.integers(part)])]
     return [joined(builder, parts, op.axis % parts[0].ndim, node.outputs[0].dtype)]
+
+
+@read_arrays.register
+def _block_diagonal(
+    op: BlockDiagonal, node: Apply, builder: Builder, *blocks: Array
+) -> list[Array]:
+    rows, columns = zip(*(block.shape for block in blocks), strict=True)
+    shape = reduce(integers.add, rows), reduce(integers.add, columns)
+    result = builder.zeros(shape, node.outputs[0].dtype)
+    for i, band in enumerate(_parts(result, 0, rows)):
+        builder.assign(list(_parts(band, 1, columns))[i], blocks[i])
+    return [result]
 
 
 @read_arrays.register

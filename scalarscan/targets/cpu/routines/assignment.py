@@ -23,6 +23,8 @@ from scalarscan.targets.phases import cost_of
 
 #: Work that costs more than this for each entry gets fewer registers for each value.
 COSTLY = 24
+#: What the spare lanes of a vector hold. With 0, a step with `log` took twice as long on a Zen 3.
+SPARE = 1
 
 #: For the target and each view of the source, the position of an entry in its buffer.
 type Positions = Sequence[Value]
@@ -231,12 +233,12 @@ class Assignment:
             return builder.add(lanes.spread(position), builder.mul(numbers, step))
         value, *others = (builder.load(x, align=1) for x in self._pointers(i, position, block))
         if others:
-            entries, value = [value, *others], llvm_ir.filled(lanes.vector(value.type), 0)
+            entries, value = [value, *others], llvm_ir.filled(lanes.vector(value.type), SPARE)
             for lane, entry in enumerate(entries):
                 value = builder.insert_element(value, entry, INT32(lane))
         elif llvm_ir.is_vector(value) and block.size < lanes.width:
             order = [min(lane, block.size) for lane in range(lanes.width)]
-            value = shuffle(builder, value, llvm_ir.filled(value.type, 0), order)
+            value = shuffle(builder, value, llvm_ir.filled(value.type, SPARE), order)
         return lanes.from_memory(value, view.buffer.dtype)
 
     def _store(self, position: Value, block: Block, value: Value) -> None:
