@@ -28,7 +28,12 @@ from scalarscan.rewrites.array_loops import (
     prune_array_loops,
     settle_array_checks,
 )
-from scalarscan.rewrites.axis import local_axis_kernel, local_last_state, prune_axis_loops
+from scalarscan.rewrites.axis import (
+    local_axis_kernel,
+    local_last_arrays,
+    local_last_state,
+    prune_axis_loops,
+)
 from scalarscan.rewrites.entries import local_sum_for_each_entry
 from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse, fuse_scalars_beside_kernels
 from scalarscan.rewrites.kernels import (
@@ -84,7 +89,7 @@ _PASS_TAGS = {"axis_products": NUMBA, "expand": REQUIRED}
 _SEQUENCE = [
     ("give_back", dfs_rewriter(local_give_back), REQUIRED),
     ("part_of_stack", dfs_rewriter(local_unstack_stack, local_part_of_stack), OPTIONAL),
-    ("last_state", dfs_rewriter(local_last_state), OPTIONAL),
+    ("last_state", dfs_rewriter(local_last_state, local_last_arrays), OPTIONAL),
     ("array_merge", merge_array_loops, OPTIONAL),
     ("array_prune", prune_array_loops, OPTIONAL),
     ("array_checks", settle_array_checks, REQUIRED),

@@ -16,7 +16,7 @@ from scalarscan.arrays.reader import NoRule, routine_of
 from scalarscan.arrays.simplify import algebra, simplified
 from scalarscan.arrays.unroll import results_of
 from scalarscan.frontend.reader import fits
-from scalarscan.integration.scan_steps import LeftAlone
+from scalarscan.integration.scan_reasons import LeftAlone
 from scalarscan.ops.primitives import is_float
 from scalarscan.rewrites.routines import MAX_ORDER
 

@@ -7,7 +7,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import zero_grad
 
 from scalarscan._compat import Apply, Scan, Variable, ancestors
-from scalarscan.integration.scan_steps import LeftAlone, ScalarStep
+from scalarscan.integration.scan_reasons import LeftAlone
+from scalarscan.integration.scan_steps import NotElementwise, ScalarStep
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.kernel.body import Body
@@ -15,8 +16,8 @@ from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.shapes import ShapeMismatch
 
-#: A kernel carries every value back to the oldest tap, where PyTensor indexes a buffer. With about
-#: 45 values that no step reads, a gradient takes as long to compile as PyTensor's.
+#: An elementwise loop carries every value back to the oldest tap, and its time to compile grows
+#: with them. With more values that no step reads, a loop over arrays keeps them in a ring buffer.
 MAX_UNREAD_VALUES = 32
 
 
@@ -40,7 +41,7 @@ def elementwise_results(node: Apply, initial_values: Sequence[Variable]) -> list
     info = node.op.info
     unread = sum(-min(taps) - len(taps) for taps in info.tap_array)
     if not info.as_while and unread <= MAX_UNREAD_VALUES:
-        with suppress(LeftAlone):
+        with suppress(NotElementwise, ShapeMismatch):
             return _along_axis(node, initial_values)
     return None
 
@@ -80,9 +81,4 @@ def _along_axis(node: Apply, initial_values: Sequence[Variable]) -> list[Variabl
         inputs |= {x: pt.expand_dims(form, tuple(new_axes)) for x, form in forms.items()}
 
     loop, name = loop.substitute(converted, list(inputs)), op.name.removesuffix("_fn")
-    try:
-        return AxisLoop.run(loop, list(inputs.values()), 0, False, name)
-    except ShapeMismatch as error:
-        raise LeftAlone(
-            "the static lengths of its inputs do not match; give each sequence a row for each step"
-        ) from error
+    return AxisLoop.run(loop, list(inputs.values()), 0, False, name)

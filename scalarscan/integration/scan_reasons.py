@@ -11,6 +11,10 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 from scalarscan._compat import FunctionGraph, OpFromGraph, Scan
 
 
+class LeftAlone(Exception):
+    """Why a `Scan` stays as it is, and what its author could change."""
+
+
 def noted(fgraph: FunctionGraph) -> dict[Scan, str]:
     """The reason for each scan that was left alone, as the rewrites have recorded them so far."""
     return vars(fgraph).setdefault("scans_left_alone", {})

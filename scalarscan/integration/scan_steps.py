@@ -1,24 +1,17 @@
-"""Read the step of a `Scan` as scalar expressions, or say why that cannot be done."""
+"""Read the step of a `Scan` as scalar expressions, if it is elementwise."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import filterfalse
 
 import pytensor.tensor as pt
-from pytensor.compile import optdb
 from pytensor.compile.ops import ViewOp
-from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import equal_computations
-from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewriter
-from pytensor.graph.rewriting.db import RewriteDatabaseQuery
-from pytensor.tensor import TensorType
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
-from scalarscan.frontend.actions import action_of
+from scalarscan.arrays.simplify import algebra
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.reader import Broadcast, Reader, Reading, fits, readers_behind, shape_of
 from scalarscan.frontend.stabilize import rewritten
@@ -28,11 +21,8 @@ from scalarscan.ops.contract import contract
 from scalarscan.ops.elemwise import LoopElemwise
 
 
-class LeftAlone(Exception):
-    """Why a `Scan` stays as it is, and what its author could change."""
-
-
-_SPLIT = "give each shape a scan of its own, or broadcast the initial values to one shape"
+class NotElementwise(Exception):
+    """The step does not treat each element alike and apart, with one shape for all its outputs."""
 
 
 class ScalarStep:
@@ -54,7 +44,8 @@ class ScalarStep:
 
     def __init__(self, node: Apply) -> None:
         op = node.op
-        _check_types([*node.inputs, *node.outputs])
+        if not all(map(fits, [*node.inputs, *node.outputs])):
+            raise NotElementwise
         stepping = [var.type() for var in op.inner_inputs[: -op.info.n_non_seqs or None]]
         outputs = _elementwise_step(node, stepping)
         self.ndim = outputs[0].ndim
@@ -67,51 +58,41 @@ class ScalarStep:
             scalars.update((next(taps), history[offset]) for offset in offsets)
             self.histories.append(history)
         if sum(map(len, self.histories)) > MAX_STATE_SIZE:
-            raise LeftAlone(
-                f"its taps reach back over more than {MAX_STATE_SIZE} values in all; shorten them"
-            )
+            raise NotElementwise
         for var, x in scalars.items():
             reader.bind(var, Reading(x, Kind(x.dtype), Broadcast({x: var}, var.ndim)))
 
         readings = reader.read(outputs)
         sources = shape_of(readings).sources
-        _refuse(reader.obstacles(list(sources.values())))
+        is_alike = self._has_one_shape(node, [each.shape for each in readings])
+        if not is_alike or reader.obstacles(list(sources.values())):
+            raise NotElementwise
         self.invariants = {x: var for x, var in sources.items() if var not in scalars}
         self.elements = {
             scalars[var]: i for i, var in enumerate(elements) if scalars[var] in sources
         }
-        self._check_shapes(node, [each.shape for each in readings])
         results = contract(_simplified([each.scalar for each in readings]))
         self.results = [cast(x, var.dtype) for x, var in zip(results, node.outputs, strict=True)]
 
-    def _check_shapes(self, node: Apply, shapes: list[Broadcast]) -> None:
+    def _has_one_shape(self, node: Apply, shapes: list[Broadcast]) -> bool:
         """One loop gives all its results one shape, so the step must imply that they have it."""
-        patterns = {var.type.broadcastable[1:] for var in node.outputs}
-        if len(patterns) > 1:
-            raise LeftAlone(f"its outputs have different shapes; {_SPLIT}")
-        [pattern] = patterns
+        pattern, *others = {var.type.broadcastable[1:] for var in node.outputs}
         inputs = {x: var.type.broadcastable for each in shapes for x, var in each.sources.items()}
-        full = {x for x, each in inputs.items() if each == pattern}
         padded = [(True,) * (self.ndim - len(each)) + each for each in inputs.values()]
-        if any(a and not b for each in padded for a, b in zip(pattern, each, strict=False)):
-            raise LeftAlone(f"its outputs have different shapes from its inputs; {_SPLIT}")
+        if others or any(a and not b for x in padded for a, b in zip(pattern, x, strict=False)):
+            return False
         if None not in {length for var in node.outputs for length in var.type.shape[1:]}:
-            if len({var.type.shape[1:] for var in node.outputs}) > 1:
-                raise LeftAlone(f"its outputs have different shapes; {_SPLIT}")
-            return
+            return len({var.type.shape[1:] for var in node.outputs}) == 1
 
+        full = {x for x, each in inputs.items() if each == pattern}
         groups = [full.intersection(each.sources) for each in shapes]
         for group, history in zip(groups, self.histories, strict=False):
             group.update(history)
-        linked, *others = groups
-        while joining := [group for group in others if group & linked]:
+        linked, *apart = groups
+        while joining := [group for group in apart if group & linked]:
             linked = linked.union(*joining)
-            others = [group for group in others if group not in joining]
-        if others:
-            raise LeftAlone(
-                "its outputs are unrelated, and so may differ in length; give each a scan of its "
-                "own, or give the initial values a static shape"
-            )
+            apart = [group for group in apart if group not in joining]
+        return not apart
 
 
 class _StepReader(Reader):
@@ -179,41 +160,8 @@ def _measured(length: Variable, axis: int) -> Variable | None:
     return x if equal_computations([length], [shape.outputs[0][x.ndim + axis]]) else None
 
 
-def _refuse(obstacles: Sequence[Apply]) -> None:
-    """Raise if there are nodes in the step that cannot be read."""
-    variables = (var for node in obstacles for var in (*node.inputs, *node.outputs))
-    _check_types([var for var in variables if isinstance(var.type, TensorType)])
-    if any(isinstance(node.op, IfElse) for node in obstacles):
-        raise LeftAlone("its step uses `ifelse`; use pt.switch, or ss.cond for lazy arms")
-    if obstacles:
-        raise LeftAlone(
-            f"its step {action_of(node.op for node in obstacles)}, and a kernel takes only "
-            "elementwise steps; do that before or after the scan, or make each entry of a small "
-            "array an output of its own"
-        )
-
-
 def _simplified(results: list[Variable]) -> list[Variable]:
-    """After the algebra that PyTensor would apply to the step, on which its accuracy may rest."""
     try:
-        return rewritten(results, _algebra())
+        return rewritten(results, algebra())
     except NotImplementedError as error:
-        raise LeftAlone(
-            "PyTensor simplifies its step to one that is not elementwise; ss.accumulate runs a "
-            "step as it is written"
-        ) from error
-
-
-@cache
-def _algebra() -> GraphRewriter:
-    stages = ("canonicalize", "stabilize", "specialize")
-    query = RewriteDatabaseQuery(include=["fast_run"], exclude=["cxx_only"])
-    return SequentialGraphRewriter(*(optdb[stage].query(query) for stage in stages))
-
-
-def _check_types(variables: Sequence[Variable]) -> None:
-    for var in filterfalse(fits, variables):
-        raise LeftAlone(
-            f"it holds {getattr(var.type, 'dtype', var.type)} values; kernels take only dense "
-            "tensors of booleans, integers, float32 and float64"
-        )
+        raise NotElementwise from error

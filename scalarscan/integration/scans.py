@@ -47,8 +47,7 @@ from scalarscan.integration.scan_gradients import (
     upstream_pullback,
 )
 from scalarscan.integration.scan_loops import check_options
-from scalarscan.integration.scan_reasons import noted, tell_apart
-from scalarscan.integration.scan_steps import LeftAlone
+from scalarscan.integration.scan_reasons import LeftAlone, noted, tell_apart
 from scalarscan.ops.primitives import is_float
 from scalarscan.rewrites.kernels import is_for_jax, replace_all
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop

@@ -7,6 +7,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, Variable
+from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.kernel.access import Write
 from scalarscan.kernel.axis_loop import AdjointLoop, AxisLoop
 from scalarscan.kernel.body import Body
@@ -42,6 +43,24 @@ def local_last_state(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
         last = _check_not_empty(last, running.shape[op.axis] > 0)
     index[op.axis] = 0
     return [last[tuple(index)]]
+
+
+@node_rewriter([Subtensor])
+def local_last_arrays(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """The same for a loop over arrays."""
+    states, *bounds = node.inputs
+    if not (states.owner and isinstance(op := states.owner.op, ArrayLoop)):
+        return None
+    last, *index = indices_from_subtensor(bounds, node.op.idx_list) or [None]
+    final, traces, n_taken = op.split_outputs(states.owner.outputs)
+    is_last = isinstance(last, Constant) and last.data == (0 if op.reverse else -1)
+    update, result = op.step.outputs[: op.n_state], op.step.outputs[states.index]
+    if not (is_last and states in traces and result in update):
+        return None
+    state = final[update.index(result)]
+    if not states.type.shape[0] and not is_for_jax(fgraph):
+        state = _check_not_empty(state, n_taken > 0)
+    return [state[tuple(index)]]
 
 
 @node_rewriter([AxisLoop])

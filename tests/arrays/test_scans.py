@@ -10,7 +10,7 @@ from pytensor.scan import until
 from scipy import stats
 
 import scalarscan as ss
-from tests.helpers import close, compiled, scans_left
+from tests.helpers import close, compiled, peak_bytes, scans_left
 
 pytestmark = pytest.mark.float64
 
@@ -202,3 +202,16 @@ def test_a_gradient_in_integers_is_left_to_pytensor():
         total = scan(lambda y, counts: y[::-1] * counts, None, start, counts, 1)[-1].sum()
         gradient = compiled([counts, start], pt.grad(total, counts))
     close(gradient([1, 2], [3, 5]), [5, 3])
+
+
+@pytest.mark.parametrize("n", [2, None])
+def test_the_last_state_needs_no_trace(n):
+    a, v, count = pt.matrix(shape=(n, n)), pt.vector(shape=(n,)), pt.lscalar()
+    with ss.enable():
+        function = compiled([a, v, count], scan(lambda y, a: a @ y + 1, None, v, a, count)[-1])
+    matrix = np.array([[0.5, -0.3], [0.2, 0.9]])
+    peak, value = peak_bytes(function, matrix, np.zeros(2), 1_000_000)
+    close(value, np.linalg.solve(np.eye(2) - matrix, np.ones(2)))
+    assert peak < 1_100_000  # A byte for each step, which is never touched, gives their number.
+    with pytest.raises(IndexError):
+        function(matrix, np.zeros(2), 0)
