@@ -6,6 +6,8 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 import scalarscan as ss
 from scalarscan._compat import toposort
@@ -15,6 +17,8 @@ from tests.helpers import compiled
 
 pytestmark = pytest.mark.float64
 linalg = pt.linalg
+#: Unrolling is the same for every target, and the tests of loops compile its results.
+IN_PYTHON = Mode("py", RewriteDatabaseQuery(["minimum_compile"], exclude=["scalarscan_scan"]))
 
 
 def positive(a):
@@ -128,7 +132,7 @@ def test_unrolled(group, rng, monkeypatch):
         monkeypatch.setattr(unroll, limit, 10_000)
     xs, outputs = in_a_loop(group, 3)
     assert not has_whole_arrays(outputs)
-    check(group, compiled(xs, outputs), 3, rng)
+    check(group, compiled(xs, outputs, IN_PYTHON), 3, rng)
 
 
 @pytest.mark.parametrize("group", GROUPS)
