@@ -10,6 +10,7 @@ from typing import Any
 
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, HasMultipleInnerGraph, Variable
@@ -97,14 +98,20 @@ def gather_routines(fgraph: FunctionGraph) -> None:
     if not has_array_loops(fgraph):
         return
     stages: dict[Apply, int] = {}
-    routines = defaultdict(list)
     for node in fgraph.toposort():
         ready = max((stages[var.owner] for var in node.inputs if var.owner), default=0)
         # Routines have the even stages, and other Ops the odd ones.
-        suits = _suits_routine(node)
-        stages[node] = ready + (ready % 2 == suits)
-        if suits:
-            routines[stages[node]].append(node)
+        stages[node] = ready + (ready % 2 == _suits_routine(node))
+    # A repeated value costs nothing in the routine that reads it, and memory in an earlier one.
+    for node in (node for node in stages if isinstance(node.op, Alloc) and stages[node] % 2 == 0):
+        readers = (
+            stages.get(client, stages[node]) for client, _ in fgraph.clients[node.outputs[0]]
+        )
+        stages[node] = min(readers) // 2 * 2
+    routines = defaultdict(list)
+    for node, stage in stages.items():
+        if stage % 2 == 0:
+            routines[stage].append(node)
     for stage in sorted(routines):
         _as_routine(fgraph, routines[stage])
 
