@@ -3,8 +3,9 @@
 PYTHON ?= python3 python python3.12 python3.13 python3.14
 BIN := .venv/bin
 
-# The oldest releases that pyproject.toml accepts have an environment of their own.
-OLDEST := pytensor==3.3.8 pymc==6.3.2
+# The oldest releases that pyproject.toml accepts have an environment of their own. pymc-extras
+# accepts no later ones, so its models are tested there.
+OLDEST := pytensor==3.3.8 pymc==6.3.2 pymc-extras==0.15.1
 OLDEST_BIN := .venv-oldest/bin
 # They need their own cache of C modules too: PyTensor 3.3 takes 3.4's keys of two casts for equal.
 OLDEST_FLAGS := PYTENSOR_FLAGS=$$PYTENSOR_FLAGS,base_compiledir=$(CURDIR)/.venv-oldest/cache
@@ -40,7 +41,8 @@ UPSTREAM := tests/test_compat.py tests/test_explain.py tests/ops tests/autodiff 
   tests/axis/test_scan_takeover.py tests/special/test_gamma.py \
   tests/integration/test_enable.py tests/integration/test_pymc_distributions.py \
   tests/integration/test_explain_model.py \
-  tests/integration/test_scan_routes.py tests/rows/test_rewrites.py
+  tests/integration/test_scan_routes.py tests/rows/test_rewrites.py \
+  tests/integration/test_pymc_extras.py
 PORTABILITY := $(if $(filter x86_64,$(shell uname -m)),test-avx2) test-generic test-no-fastmath \
   test-float32 test-debugmode
 
@@ -128,7 +130,7 @@ $(BIN)/pip $(OLDEST_BIN)/pip: %/bin/pip:
 	$(BIN)/pip install --quiet --editable '.[cuda]'
 	touch $@
 
-.venv-oldest/.installed: pyproject.toml | $(OLDEST_BIN)/pip
+.venv-oldest/.installed: pyproject.toml Makefile | $(OLDEST_BIN)/pip
 	$(OLDEST_BIN)/pip install --quiet --editable '.[dev]' $(OLDEST)
 	touch $@
 

@@ -11,7 +11,7 @@ import pytensor
 import pytensor.tensor as pt
 
 import scalarscan as ss
-from benchmarks import assorted_models, stan
+from benchmarks import assorted_models, extras_models, stan
 from benchmarks import published_models as published
 from benchmarks import whole_models as models
 from benchmarks.harness import Call, Contender, Workload
@@ -25,6 +25,9 @@ PUBLISHED = {
     "radon-simulated": (published.radon, published.simulated_radon_data, 12_573),
     "election88": (published.election88, published.election88_data, 11_566),
     "2pl": (published.irt_2pl, published.irt_2pl_data, 2_000),
+    "hmm-example": (published.hmm_example, partial(published.series_data, "hmm_example"), 100),
+    "arma": (published.arma, partial(published.series_data, "arma"), 200),
+    "garch": (published.garch, published.garch_data, 200),
 }
 
 
@@ -44,10 +47,11 @@ MODELS: dict[str, tuple[Callable[..., models.Described], int]] = {
     **{name: (partial(_of_size, f, data), size) for name, (f, data, size) in PUBLISHED.items()},
     **assorted_models.MODELS,
     **{f"hmm-{n}": (partial(models.hmm, n), 500) for n in (3, 10)},
-    **{f"kalman-{n}": (partial(models.kalman, n), 200) for n in (2, 13, 27)},
+    **{f"kalman-{n}": (partial(models.kalman, n), 200) for n in (2, 3, 13, 27)},
     **{f"learning-{n}": (partial(models.learning, n), 500) for n in (1, 100)},
     "generative": (models.generative, 500),
     **{f"seasonal-{n}": (partial(models.seasonal, n), 500) for n in (12, 52, 168)},
+    **(extras_models.MODELS if extras_models.is_installed() else {}),
 }
 
 #: The models that Stan runs too: the name of its program, and what gives the data at a size.
@@ -59,7 +63,11 @@ IN_STAN: dict[str, tuple[str, Callable[[int], models.Data]]] = {
     },
     "mixture": ("mixture", models.mixture_data),
     "small": ("small", models.small_data),
-    **{name: (f.__name__, data) for name, (f, data, _) in PUBLISHED.items()},
+    **{
+        name: (f.__name__, data)
+        for name, (f, data, _) in PUBLISHED.items()
+        if stan.path_of(f.__name__).is_file()
+    },
 }
 
 
@@ -138,8 +146,9 @@ def workload(name: str, route: str, size: int | None = None) -> Workload:
         {x.name: np.asarray(rng.normal(start[x.name], 0.1)) for x in model.value_vars}
         for _ in range(2)
     )
-    flat, logp = _flat(point), _log_density(model, likelihood, point)
-    gradient = model.compile_dlogp(mode="FAST_COMPILE")(point)
+    with pytensor.config.change_flags(cxx=""):  # A scan would take minutes to compile its step.
+        flat, logp = _flat(point), _log_density(model, likelihood, point)
+        gradient = model.compile_dlogp(mode="FAST_COMPILE")(point)
 
     def build(context: Callable[[], Any]) -> Callable[..., Any]:
         with context():

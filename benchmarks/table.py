@@ -14,7 +14,7 @@ from itertools import product
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks import never_worse, stan
+from benchmarks import extras_models, never_worse, stan
 from benchmarks.harness import Call, Workload, median_seconds
 from benchmarks.never_worse import OURS, PYMC, STAN
 from benchmarks.published_models import MissingData
@@ -60,6 +60,10 @@ def main() -> None:
         "--size", type=int, action="append", help="rows, in place of the usual; may be repeated"
     )
     options, known = parser.parse_args(), never_worse.MODELS
+    if not extras_models.is_installed():
+        print(
+            "The models of pymc-extras are left out: `make test-oldest` installs it in .venv-oldest"
+        )
     names = []
     for pattern in options.names:
         if not (matches := [name for name in known if fnmatch(name, pattern)]):

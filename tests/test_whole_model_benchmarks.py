@@ -32,6 +32,8 @@ def posteriordb(tmp_path, monkeypatch):
         | {f"n_{name}": 3 for name in published_models.FACTORS}
         | {"v_prev_full": rng.uniform(size=20).tolist()},
         "irt_2pl": {"y": integers(0, 1, (4, 3))},
+        **{name: {"y": rng.normal(6, 3, 20).tolist()} for name in ("hmm_example", "arma")},
+        "garch": {"y": rng.normal(size=20).tolist(), "sigma1": 0.5},
     }
     for name, fields in files.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(fields))
@@ -46,6 +48,13 @@ def test_each_stan_program_has_its_models_density_and_gradient(name, posteriordb
     workload = never_worse.workload(name, "", size=30)
     contender = workload.contenders[STAN]
     workload.check(STAN, contender.bind(contender.build())())
+
+
+@pytest.mark.parametrize("name", ["arma", "garch"])
+def test_a_published_series_has_its_density_and_gradient(name, posteriordb):
+    workload = never_worse.workload(name, "", size=30)
+    contender = workload.contenders[OURS]
+    workload.check(OURS, contender.bind(contender.build())())
 
 
 @needs_stan
@@ -86,3 +95,11 @@ def test_samples_disagree_if_one_mean_of_many_is_shifted():
     assert largest < allowed
     largest, allowed = sampling.disagreement(first, second + 0.3 * np.eye(20)[-1])
     assert largest > allowed
+
+
+@pytest.mark.parametrize(("mean", "sd", "agrees"), [(0, 1, True), (0.2, 1, False), (0, 1.2, False)])
+def test_a_sample_is_held_to_the_references_means_and_spreads(mean, sd, agrees):
+    draws = np.random.default_rng(0).normal(size=(4, 500, 2))
+    means, sds = np.array([0, mean]), np.array([1, sd])
+    largest, allowed = sampling.disagreement_with_reference(draws, means, sds)
+    assert (largest < allowed) == agrees

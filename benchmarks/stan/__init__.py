@@ -20,13 +20,16 @@ def is_installed() -> bool:
     return find_spec("stanli") is not None
 
 
+def path_of(program: str) -> Path:
+    return Path(__file__).with_name(f"{program.replace('-', '_')}.stan")
+
+
 def log_density_and_gradient(program: str, data: Data) -> Callable[..., Any]:
     """The program is also given `rows`, the length of `y`. Indices in `data` start from zero."""
     import stanli
 
-    path = Path(__file__).with_name(f"{program.replace('-', '_')}.stan")
     data = data | {"rows": len(data["y"])}
-    return stanli.Model(stan_file=path, data=data, fast_math=True).log_prob_grad
+    return stanli.Model(stan_file=path_of(program), data=data, fast_math=True).log_prob_grad
 
 
 def empty_call() -> Call:
