@@ -16,8 +16,9 @@ from scalarscan.report.terms import Terms
 
 #: PyTensor's fusion starts here. The kernels are settled, and the other Ops still have their names.
 _FUSION = 48
-#: Without these, each kernel is still open to inspection, and none holds only scalar arithmetic.
-_LAST_STEPS = ("scalarscan_scalars", "scalarscan_cpu", "scalarscan_cpu_from_c", "scalarscan_scan")
+#: Without these, each kernel is still open to inspection, none holds only scalar arithmetic, and no
+#: routine joins the work of several terms.
+_LAST_STEPS = ("scalars", "cpu", "routines", "array_routines", "stacks", "cpu_from_c", "scan")
 
 
 def describe_model(model: pm.Model) -> str:
@@ -64,6 +65,7 @@ def _rewrite(fgraph: FunctionGraph, check_bounds: bool) -> None:
     """Run the rewrites that `pm.compile` would, until the kernels are settled."""
     checks = "check_parameter_to_ninf_switch" if check_bounds else "remove_check_parameter"
     query = RewriteDatabaseQuery(["fast_run", f"local_{checks}"], position_cutoff=_FUSION)
+    query = query.excluding(*(f"scalarscan_{name}" for name in _LAST_STEPS))
     with pytensor.config.change_flags(mode=NUMBA):
-        Mode(NUMBA.linker, query.excluding(*_LAST_STEPS)).optimizer.rewrite(fgraph)
+        Mode(NUMBA.linker, query).optimizer.rewrite(fgraph)
     tag_reasons.rewrite(fgraph)

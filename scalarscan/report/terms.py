@@ -16,12 +16,15 @@ from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import IncSubtensor
 
 from scalarscan._compat import Apply, Constant, FunctionGraph, Scan, Variable, toposort
+from scalarscan.arrays.loop import ArrayLoop
+from scalarscan.arrays.stacks import Stack, Unstack
 from scalarscan.integration import state
 from scalarscan.integration.scan_reasons import why_left_alone
 from scalarscan.kernel.access import is_uniform
 from scalarscan.ops.graph import dependents
 from scalarscan.report.function import describe_merged_rows, tensor_nodes
 from scalarscan.rewrites.kernels import is_along_axis, is_open, reads_table
+from scalarscan.rewrites.routines import suits_routine
 from scalarscan.rewrites.rows.indices import is_gather, is_scatter
 from scalarscan.rewrites.rows.lengths import MAX_SHORT, MIN_ELEMENTS, reduced_axes
 from scalarscan.rewrites.rows.unroll import MAX_CELLS
@@ -44,10 +47,12 @@ class Terms:
         if isinstance(total, Constant):
             return ["a constant, which needs no kernel"]
         work = self._work(total)
-        kernels, on_rows = list(filter(is_open, work)), list(filter(self._rows, work))
+        kernels, on_rows = list(filter(_is_kernel, work)), list(filter(self._rows, work))
         scans = (node.op for node in tensor_nodes(work) if isinstance(node.op, Scan))
         reasons = [f"PyTensor runs a scan: {why_left_alone(self.fgraph, op)}" for op in scans]
         outside = [n for n in on_rows if not (is_open(n) or _has_scan(n) or _is_bookkeeping(n))]
+        if any(isinstance(node.op, ArrayLoop | Stack | Unstack) for node in work):
+            outside = [node for node in outside if not suits_routine(node)]
         if outside and not state.is_active():
             reasons.append("ss.enable() is off: call it before you build and sample the model")
         elif outside:
@@ -58,7 +63,9 @@ class Terms:
             return ["not in a kernel", *dict.fromkeys(reasons)]
 
         count = "a kernel" if len(kernels) == 1 else f"{len(kernels)} kernels"
-        notes = [describe_merged_rows(node) for node in kernels if "EqualRows" in node.op.sources]
+        notes = [
+            describe_merged_rows(n) for n in work if is_open(n) and "EqualRows" in n.op.sources
+        ]
         if self._waits_for_all_rows(on_rows):
             notes.append(
                 "it takes a second pass, which waits for a sum or a check over all rows; if that "
@@ -86,7 +93,7 @@ class Terms:
                         nodes.append(end)
 
         # A loop counts wherever it is, even if the rows only look up its results.
-        found.update(n for n in toposort([total]) if is_along_axis(n) or _has_scan(n))
+        found.update(filter(_is_loop, toposort([total])))
         return list(filter(found.__contains__, self.order))
 
     def _tables(self, node: Apply) -> list[Variable]:
@@ -167,6 +174,14 @@ def _core_op(node: Apply) -> Op:
 
 def _is_bookkeeping(node: Apply) -> bool:
     return bool(node.op.view_map) or isinstance(node.op, _BOOKKEEPING)
+
+
+def _is_kernel(node: Apply) -> bool:
+    return is_open(node) or isinstance(_core_op(node), ArrayLoop)
+
+
+def _is_loop(node: Apply) -> bool:
+    return is_along_axis(node) or isinstance(_core_op(node), ArrayLoop) or _has_scan(node)
 
 
 def _has_scan(node: Apply) -> bool:

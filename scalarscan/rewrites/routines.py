@@ -69,7 +69,7 @@ def _graph_of(nodes: Sequence[Apply], outputs: Sequence[Variable]) -> tuple[Grap
     return Graph.from_io(inputs, outputs, dedup_nodes=True), inputs
 
 
-def _suits_routine(node: Apply) -> bool:
+def suits_routine(node: Apply) -> bool:
     if isinstance(node.op, ArrayLoop):
         return True
     if isinstance(node.op, Elemwise):
@@ -101,7 +101,7 @@ def gather_routines(fgraph: FunctionGraph) -> None:
     for node in fgraph.toposort():
         ready = max((stages[var.owner] for var in node.inputs if var.owner), default=0)
         # Routines have the even stages, and other Ops the odd ones.
-        stages[node] = ready + (ready % 2 == _suits_routine(node))
+        stages[node] = ready + (ready % 2 == suits_routine(node))
     # A repeated value costs nothing in the routine that reads it, and memory in an earlier one.
     for node in (node for node in stages if isinstance(node.op, Alloc) and stages[node] % 2 == 0):
         readers = (

@@ -32,10 +32,12 @@ def wide(a, columns):
     return np.sin(np.outer(X, np.arange(columns))) @ pm.Normal("b", a, shape=columns)
 
 
-def matrix_steps(a):
-    start = pt.stack([a, a])
-    states = pytensor.scan(lambda s: pt.outer(s, s) @ s, None, start, None, 5, return_updates=False)
-    pm.Potential("y", states[-1])
+def steps(step, size):
+    def describe(a):
+        xs, start = pt.as_tensor(X), a + np.arange(size)
+        pm.Potential("y", pytensor.scan(step, xs, start, return_updates=False)[-1])
+
+    return describe
 
 
 CASES = {
@@ -75,7 +77,13 @@ CASES = {
         "not in a kernel",
         "an axis of 30 entries",
     ),
-    "scan": (matrix_steps, "not in a kernel", "PyTensor runs a scan: its step multiplies"),
+    "unrolled": (steps(lambda x, s: pt.outer(s, s) @ s + x, 2), "in "),
+    "whole arrays": (steps(lambda x, s: pt.outer(s, s) @ s + x, 40), "in "),
+    "scan": (
+        steps(lambda x, s: pt.sort(s * x), 2),
+        "not in a",
+        "runs a scan: its step applies `So",
+    ),
 }
 
 
