@@ -252,7 +252,8 @@ def _unrolled(node: Apply, is_alone: bool) -> Results | None:
     tensors: dict[Variable, Variable] = {}
     for i, (var, entries) in enumerate(zip(node.inputs[1:], inputs, strict=True)):
         is_sequence = 0 <= i - op.n_state < op.n_sequences
-        columns = unstack(var if is_sequence else var[None], op.step.inputs[i].type.shape)
+        rows = var if is_sequence else pt.as_tensor(var)[None]  # A check's test is no tensor.
+        columns = unstack(rows, op.step.inputs[i].type.shape)
         tensors.update(zip((first.get(x, x) for x in entries), columns, strict=True))
     if is_along_axis:
         # The counter gives the number of steps, which the sequences must then have.
