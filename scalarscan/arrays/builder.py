@@ -29,6 +29,8 @@ MISMATCH = (
     "its shape, all members of `xs` need as many steps, and only an axis whose static length is 1 "
     "is broadcast."
 )
+#: No memory holds this many, and their bytes can still be counted in 64 bits.
+MAX_ENTRIES = 2**56
 _IMPOSSIBLE = "An array would have a negative length, or be larger than any memory."
 
 
@@ -100,6 +102,8 @@ class Builder:
         return result
 
     def empty(self, shape: Shape, dtype: str) -> Array:
+        if sum(length != 1 for length in shape) > 1:  # Lengths that fit alone may not together.
+            self.checked_shape(shape)
         return self.scope.reserve(Array.in_buffer(shape, dtype))
 
     def collect(
@@ -215,12 +219,12 @@ class Builder:
             self.evaluate(call(Invalid(message), call(ps.invert, holds), constant(0, "int64")))
 
     def checked_shape(self, lengths: Sequence[Int]) -> Shape:
-        """`lengths`, which the caller chose, so that their product may be negative or overflow."""
+        """`lengths`, checked so that their product is not negative and does not overflow."""
         size = constant(1, "float64")
         for length in lengths:
             self.require(integers.compare(ps.ge, length, 0), _IMPOSSIBLE)
             size = call(ps.mul, size, cast(integers.as_scalar(length), "float64"))
-        self.require(call(ps.lt, size, constant(2**56, "float64")), _IMPOSSIBLE)
+        self.require(call(ps.lt, size, constant(MAX_ENTRIES, "float64")), _IMPOSSIBLE)
         return tuple(lengths)
 
     def same(self, *lengths: Int) -> Int:

@@ -117,8 +117,12 @@ def _with_saved_values(
     # The forward step stays as it is, so that the loop which saves can merge with the value's.
     forward = {*ancestors(loop.outputs), *loop.stand_ins, *outer}
     leaves = captured(backward.outputs, forward)
-    outputs = simplified(leaves, backward.outputs, algebra())
-    outputs = inlined(Graph.from_io(leaves, outputs)).bind(leaves)
+    outputs = backward.outputs
+    # The rewrites must see functions such as `logsumexp` both by their names and from within.
+    for _ in range(2):
+        outputs = inlined(Graph.from_io(leaves, simplified(leaves, outputs, algebra()))).bind(
+            leaves
+        )
     both = graph_replace([*loop.outputs, *outputs], outer, strict=False)
     loop, outputs = loop.with_outputs(both[: len(loop.outputs)]), both[len(loop.outputs) :]
     outputs = _with_outer_shapes(loop, outputs, backward.stand_ins)
@@ -169,4 +173,9 @@ def _to_save(loop: Loop, outputs: Variables, cotangents: Variables) -> list[Vari
         return isinstance(var.type, pt.TensorType) and not isinstance(op, _NOT_SAVED)
 
     saved = set(filter(is_saved, forward))
+    # A tensor whose shape changes from step to step, such as ``x[:i]``, is computed again.
+    unknown = [var for var in saved if None in var.type.shape]
+    saved -= {
+        x for x, shape in zip(unknown, loop.shapes(unknown), strict=True) if loop.varies(shape)
+    }
     return [var for var in ancestors(outputs, saved) if var in saved]

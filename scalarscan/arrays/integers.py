@@ -65,4 +65,4 @@ def if_negative(n: Int, negative: Int, otherwise: Int) -> Int:
 def count_between(start: Int, stop: Int, step: int) -> Int:
     """``len(range(start, stop, step))``."""
     gap = sub(stop, start) if step > 0 else sub(start, stop)
-    return maximum(floor_div(add(gap, abs(step) - 1), abs(step)), 0)
+    return maximum(gap if abs(step) == 1 else add(floor_div(sub(gap, 1), abs(step)), 1), 0)

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import infer_shape
 from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
+from pytensor.tensor.shape import Shape_i
 
 from scalarscan._compat import (
     Apply,
@@ -108,6 +109,10 @@ class Loop:
                 return needed
             needed = wider
 
+    def varies(self, variables: Variables) -> bool:
+        """Whether any of `variables` is computed from the state or the rows."""
+        return not set(self.stand_ins).isdisjoint(ancestors(variables))
+
     def shapes(self, variables: Variables) -> list[tuple[Variable, ...]]:
         """The shapes of tensors of the step, from those of the tensors outside it."""
         outer = [tuple(var.shape) for var in self.init.values()]
@@ -190,10 +195,14 @@ class ArrayLoop(Op, HasMultipleInnerGraph):
         loop = self.opened(node.inputs)
         rows = infer_shape(loop.emitted, loop.stand_ins, [*init, *(x[1:] for x in sequences)])
         length = node.outputs[-1] if self.is_while else pt.maximum(node.inputs[0], 0)
-        traces = [(length, *shape) for shape in rows]
-        for j, shape in enumerate(traces):
-            if not set(loop.stand_ins).isdisjoint(ancestors(shape)):
-                traces[j] = tuple(node.outputs[self.n_state + j].shape)
+
+        def outer(trace: Variable, axis: int, n: Variable) -> Variable:
+            return Shape_i(axis)(trace) if loop.varies([n]) else n
+
+        traces = [
+            tuple(outer(trace, axis, n) for axis, n in enumerate([length, *shape]))
+            for trace, shape in zip(self.split_outputs(node.outputs).traces, rows, strict=True)
+        ]
         return [*init, *traces, ()]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:

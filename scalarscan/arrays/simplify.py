@@ -21,7 +21,8 @@ _NEEDLESS = ("cxx_only", "reuse_decomposition_multiple_solves", "specialize_matm
 @cache
 def algebra() -> GraphRewriter:
     """What PyTensor applies to the step of a scan, on which its accuracy may rest."""
-    query = RewriteDatabaseQuery(include=["fast_run"], exclude=_NEEDLESS)
+    # The step is yet to be differentiated, and `local_view_op` would drop a `disconnected_grad`.
+    query = RewriteDatabaseQuery(include=["fast_run"], exclude=[*_NEEDLESS, "local_view_op"])
     stages = ("canonicalize", "stabilize", "specialize")
     return SequentialGraphRewriter(*(optdb[stage].query(query) for stage in stages))
 

@@ -15,7 +15,7 @@ from pytensor.gradient import zero_grad
 from pytensor.tensor.math import Max
 from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
 
-from scalarscan._compat import Apply, Graph, Variable, ps, toposort
+from scalarscan._compat import Apply, Graph, Variable, ancestors, ps, toposort
 from scalarscan.arrays import integers
 from scalarscan.arrays.array import POSITIONS, Array, Buffer, View
 from scalarscan.arrays.integers import Int
@@ -35,6 +35,7 @@ from scalarscan.ops.graph import captured, dependents, freeze, substitute
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import TRANSCENDENTAL, is_float
 from scalarscan.ops.subgraph import Subgraph
+from scalarscan.ops.tables import OutOfRange
 
 #: The time to compile grows with the entries. Past these limits the arrays stay whole.
 MAX_STATE_ENTRIES = 32
@@ -197,7 +198,12 @@ def unrolled_step(step: Graph) -> tuple[list[list[Variable]], list[np.ndarray]] 
         flat = [memory.read(array) for array in routine.outputs]
     except _TooLarge:
         return None
-    scalars = iter(contract([x for each in flat for x in each]))
+    entries = [x for each in flat for x in each]
+    # No result reads the index in ``pt.ones(3)[i]``, so only a routine would check it.
+    indices = {x for x in memory.names.values() if isinstance(op_of(x), OutOfRange)}
+    if not indices.issubset(ancestors(entries)):
+        return None
+    scalars = iter(contract(entries))
     outputs = [np.fromiter(scalars, object, math.prod(shape)).reshape(shape) for shape in shapes]
     return inputs, outputs
 

@@ -90,6 +90,8 @@ def along_axis(
     if len({*lengths.values()} - {None}) > 1:
         shown = ", ".join(f"{path} has {n}" for path, n in lengths.items() if n is not None)
         raise ValueError(f"The members of {trace.role('xs')} need as many steps, but {shown}.")
+    for n in {*lengths.values()} - {None}:  # Or a small loop would broadcast a single step.
+        tensors = [pt.specify_shape(x, (n, *x.type.shape[1:])) for x in tensors]
     rows = list(map(row_of, tensors))
     traced = _trace_step(trace, "step", step, init, after=[unflatten(xs, rows)])
     loop = Loop(
@@ -142,7 +144,7 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
         arms.items(), (first, second), (test, ~test), strict=True
     ):
         older = set(ancestors(trace.tensors(members(argument, arm), argument)))
-        reads = {var: var.type() for var in captured(results, older)}
+        reads = {x: x.type() for x in captured(results, older) if isinstance(x.type, pt.TensorType)}
         results = graph_replace([*results, *reads], reads, strict=False)
         init = {x.type(): x for x in state} | {new: old for old, new in reads.items()}
         update = [y.astype(x.dtype) for x, y in zip(init, results, strict=True)]

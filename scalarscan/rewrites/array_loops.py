@@ -40,7 +40,9 @@ def merge_array_loops(fgraph: FunctionGraph) -> None:
         groups[_steps_of(node)].append(node)
     for first, *others in groups.values():
         for node in others:
-            if set(ancestors(node.inputs)).isdisjoint(first.outputs):
+            if set(ancestors([*first.inputs, *node.inputs])).isdisjoint(
+                first.outputs + node.outputs
+            ):
                 first = _merged(fgraph, first, node)
 
 

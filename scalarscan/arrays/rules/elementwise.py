@@ -65,8 +65,9 @@ def _check(
     op: CheckAndRaise, node: Apply, builder: Builder, value: Array, *conditions: Array
 ) -> list[Array]:
     flags = [cast(builder.scalar(each), "bool") for each in conditions]
-    holds = Array.of_scalar(reduce(lambda a, b: call(ps.and_, a, b), flags))
-    return [builder.map(lambda ok, entry: checked(op, ok, entry), holds, value)]
+    holds = reduce(partial(call, ps.and_), flags)
+    builder.evaluate(checked(op, holds, constant(0, "int64")))  # No entry need ever be read.
+    return [builder.map(partial(checked, op, holds), value)]
 
 
 def _extreme(op: ps.ScalarOp, dtype: str) -> Variable:

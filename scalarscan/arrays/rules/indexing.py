@@ -1,6 +1,8 @@
 """Read and write parts of arrays. Every index is checked, and every slice is cut to its axis."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any
 
 from pytensor.graph.op import Op
@@ -14,13 +16,14 @@ from pytensor.tensor.subtensor import (
 
 from scalarscan._compat import Apply, Variable, ps
 from scalarscan.arrays import integers
-from scalarscan.arrays.array import Array, Span
-from scalarscan.arrays.builder import Builder, Unsupported, converted
+from scalarscan.arrays.array import Array, Shape, Span
+from scalarscan.arrays.builder import MAX_ENTRIES, Builder, Unsupported, converted
 from scalarscan.arrays.integers import Int
 from scalarscan.arrays.reader import read_arrays
-from scalarscan.ops.algebra import call
+from scalarscan.ops.algebra import call, constant
 from scalarscan.ops.tables import checked_index
 
+_MASKED = "selects entries by a mask rather than with pt.where"
 _OUT_OF_RANGE = "An index is out of bounds for its array."
 
 
@@ -41,7 +44,9 @@ def _span(builder: Builder, part: slice, length: Int) -> Span:
     if part.start is None and part.stop is None and abs(step) == 1:
         return Span(first if step > 0 else last, length, step)
     start, stop = map(bound, (part.start, part.stop), (first, last)[:: 1 if step > 0 else -1])
-    return Span(start, integers.count_between(start, stop, step), step)
+    count = integers.count_between(start, stop, step)
+    # A huge step takes one entry at most, and its stride would overflow.
+    return Span(start, count, step if abs(step) < MAX_ENTRIES else 1)
 
 
 def _position(builder: Builder, index: Array, length: Int) -> Int:
@@ -72,6 +77,32 @@ def _part(op: Op, builder: Builder, x: Array, indices: Sequence[Array]) -> Array
     return x[tuple(key)]
 
 
+def _stretched(builder: Builder, x: Array, shape: Shape) -> Array:
+    """`x` broadcast to `shape`, even along an axis whose length turns out to be 1 at run time."""
+    x = x.reorder(["x"] * (len(shape) - x.ndim) + [*range(x.ndim)])
+    steps: list[Int] = []
+    for n, wanted in zip(x.shape, shape, strict=True):
+        is_known = isinstance(n, int) or n == wanted
+        steps.append(1 if is_known else integers.as_int(integers.compare(ps.neq, n, 1)))
+    lengths = [
+        n if step == 1 else _unless_one(n, wanted)
+        for n, wanted, step in zip(x.shape, shape, steps, strict=True)
+    ]
+    return builder.fit(x.restrided(lengths, lambda old: list(map(integers.mul, old, steps))), shape)
+
+
+def _unless_one(n: Int, other: Int) -> Int:
+    if isinstance(n, int) or n == other:
+        return other if n == 1 else n
+    return (
+        n
+        if other == 1
+        else integers.as_int(
+            call(ps.switch, integers.compare(ps.eq, n, 1), integers.as_scalar(other), n)
+        )
+    )
+
+
 def _write(op: Op, builder: Builder, place: Array, value: Array, old: Array | None = None) -> None:
     is_set = op.set_instead_of_inc
     builder.assign(place, value if is_set else builder.apply(ps.add, old or place, value))
@@ -86,7 +117,16 @@ def _subtensor(op: Subtensor, node: Apply, builder: Builder, x: Array, *key: Arr
 def _inc_subtensor(
     op: IncSubtensor, node: Apply, builder: Builder, x: Array, y: Array, *key: Array
 ) -> list[Array]:
-    _write(op, builder, _part(op, builder, x, key), y)
+    place = _part(op, builder, x, key)
+    pairs = zip(y.shape[::-1], place.shape[::-1], strict=False)
+    unsure = [integers.compare(ps.neq, n, m) for n, m in pairs if not isinstance(n, int) and n != m]
+    differs = integers.as_int(reduce(partial(call, ps.or_), unsure, constant(False, "bool")))
+    # Only one of these runs. The first is the quicker, as it knows the strides of `y`.
+    with builder.loop(integers.sub(1, differs)):
+        _write(op, builder, place, y)
+    if unsure:
+        with builder.loop(differs):
+            _write(op, builder, place, _stretched(builder, y, place.shape))
     return [x]
 
 
@@ -97,9 +137,10 @@ class _Selection:
         key = _key(op, indices)
         self.axes = [axis for axis, entry in enumerate(key) if not isinstance(entry, slice)]
         if any(key[axis].dtype == "bool" for axis in self.axes):
-            raise Unsupported("selects entries by a mask, whose number may change")
-        self.builder, self.shape = builder, builder.common_shape(*(key[i].shape for i in self.axes))
-        self.indices = [builder.fit(key[axis], self.shape) for axis in self.axes]
+            raise Unsupported(_MASKED)
+        lengths = zip_longest(*(key[axis].shape[::-1] for axis in self.axes), fillvalue=1)
+        self.builder, self.shape = builder, tuple(reduce(_unless_one, x) for x in lengths)[::-1]
+        self.indices = [_stretched(builder, key[axis], self.shape) for axis in self.axes]
         self.spans = tuple(
             _span(builder, entry, length) if isinstance(entry, slice) else None
             for entry, length in zip(key, x.shape, strict=False)
@@ -140,7 +181,11 @@ def _scatter(
         return [_write_where(op, builder, x, y, key[0])]
     selection = _Selection(op, builder, x, key)
     first, rest, n = selection.first, selection.rest, len(selection.shape)
-    y = builder.fit(y, rest[:first] + selection.shape + rest[first:]).moved(range(first, first + n))
+    # PyTensor broadcasts `y` at run time, unless the index is one vector.
+    fit = Builder.fit if list(op.idx_list) == [0] and n == 1 else _stretched
+    y = fit(builder, y, rest[:first] + selection.shape + rest[first:]).moved(
+        range(first, first + n)
+    )
     old = builder.copy(x) if op.ignore_duplicates and not op.set_instead_of_inc else None
     with builder.loops(selection.shape) as at:
         _write(op, builder, selection.entry(x, at), y[at], old and selection.entry(old, at))
@@ -151,7 +196,7 @@ def _write_where(op: Op, builder: Builder, x: Array, y: Array, mask: Array) -> A
     """``x[mask] = y``, where `y` is the same for all the entries that the mask selects."""
     if y.ndim > x.ndim - mask.ndim:
         if y.shape[0] != 1:
-            raise Unsupported("selects entries by a mask, whose number may change")
+            raise Unsupported(_MASKED)
         y = y[0]
     for pair in zip(mask.shape, x.shape, strict=False):
         builder.same(*pair)

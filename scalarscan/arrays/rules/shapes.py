@@ -59,7 +59,9 @@ def _dimshuffle(op: DimShuffle, node: Apply, builder: Builder, x: Array) -> list
 @read_arrays.register
 def _reshape(op: Reshape, node: Apply, builder: Builder, x: Array, shape: Array) -> list[Array]:
     lengths = builder.integers(shape.with_shape([builder.same(shape.shape[0], op.ndim)]))
-    given = integers.product(integers.if_negative(n, 1, n) for n in lengths)
+    given = integers.product(
+        builder.checked_shape([integers.if_negative(n, 1, n) for n in lengths])
+    )
     rest = integers.floor_div(integers.product(x.shape), integers.maximum(given, 1))
     return [builder.reshape(x, tuple(integers.if_negative(n, rest, n) for n in lengths))]
 
@@ -107,7 +109,8 @@ def _arange(op: ARange, node: Apply, builder: Builder, *bounds: Array) -> list[A
     def entry(i: Variable) -> Variable:
         return integers.as_scalar(integers.add(start, integers.mul(i, step)))
 
-    return [builder.map(entry, Array.arange(integers.count_between(start, stop, step)))]
+    [length] = builder.checked_shape([integers.count_between(start, stop, step)])
+    return [builder.map(entry, Array.arange(length))]
 
 
 def offsets_from_diagonal(builder: Builder, rows: Int, columns: Int) -> Array:
