@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.jax.linker import JAXLinker
 
+from tests.differential.arrays import ArrayExpectation
 from tests.differential.expectation import Expectation
 from tests.differential.graph import Graph, run_repeatedly, settings
 from tests.differential.rows import RowExpectation
@@ -22,12 +23,12 @@ upstream_of = lru_cache(maxsize=16)(Upstream)
 
 
 def expect(case):
-    return (RowExpectation if case.kind == "rows" else Expectation)(case)
+    return {"rows": RowExpectation, "arrays": ArrayExpectation}.get(case.kind, Expectation)(case)
 
 
 def check(expectation, mode):
     case = expectation.case
-    if case.kind == "rows":
+    if case.kind in ("rows", "arrays"):
         return expectation.check(mode)
     if case.lacks:
         return _check_refusal(expectation, mode)

@@ -6,6 +6,7 @@ import hypothesis
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 
+from tests.differential.arrays import array_cases
 from tests.differential.cases import Case, Input, Output
 from tests.differential.graph import LAYOUTS
 from tests.differential.rows import row_cases
@@ -15,8 +16,10 @@ from tests.differential.writer.expressions import DTYPES, FLOATS, INTEGERS, Expr
 from tests.differential.writer.scans import ScanWriter
 from tests.differential.writer.searches import SearchWriter
 
-#: The kinds of program, in the order in which their numbers take turns. "rows" is drawn by name.
+#: The kinds of program, in the order in which their numbers take turns.
 KINDS = ("elements", "scan", "axis", "elements", "search", "axis", "elements", "scan", "search")
+#: The kinds that are drawn only when they are asked for.
+BY_NAME = {"rows": row_cases, "arrays": array_cases}
 #: Lengths on both sides of a group of lanes, a block of threads and a tile.
 LONG = (17, 67, 130, 300, 2100)
 
@@ -181,7 +184,7 @@ def examine(seed, number, test, *, kind=None, shrink=False):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @hypothesis.given(row_cases() if kind == "rows" else cases(kind))
+    @hypothesis.given(BY_NAME[kind]() if kind in BY_NAME else cases(kind))
     def search(case):
         test(case)
 

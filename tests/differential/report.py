@@ -47,6 +47,9 @@ def summarize(reports, targets):
         f"Of {tally['scans']} scans that were compared, {tally['taken_over']} were taken over.",
         f"Of {tally['row_programs']} programs over rows that were compared, "
         f"{tally['with_kernels']} had kernels.",
+        f"Of {tally['array_programs']} programs with arrays in loops that agreed, "
+        f"{tally['with_whole_arrays']} kept them whole. Of their {tally['array_derivatives']} "
+        f"derivatives, {tally['array_derivatives_compared']} were smooth enough to compare.",
         f"A program took {tally['seconds'] / max(len(reports), 1):.1f} s of processor time.",
     ]
     return "\n".join(lines)

@@ -17,7 +17,7 @@ import pytensor
 import pytest
 
 from tests.differential.compare import check, expect
-from tests.differential.drawing import KINDS, draw_case, examine
+from tests.differential.drawing import BY_NAME, KINDS, draw_case, examine
 from tests.differential.report import COMMAND, Report, summarize
 from tests.differential.upstream import count_scans
 from tests.helpers import TARGETS, mode_for, whole_graphs_on
@@ -34,7 +34,7 @@ def parse_arguments():
     add("--count", type=int, default=1000, help="how many programs (default: %(default)s)")
     add("--seed", type=int, default=1, help="with its number, this names a program")
     add("--first", type=int, default=0, help="the number of the first program")
-    add("--kind", choices=sorted({*KINDS, "rows"}), help="default: all but rows, in turn")
+    add("--kind", choices=sorted({*KINDS, *BY_NAME}), help="default: all but rows and arrays")
     targets = [*TARGETS, "interpreter"]
     add("--targets", nargs="+", choices=targets, help="default: all, with cuda if there is a GPU")
     add("--jobs", type=int, default=1, help="share the programs among this many processes")
@@ -45,8 +45,8 @@ def parse_arguments():
 
 def available_targets(targets, kind):
     """`targets`, all of which must exist; or every target that does and suits the `kind`."""
-    found = []
-    for target in targets or (["cpu", "cuda-on-host", "cuda"] if kind == "rows" else TARGETS):
+    found, suitable = [], {"rows": ["cpu", "cuda-on-host", "cuda"], "arrays": ["cpu"]}
+    for target in targets or suitable.get(kind, TARGETS):
         try:
             mode_for(target)
             found.append(target)
