@@ -16,6 +16,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 
 import scalarscan as ss
 from scalarscan._compat import FrozenApply, Scan, toposort
+from scalarscan.arrays import compile as array_compile
 from scalarscan.kernel import compile
 from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.base import nested_nodes
@@ -97,6 +98,7 @@ def close(got, expected, rtol=1e-13, atol=0):
 def forget_kernels():
     compile._optimize.cache_clear()
     compile._compile.cache_clear()
+    array_compile._compile.cache_clear()
 
 
 def kernels(function):

@@ -79,14 +79,14 @@ def _part(kernel: Kernel, inputs: tuple[int, ...]) -> Part[Kernel]:
     return Part(kernel, kernel.access, inputs, Counter((type(op), str(op)) for op in ops), loops)
 
 
-def _flags() -> Hashable:
+def compile_flags() -> Hashable:
     """The settings of PyTensor that passes and targets read, which are part of each cache's key."""
     return config.numba__fastmath, config.floatX, config.cast_policy
 
 
 def compile_kernel[T](kernel: Kernel, target: Target[T], options: Options) -> list[Part[T]]:
     """The code of `kernel`. A process or an earlier one with the same cache generates it once."""
-    return _compile(kernel, target, options, _flags())
+    return _compile(kernel, target, options, compile_flags())
 
 
 @lru_cache(maxsize=256)
@@ -116,7 +116,7 @@ def _without_collection() -> Iterator[None]:
 
 def optimize(kernel: Kernel, passes: frozenset[str]) -> list[Part[Kernel]]:
     """The kernels that `passes` make of `kernel`."""
-    return _optimize(kernel, passes, _flags())
+    return _optimize(kernel, passes, compile_flags())
 
 
 @lru_cache(maxsize=256)

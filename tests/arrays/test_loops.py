@@ -292,3 +292,17 @@ def test_products_with_a_fixed_matrix_of_few_or_many_zeros(n, rng):
         close(value, square @ first @ square.T, 1e-10)
         close(by_matrix, slopes(lambda a: (a @ a @ first @ a.T @ a.T)[0, 1], matrix), 1e-10)
         close(by_start, np.outer(square[0], square[1]), 1e-10)
+
+
+def test_the_cache_tells_apart_steps_that_differ_only_in_a_detail():
+    a, _ = operands(None)
+    weights = np.array([[1.0, 2], [3, 4]])
+    steps = [
+        lambda x: x - x.T,
+        lambda x: x.T - x,
+        lambda x: x * weights,
+        lambda x: x * weights.T,
+    ]
+    for step in steps:
+        y = ss.fori_loop(0, 1, lambda _, x, step=step: step(x), a, elementwise=False)
+        close(run(y, {a: MATRIX}), step(MATRIX))

@@ -1,24 +1,23 @@
 """The Op that PyTensor's Numba backend runs as a compiled routine."""
 
-from functools import lru_cache
 from typing import Any
 
-from pytensor import config
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
+from scalarscan._compat import Apply, FunctionGraph, Variable
 from scalarscan.arrays.builder import Unsupported
-from scalarscan.arrays.reader import routine_of
-from scalarscan.arrays.simplify import inlined
+from scalarscan.arrays.compile import compile_routine
+from scalarscan.arrays.statements import Routine
 from scalarscan.rewrites.routines import RoutineOp
 from scalarscan.targets.cpu.routines.emitter import Code, Emitter
 from scalarscan.targets.cpu.routines.function import numba_function
+from scalarscan.targets.cpu.simd.machine import host
 
 
 class CpuRoutine(RoutineOp):
     def compiled(self) -> Code:
         try:
-            return _compile(self.graph, config.numba__fastmath)
+            return compile_routine(self.graph, emit, host())
         except Unsupported as error:  # Only a gradient gets here, as a step is read when built.
             raise NotImplementedError(
                 f"The gradient of a loop with elementwise=False {error}, which a compiled loop "
@@ -31,9 +30,8 @@ class CpuRoutine(RoutineOp):
         return "cpu, with vectors along its arrays", slow
 
 
-@lru_cache(maxsize=64)
-def _compile(graph: Graph, fastmath: bool) -> Code:
-    return Emitter(routine_of(inlined(graph))).emit()
+def emit(routine: Routine) -> Code:
+    return Emitter(routine).emit()
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
