@@ -10,6 +10,7 @@ from pytensor.graph.rewriting.db import SequenceDB
 from pytensor.tensor.basic import Alloc, AllocEmpty
 
 from scalarscan._compat import Apply
+from scalarscan.arrays.limit import Limit
 from scalarscan.autodiff.expand import merge_scalar_derivatives
 from scalarscan.integration.scan_reasons import tag_reasons
 from scalarscan.integration.scans import give_back_gradients, take_over_scans
@@ -24,6 +25,7 @@ from scalarscan.link.cuda.resident import note_in_place_updates
 from scalarscan.passes.zero_slope import zero_slope
 from scalarscan.rewrites.array_loops import (
     is_array_loop,
+    local_limit_as_loops,
     merge_array_loops,
     prune_array_loops,
     settle_array_checks,
@@ -81,7 +83,7 @@ def _for_cuda(name: str) -> GraphRewriter:
 
 
 def _loops_or_allocates(node: Apply) -> bool:
-    return is_array_loop(node) or isinstance(node.op, Alloc | AllocEmpty)
+    return is_array_loop(node) or isinstance(node.op, Alloc | AllocEmpty | Limit)
 
 
 _over_elements = partial(for_each_kernel, accepts=is_over_elements)
@@ -151,6 +153,7 @@ IN_OPTDB = {
     # These precede any constant folding, and follow `inline_ofg_expansion` at -0.01.
     "scalarscan_take_over": (in2out(local_take_over), OPTIONAL, -0.006),
     "scalarscan_mark": (dfs_rewriter(local_mark_dummy), OPTIONAL, -0.005),
+    "scalarscan_array_limits": (dfs_rewriter(local_limit_as_loops), REQUIRED, -0.004),
     # By now no copies or new axes stand between a probability and its logarithm.
     "scalarscan_take_over_again": (in2out(local_take_over), OPTIONAL, 1.4),
     # The rewrites that know an `OpFromGraph` by its name have run.

@@ -11,7 +11,7 @@ PACKAGE = {
     "fori_loop": "lower, upper, body, init, *, elementwise=True",
     "while_loop": f"cond, body, init, *, {STEPS}, elementwise=True",
     "cond": "pred, if_true, if_false, *, elementwise=True",
-    "converge": f"step, init, *, watch=None, rtol=None, atol=0, {STEPS}",
+    "converge": f"step, init, *, watch=None, rtol=None, atol=0, {STEPS}, elementwise=True",
     "root": "f, x0, *, bracket=None, rtol=None, atol=0, max_steps=100, on_max_steps='nan'",
     "custom_derivative": "f, *partials",
     "ScalarLoop": "init, update, constant=None, until=None, name='ScalarLoop'",

@@ -213,6 +213,27 @@ def _cost(expressions: Sequence[Variable]) -> int:
     return sum(min(op_cost(node.op), MAX_COST // 10) for node in toposort(expressions))
 
 
+def small_step(
+    step: Graph, n_state: int, *, is_forward: bool
+) -> tuple[list[list[Variable]], list[np.ndarray]] | None:
+    """The `unrolled_step`, if it is small enough for a loop whose derivatives may go forward."""
+    if (found := unrolled_step(step)) is None:
+        return None
+    inputs, outputs = found
+    cost = _cost([x for array in outputs for x in array.flat])
+    n_directions = sum(is_float(x.dtype) for entries in inputs for x in entries)
+    if (
+        not all([*inputs, *(array.size for array in outputs)])
+        or [x.shape for x in outputs[:n_state]] != [x.type.shape for x in step.inputs[:n_state]]
+        or sum(array.size for array in outputs[:n_state]) > MAX_STATE_ENTRIES
+        or sum(array.size for array in outputs[n_state:]) > MAX_OTHER_ENTRIES
+        or cost > MAX_COST
+        or (is_forward and cost * n_directions > MAX_FORWARD_COST)
+    ):
+        return None
+    return found
+
+
 def _n_waiting_functions(state: Sequence[Variable], update: Sequence[Variable]) -> int:
     waiting = dependents(toposort(update), state)
     return sum(type(op_of(var)) in TRANSCENDENTAL for var in waiting)
@@ -232,7 +253,8 @@ def _unrolled(node: Apply, is_alone: bool) -> Results | None:
     op = node.op
     n_steps, _, sequences, _ = op.split_inputs(node.inputs)
     is_along_axis = bool(sequences) or len(op.step.outputs) > op.n_state
-    if (found := unrolled_step(op.step)) is None or (op.is_while and is_along_axis):
+    found = small_step(op.step, op.n_state, is_forward=not is_along_axis)
+    if found is None or (op.is_while and is_along_axis):
         return None
     inputs, outputs = found
     state = [x for entries in inputs[: op.n_state] for x in entries]
@@ -240,18 +262,7 @@ def _unrolled(node: Apply, is_alone: bool) -> Results | None:
         [x for array in arrays for x in array.flat]
         for arrays in (outputs[: op.n_state], outputs[op.n_state :])
     )
-    cost = _cost([*update, *emitted])
-    n_directions = sum(is_float(x.dtype) for entries in inputs for x in entries)
-    if (
-        not all([*inputs, *(array.size for array in outputs)])
-        or [x.shape for x in outputs[: op.n_state]]
-        != [x.type.shape for x in op.step.inputs[: op.n_state]]
-        or len(state) > MAX_STATE_ENTRIES
-        or len(emitted) > MAX_OTHER_ENTRIES
-        or cost > MAX_COST
-        or (is_alone and _n_waiting_functions(state, update) > MAX_WAITING_FUNCTIONS)
-        or (not is_along_axis and cost * n_directions > MAX_FORWARD_COST)
-    ):
+    if is_alone and _n_waiting_functions(state, update) > MAX_WAITING_FUNCTIONS:
         return None
 
     first = {x: placeholder(x.dtype) for x in state}

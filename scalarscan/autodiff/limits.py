@@ -54,21 +54,24 @@ def converge_as_loop(
     body = extend_body(op.step, init, arguments, d, orders)
     scope, inner = body.scope, body.tangents
     rtol, atol = scope.capture(rtol), scope.capture(atol)
-    [before] = inner.propagate(op.watch, [*record(body.state, inner), *body.parameters], orders)
-    [after] = inner.propagate(op.watch, [*body.outputs, *body.parameters], orders)
+    before = inner.propagate(op.watch, [*record(body.state, inner), *body.parameters], orders)
+    after = inner.propagate(op.watch, [*body.outputs, *body.parameters], orders)
     loop = _Loop(scope, {member: body.update[slot] for slot, member in body.state.items()})
 
     settled: dict[Order, Variable] = {}
     was_settled: dict[Order, Variable] = {}
+    pairs = list(zip(before, after, strict=True))
     carried = closure(order for order, _ in body.state)
     for order in ((), *carried):
         # A derivative can rest by accident while those below it still move.
         flags = [settled[below] for below in ((), *closure([order])) if below != order]
         if not order:
-            flags.append(_value_steady(before, after, rtol, atol))
-        elif inner.any_of([before, after], (order,)):
-            steady = _derivative_steady(loop, inner, before, after, order, rtol, _may_cycle(op))
-            flags += _history(loop, steady, _delay(op))
+            flags += [_value_steady(*pair, rtol, atol) for pair in pairs]
+        elif moved := [pair for pair in pairs if inner.any_of(pair, (order,))]:
+            steady = [
+                _derivative_steady(loop, inner, *x, order, rtol, _may_cycle(op)) for x in moved
+            ]
+            flags += _history(loop, _all(steady), _delay(op))
         settled[order] = _all(flags)
         if closure([order]) != carried:
             # Other derivatives may keep the loop going, so this one is held once it has settled.
@@ -110,11 +113,16 @@ def _delay(op: Converge) -> int:
         return positions(graph.inputs, live_variables(graph, outputs))
 
     members = frozenset(range(op.n_state))
-    watched = read(op.watch, frozenset({0})) & members
+    watched = _watched_members(op)
     steps, reached = 1, read(op.step, watched)
     while (wider := read(op.step, (watched | reached) & members)) != reached:
         steps, reached = steps + 1, wider
     return steps
+
+
+def _watched_members(op: Converge) -> Positions:
+    results = frozenset(range(len(op.watch.outputs)))
+    return positions(op.watch.inputs[: op.n_state], live_variables(op.watch, results))
 
 
 def _history(loop: _Loop, flag: Variable, steps: int) -> list[Variable]:
@@ -170,8 +178,7 @@ def _derivative_steady(
 
 def _may_cycle(op: Converge) -> bool:
     """Whether the watched value feeds back into the step, unlike a running sum or product."""
-    watched = positions(op.watch.inputs[: op.n_state], live_variables(op.watch, frozenset({0})))
-    for member in (op.step.inputs[j] for j in watched):
+    for member in (op.step.inputs[j] for j in _watched_members(op)):
         uses = [node for node in op.step.toposort() for var in node.inputs if var is member]
         if len(uses) != 1 or not isinstance(uses[0].op, ps.Add | ps.Sub | ps.Mul | MulAdd):
             return True

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scalarscan._compat import Variable, ps
-from scalarscan.frontend import errors, whole
+from scalarscan.frontend import errors, whole, whole_limits
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.options import (
     MAX_COUNT,
@@ -13,10 +13,11 @@ from scalarscan.frontend.options import (
     exhaustion_message,
     guard,
     integer,
+    overflow_message,
     tolerances,
 )
 from scalarscan.frontend.overflow import overflowed
-from scalarscan.frontend.state import flatten, unflatten
+from scalarscan.frontend.state import unflatten, watched_member
 from scalarscan.frontend.steps import trace_step
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import apply, call, cast, constant, is_constant
@@ -131,6 +132,7 @@ def converge(
     atol: Any = 0,
     max_steps: Any = 10_000,
     on_max_steps: OnMaxSteps = "nan",
+    elementwise: bool = True,
 ) -> Any:
     """For each element, ``state = step(state)`` until ``watch(state)`` stops changing.
 
@@ -149,19 +151,18 @@ def converge(
         epsilon of its dtype.
     max_steps, on_max_steps
         As in `while_loop`. An element whose state overflows is exhausted too.
+    elementwise
+        As in `fori_loop`. The loop ends when every entry of the watched value has settled.
     """
+    if not elementwise:
+        return whole_limits.converge(step, init, watch, rtol, atol, max_steps, on_max_steps)
     with Trace("converge") as trace:
         check_on_max_steps(trace.name, on_max_steps)
         limit = _count(trace, max_steps, "max_steps", signed=False)
         body = trace_step(trace, "step", step, init)
         watched = body.state[0]
         if watch is not None:
-            picked = flatten(trace.call("watch", watch, body.argument), "result")
-            if len(picked) != 1:
-                raise TypeError(
-                    f"{trace.role('watch')} returns {len(picked)} values. Pick one, or combine "
-                    "them into one that changes while any of them does."
-                )
+            picked = watched_member(trace.role("watch"), trace.call("watch", watch, body.argument))
             [watched] = trace.read(trace.tensors(picked, "watch"), "watch")
         if watched.dtype == "bool":
             watched = cast(watched, "int8")
@@ -172,8 +173,7 @@ def converge(
         rtol, atol = tolerances(trace, rtol, atol, watched.dtype)
         *final, settled = apply(op, limit, *trace.read([rtol, atol]), *body.init, *closed_over)
         exhausted = call(ps.or_, call(ps.invert, settled), overflowed(body, watched, final))
-        message = f"{exhaustion_message(trace.name, step)} This also happens if it overflows."
-        final = guard(final, exhausted, on_max_steps, message)
+        final = guard(final, exhausted, on_max_steps, overflow_message(trace.name, step))
         return unflatten(init, trace.finish(final, body.kinds))
 
 

@@ -76,6 +76,10 @@ def exhaustion_message(name: str, function: Callable[..., Any]) -> str:
     )
 
 
+def overflow_message(name: str, function: Callable[..., Any]) -> str:
+    return f"{exhaustion_message(name, function)} This also happens if it overflows."
+
+
 def guard(
     state: Sequence[Variable], exhausted: Variable, on_max_steps: OnMaxSteps, message: str
 ) -> list[Variable]:

@@ -1,16 +1,26 @@
 """Tell a loop that has settled from one that stands still because its state has overflowed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import pytensor.tensor as pt
+from pytensor.graph.op import Op
+from pytensor.graph.replace import graph_replace
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.subtensor import Subtensor
 
 from scalarscan._compat import Constant, Variable, ancestors, ps
 from scalarscan.frontend.steps import TracedStep
-from scalarscan.ops.algebra import call, cast, constant, op_of
+from scalarscan.ops.algebra import call, cast, constant
 from scalarscan.ops.graph import captured, substitute
 from scalarscan.ops.primitives import MulAdd, is_float
 
 #: An infinite operand makes the result of each of these infinite.
 _GROWING = (ps.Add, ps.Sub, ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Cast, MulAdd)
+#: These Ops on whole arrays may pass an infinite entry on.
+_PASSING = (Blockwise, DimShuffle, Dot, Subtensor, Sum)
 
 
 def overflowed(step: TracedStep, watched: Variable, final: Sequence[Variable]) -> Variable:
@@ -49,6 +59,34 @@ def overflowed(step: TracedStep, watched: Variable, final: Sequence[Variable]) -
     return flag
 
 
+def any_overflowed(
+    init: Mapping[Variable, Variable],
+    update: Sequence[Variable],
+    watched: Variable,
+    final: Sequence[Variable],
+) -> Variable:
+    """The same test for a state of whole tensors, whose stand-ins are the keys of `init`."""
+    updates = dict(zip(init, update, strict=True))
+    members = _members_behind([watched], updates)
+    divisors = _divisors(list(ancestors([watched, *map(updates.get, members)])))
+    tested = [var for var in dict.fromkeys([watched, *members]) if is_float(var.dtype)]
+    flag = pt.constant(False)
+    for var in tested:
+        start, end = (
+            graph_replace(var, dict(zip(init, values, strict=True)), strict=False)
+            for values in (init.values(), final)
+        )
+        size = abs(end) if var is watched or var in divisors else end
+        size = size.astype("float32") if divisors.get(var) == "float32" else size
+        flag |= (pt.eq(size, math.inf) & pt.neq(start, end)).any()
+    return flag
+
+
+def _op_of(var: Variable) -> Op | None:
+    """The Op that makes a scalar or a tensor, or its scalar Op if it has one."""
+    return getattr(var.owner_op, "scalar_op", var.owner_op)
+
+
 def _members_behind(values: list[Variable], updates: dict[Variable, Variable]) -> list[Variable]:
     """The members that `values` depend on, in this step or through earlier ones."""
     sources = set(captured(values, ()))
@@ -61,7 +99,7 @@ def _absorbed_by(var: Variable) -> list[Variable]:
     """The operands that may be infinite while `var` is finite."""
     if not var.owner or _is_growing(var):
         return []
-    return var.owner.inputs[isinstance(op_of(var), ps.TrueDiv) :]
+    return var.owner.inputs[isinstance(_op_of(var), ps.TrueDiv) :]
 
 
 def _shown_in(values: list[Variable]) -> set[Variable]:
@@ -70,12 +108,12 @@ def _shown_in(values: list[Variable]) -> set[Variable]:
 
 
 def _is_growing(var: Variable) -> bool:
-    return isinstance(op_of(var), _GROWING) and is_float(var.dtype)
+    return isinstance(_op_of(var), _GROWING + _PASSING) and is_float(var.dtype)
 
 
 def _is_counter(member: Variable, update: Variable) -> bool:
     """Whether each step adds a constant to `member` that is too small ever to overflow it."""
-    match update.owner.inputs if isinstance(op_of(update), ps.Add) else []:
+    match update.owner.inputs if isinstance(_op_of(update), ps.Add) else []:
         case [x, Constant() as stride] | [Constant() as stride, x]:
             return x is member and abs(float(stride.data)) < 2**64
     return False
@@ -83,7 +121,7 @@ def _is_counter(member: Variable, update: Variable) -> bool:
 
 def _divisors(everything: list[Variable]) -> dict[Variable, str]:
     """The values whose overflow would make a quotient zero, each with the narrowest such dtype."""
-    quotients = [x for x in everything if isinstance(op_of(x), ps.TrueDiv | ps.Reciprocal)]
+    quotients = [x for x in everything if isinstance(_op_of(x), ps.TrueDiv | ps.Reciprocal)]
     return {
         var: dtype
         for dtype in ("float64", "float32")

@@ -93,3 +93,13 @@ def _fill(template: Any, values: Iterator[Any]) -> Any:
         else:
             object.__setattr__(state, key, value)  # The dataclass may be frozen.
     return state
+
+
+def watched_member(role: str, result: Any) -> dict[str, Any]:
+    """The `result` of the callable `watch`, flattened, which must be one value."""
+    if len(picked := flatten(result, "result")) != 1:
+        raise TypeError(
+            f"{role} returns {len(picked)} values. Pick one, or combine them into one that changes "
+            "while any of them does."
+        )
+    return picked

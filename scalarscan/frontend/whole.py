@@ -15,7 +15,15 @@ from pytensor.graph.rewriting.basic import GraphRewriter, SequentialGraphRewrite
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.tensor.rewriting.basic import topo_constant_folding
 
-from scalarscan._compat import Constant, Variable, ancestors, ps, toposort, weak_python_numbers
+from scalarscan._compat import (
+    Apply,
+    Constant,
+    Variable,
+    ancestors,
+    ps,
+    toposort,
+    weak_python_numbers,
+)
 from scalarscan.arrays.builder import Unsupported
 from scalarscan.arrays.loop import Loop, Results, is_small_constant, row_of
 from scalarscan.arrays.simplify import simplified
@@ -269,7 +277,13 @@ def _stabilizer() -> GraphRewriter:
     return SequentialGraphRewriter(topo_constant_folding, optdb["stabilize"].query(query))
 
 
-def _run(trace: Trace, argument: str, loop: Loop, older: set[Variable]) -> Results:
+def _run(
+    trace: Trace,
+    argument: str,
+    loop: Loop,
+    older: set[Variable],
+    results: Callable[[Apply], Results] = results_of,
+) -> Results:
     """Numbers that the callable wrote stay in its step, where their zeros and ones are used.
 
     Any other tensor that does not vary is an input, so that `pt.grad` can reach it.
@@ -285,7 +299,7 @@ def _run(trace: Trace, argument: str, loop: Loop, older: set[Variable]) -> Resul
     outer = loop.invariants(lambda var: var not in symbolic)
     loop = loop.with_outputs(simplified([*loop.stand_ins, *outer], loop.outputs, _stabilizer()))
     try:
-        return results_of(loop.node(lambda var: is_small_constant(var) and var not in outer))
+        return results(loop.node(lambda var: is_small_constant(var) and var not in outer))
     except Unsupported as error:
         raise TypeError(
             f"{trace.role(argument)} {error}, which a loop cannot do in its steps. Do it before or "

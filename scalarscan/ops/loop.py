@@ -162,7 +162,7 @@ class ConvergeInputs[T](NamedTuple):
 
 
 class Converge(BodyOp):
-    """Repeat `step` until `watch` stops changing; the outputs are the state and whether it did.
+    """Repeat `step` until no result of `watch` changes. Gives the state, and whether it settled.
 
     Both graphs take ``(*state, *constant)``. This is not a `ScalarLoop` until its derivatives are
     known, because they settle later than the value and so decide when the loop ends.
@@ -173,7 +173,7 @@ class Converge(BodyOp):
     def __init__(self, step: Graph, watch: Graph, name: str) -> None:
         self.step, self.watch = step, watch
         self.n_state = len(step.outputs)
-        [watched] = dtypes_of(watch.outputs)
+        [watched] = set(dtypes_of(watch.outputs))
         tolerance = watched if is_float(watched) else "float64"
         inputs = ("int64", tolerance, tolerance, *dtypes_of(step.inputs))
         super().__init__(inputs, (*dtypes_of(step.outputs), "bool"), name)
@@ -194,12 +194,13 @@ class Converge(BodyOp):
     def evaluate(self, *inputs: Any) -> list[Any]:
         max_steps, rtol, atol, state, constant = self.split_inputs(inputs)
 
-        def watched() -> Any:
-            return interpret(self.watch, [*state, *constant])[0].item()
+        def watched() -> list[Any]:
+            return [x.item() for x in interpret(self.watch, [*state, *constant])]
 
         for _ in range(max_steps):
             before = watched()
             state = interpret(self.step, [*state, *constant])
-            if not abs(watched() - before) > atol + rtol * abs(watched()):
+            pairs = zip(before, watched(), strict=True)
+            if not any(abs(new - old) > atol + rtol * abs(new) for old, new in pairs):
                 return [*state, True]
         return [*state, False]

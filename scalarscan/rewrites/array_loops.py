@@ -7,22 +7,45 @@ from functools import cache, partial
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import graph_rewriter, node_rewriter
 from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
+from scalarscan.arrays.limit import Limit
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.arrays.simplify import inlined, rebuilt
 from scalarscan.kernel.axis_loop import AxisLoop
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.checks import Failure, failure_of, settle
 from scalarscan.ops.elemwise import elemwise, is_dummy
-from scalarscan.rewrites.kernels import for_each_kernel, replace_all
+from scalarscan.rewrites.kernels import for_each_kernel, is_for_jax, replace_all
 
 
 def is_array_loop(node: Apply) -> bool:
     """Whether `node` is a loop over arrays that no target has taken yet."""
     return type(node.op) is ArrayLoop
+
+
+@node_rewriter([Limit, ArrayLoop])
+def local_limit_as_loops(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """All gradients have been taken by now, unless JAX is to take more."""
+    results = node.outputs if is_for_jax(fgraph) else _without_limits(node)
+    return None if results is node.outputs else results
+
+
+def _without_limits(node: Apply) -> list[Variable]:
+    op = node.op
+    if isinstance(op, Limit):
+        return rebuilt(op.graph, _without_limits).bind(node.inputs)
+    if isinstance(op, ArrayLoop) and _has_limits(op):
+        return op.like(op, rebuilt(op.step, _without_limits)).make_node(*node.inputs).outputs
+    return node.outputs
+
+
+def _has_limits(op: Op) -> bool:
+    inner = op.step.toposort() if isinstance(op, ArrayLoop) else ()
+    return isinstance(op, Limit) or any(_has_limits(node.op) for node in inner)
 
 
 def _steps_of(node: Apply) -> Hashable:

@@ -6,13 +6,14 @@ has a row for the most steps that there can be, and a loop that reads it takes o
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.mode import JAX, Mode
 from pytensor.graph.rewriting.basic import get_active_mode
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.tensor.elemwise import Elemwise
@@ -21,6 +22,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 from scalarscan._compat import Apply, Constant, FunctionGraph, Graph, Variable, ps, toposort
 from scalarscan.arrays.batches import is_batch, without_sums
 from scalarscan.arrays.builder import MISMATCH
+from scalarscan.arrays.limit import Limit
 from scalarscan.arrays.loop import ArrayLoop, Loop, in_python, is_small_constant
 from scalarscan.ops.graph import captured
 from scalarscan.ops.primitives import is_float
@@ -104,7 +106,7 @@ def _only_loops_read(fgraph: FunctionGraph, trace: Variable) -> bool:
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     if isinstance(node.op, ArrayLoop):
         return _lower_loop(fgraph, node)
-    if not has_array_loops(fgraph):
+    if isinstance(node.op, Limit) or not has_array_loops(fgraph):
         return None
     # The arrays that a loop steps over, such as zero cotangents, need static lengths too.
     first = len(node.inputs) - node.outputs[0].ndim
@@ -131,11 +133,42 @@ def _in_jax(fgraph: FunctionGraph, loop: Loop) -> list[Variable]:
     node = loop.node(
         lambda x: is_small_constant(x) or (is_known(x) and not is_float(getattr(x, "dtype", "")))
     )
-    step = node.op.step.unfreeze()
-    step._compile_mode = mode = get_active_mode(fgraph)
-    mode.optimizer.rewrite(step)
-    op = JaxLoop.like(node.op, Graph.from_io(step.inputs, step.outputs))
+    op = JaxLoop.like(node.op, _rewritten(node.op.step, get_active_mode(fgraph)))
     return op.make_node(*node.inputs, _most_steps(loop.n_steps)).outputs
+
+
+def _rewritten(graph: Graph, mode: Mode) -> Graph:
+    fgraph = graph.unfreeze()
+    fgraph._compile_mode = mode
+    mode.optimizer.rewrite(fgraph)
+    return Graph.from_io(fgraph.inputs, fgraph.outputs)
+
+
+@jax_funcify.register(Limit)
+def jax_funcify_Limit(op: Limit, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    """JAX's own derivatives are those of the steps in which the next two orders settle."""
+
+    def in_jax(graph: Graph) -> Callable[..., Arrays]:
+        own = [var.type() for var in graph.inputs]
+        max_steps = node.inputs[0] if isinstance(node.inputs[0], Constant) else own[0]
+        graph = Graph.from_io(own, graph.bind([max_steps, *own[1:]]))
+        with jax.ensure_compile_time_eval():  # Its constants must outlive the present trace.
+            function = jax_funcify(_rewritten(graph, JAX).unfreeze())
+        return lambda *inputs: _typed(function(*inputs), graph.outputs)
+
+    private = cache(lambda: in_jax(op.private_graph(op.order + 2)))
+    function = jax.custom_jvp(in_jax(op.graph))
+
+    @function.defjvp
+    def jvp(inputs: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        _, slopes = jax.jvp(private(), inputs, tangents)
+        return function(*inputs), [*slopes, *[np.zeros((), jax.dtypes.float0)] * (not op.order)]
+
+    def limit(*inputs: Array) -> Any:
+        outputs = function(*_typed(inputs, node.inputs))
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    return limit
 
 
 @jax_funcify.register(ArrayLoop)
