@@ -50,6 +50,10 @@ _CAUSES = {
     "basic indices must be integers|index must be integers or a boolean": (
         "uses an index that is not an integer. Cast it with `.astype('int64')`."
     ),
+    "Cannot convert .* to a scalar type": (
+        "gives a check, or an Op on scalars, a tensor with axes. Pass `condition.all()` to a "
+        "check: in a body it tests each element's own condition."
+    ),
     "matmul operand cannot be scalar": (
         f"multiplies a matrix and a scalar with `@`. {ONE_ELEMENT} Write out the products of a "
         "small matrix, or use pytensor.scan for a state that is a vector."

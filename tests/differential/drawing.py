@@ -48,7 +48,9 @@ def cases(draw, kind):
         writer.statement()
     results = _results(writer, inputs)
     outputs = [Output(dtype, name in writer.rows) for name, dtype in results.items()]
-    body = "\n".join([*writer.lines, f"    return [{', '.join(results)}]\n"])
+    body = "\n".join(
+        [*writer.tables.values(), *writer.lines, f"    return [{', '.join(results)}]\n"]
+    )
 
     used = [i for i, each in enumerate(inputs) if re.search(rf"\b{each.name}\b", body)]
     floats = [i for i in used if inputs[i].dtype in FLOATS] or [0]
@@ -152,6 +154,9 @@ def _inputs(writer, kind, shape, lone, axis):
         may_omit = min(lone[0], may_omit) if kind == "axis" else None
         rows, own = writer.shape_only_rows, only(lone[0])
         add(rows, choose(*DTYPES), "shape", own=own, is_row=True, may_omit=may_omit)
+    for dtype in ("float64", "int32"):
+        inputs.append(Input(name := writer.name("x"), dtype, (), "C"))
+        writer.scalars[name] = dtype
     return inputs
 
 

@@ -12,6 +12,7 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph.replace import clone_replace
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.link.numba.linker import NumbaLinker
+from pytensor.raise_op import Assert
 
 import scalarscan as ss
 from tests.differential.writer.expressions import FLOATS
@@ -19,6 +20,17 @@ from tests.dirty_memory import FILLS, new_memory_filled_with
 from tests.helpers import scans_left, taken_over
 
 LAYOUTS = ("C", "F", "strided", "reversed")
+
+
+def _table(entries):
+    return pt.stack(list(map(_table, entries))) if isinstance(entries, list) else entries
+
+
+def _check(value, holds):
+    return Assert("A check has failed.")(value, holds.all())
+
+
+NAMESPACE = {"ss": ss, "pt": pt, "scan": pytensor.scan, "table": _table, "check": _check}
 
 
 @contextmanager
@@ -47,7 +59,7 @@ class Graph:
             for array, each in zip(case.values(), case.inputs, strict=True)
         ]
         self._arguments = case.arguments(inputs)
-        self.outputs = case.program({"ss": ss, "pt": pt, "scan": pytensor.scan})(*self._arguments)
+        self.outputs = case.program(NAMESPACE)(*self._arguments)
 
     def count_scans(self):
         """How many scans are not taken over."""

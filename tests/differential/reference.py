@@ -4,6 +4,7 @@ A tensor along the axis of an axis loop is a list.
 """
 
 import math
+from functools import reduce
 from types import SimpleNamespace
 
 from tests.differential import numbers
@@ -141,6 +142,16 @@ def along(f, *rows):
     return tuple(map(list, zip(*map(f, *rows), strict=True)))
 
 
+class Table(list):
+    def __getitem__(self, indices):
+        return reduce(list.__getitem__, indices if isinstance(indices, tuple) else [indices], self)
+
+
+def check(value, holds):
+    assert holds, "The writer masks every check that would fail."
+    return value
+
+
 def _floor(x):
     x.check_apart(x.like(mp.nint(x.value)))
     return x.like(mp.floor(x.value))
@@ -196,6 +207,7 @@ pt = SimpleNamespace(
 )
 
 NAMESPACE = {"ss": ss, "pt": pt, "scan": scan, "along": along, "known": known}
+NAMESPACE |= {"table": Table, "check": check}
 
 
 def evaluate(program, dtypes, element):

@@ -25,6 +25,11 @@ class Shaped:
         return Shaped((*self.shape[:at], length, *self.shape[at:]))
 
 
+class Table(list):
+    def __getitem__(self, indices):
+        return broadcast(indices)
+
+
 def _shapes(values):
     for value in values:
         if isinstance(value, tuple | list):
@@ -135,4 +140,6 @@ NAMESPACE = {
         }
     ),
     "scan": scan,
+    "table": Table,
+    "check": broadcast,
 }

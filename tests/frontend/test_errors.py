@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 import pytest
 import scipy.special
 from pytensor.compile.builders import OpFromGraph
+from pytensor.raise_op import Assert
 from pytensor.xtensor.type import xtensor
 
 import scalarscan as ss
@@ -60,6 +61,7 @@ TYPE_ERRORS = [
     (fori(lambda i, s: table[:i].sum()), r"reduces an array"),
     (fori(lambda i, s: s + table[i:]), r"not an elementwise operation"),
     (fori(lambda i, s: table[s > x]), r"indexes an array"),
+    (fori(lambda i, s: Assert()(s, s > x)), r"Pass `condition.all\(\)` to a check"),
     (fori(lambda i, s: table[s]), r"an index that is not an integer.*astype"),
     (fori(lambda i, s: table[s * x]), r"an index that is not an integer.*astype"),
     (fori(lambda i, s: (s * x)[:, None]), r"not an elementwise operation"),

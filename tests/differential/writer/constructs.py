@@ -11,6 +11,13 @@ from tests.differential.writer.expressions import (
 
 NARROWER = {"float64": "float32", "int64": "int32", "int32": "int8"}
 MAX_DEPTH = 3
+#: The dtype, shape and entries of each table, from the scalar inputs {x} and {k}.
+TABLES = (
+    ("float64", (3,), "[pt.sin({x}), pt.cos({x}) * 0.7, {x} * {x} - 0.3]"),
+    ("float32", (2,), "[pt.tanh({x}).astype('float32'), pt.erf(-{x}).astype('float32')]"),
+    ("float64", (2, 2), "[[{x} * 0.5, pt.arctan({x})], [pt.sin({x} * 2), 1.7 - {x}]]"),
+    ("int32", (3,), "[{k} % 3, {k}, {k} % 2]"),
+)
 
 
 class ConstructWriter(ExpressionWriter):
@@ -22,6 +29,8 @@ class ConstructWriter(ExpressionWriter):
         self.rows = {}
         #: The dtypes of the results that may be exhausted, on which nothing else can be built.
         self.answers = {}
+        #: The scalar inputs that tables are made of, and the line that makes each table in use.
+        self.scalars, self.tables = {}, {}
 
     def statement(self):
         """One step of the program itself."""
@@ -36,7 +45,12 @@ class ConstructWriter(ExpressionWriter):
     def construct(self):
         loops = (self.fori_loop, self.while_loop, self.cond)
         others = (self.masked_function, self.masked_loop, self.limit, self.custom_derivative)
-        return self.choose(*loops, *loops, *loops, *others)()
+        guarded = (
+            self.masked_check,
+            self.masked_look_up,
+            *[self.look_up] * (5 if self.depth else 0),
+        )
+        return self.choose(*loops, *loops, *loops, *others, *guarded)()
 
     def initial_state(self, dtypes):
         """Some members start narrower than the body makes them, or as Python numbers."""
@@ -55,6 +69,8 @@ class ConstructWriter(ExpressionWriter):
     def update(self, state):
         """Expressions for the next `state`. Most floats are kept from growing."""
         self.block()
+        if self.choose(False, False, False, True):
+            self.look_up()
         members = []
         for name, dtype in state.items():
             text = self.result(dtype)
@@ -133,6 +149,45 @@ class ConstructWriter(ExpressionWriter):
             f"ss.while_loop(lambda s: s[0] > 0, {body}, {init}, max_steps=3, on_max_steps='raise')"
         )
         return self.assign(["int32", dtype], f"ss.cond({n} < 4, lambda: {loop}, lambda: {init})")
+
+    def masked_check(self):
+        """An arm whose check would fail for the elements that do not take it."""
+        self.features.add("a check")
+        dtype = self.choose(*DTYPES)
+        holds = self.variable("bool")
+        with self.function("if_true") as arm:
+            value = f"pt.switch({holds}, {self.result(dtype)}, {self.expression(dtype)})"
+            self.emit(f"return (check({value}, {holds}),)")
+        return self.assign([dtype], f"ss.cond({holds}, {arm}, lambda: ({self.expression(dtype)},))")
+
+    def table(self):
+        """The name, dtype and shape of a table, which the program makes before all else."""
+        self.features.add("a look-up")
+        number = self.between(0, len(TABLES) - 1)
+        dtype, shape, entries = TABLES[number]
+        (x, k), name = self.scalars, f"table{number}"
+        self.tables[name] = f"    {name} = table({entries.format(x=x, k=k)})"
+        return name, dtype, shape
+
+    def index(self, length):
+        """An index in range, which may count from the end."""
+        counter, dtype = self.recent(lambda found: found == "counter"), self.choose(*INTEGERS)
+        if counter and self.choose(True, False):
+            return f"{counter} % {2 * length} - {length}"
+        text = self.expression(dtype, 1)
+        return f"{text} % {length}" if dtype == "uint8" else f"{text} % {2 * length} - {length}"
+
+    def look_up(self):
+        name, dtype, shape = self.table()
+        return self.assign([dtype], f"{name}[{', '.join(map(self.index, shape))}],")
+
+    def masked_look_up(self):
+        """An arm whose index is out of range for the elements that do not take it."""
+        name, dtype, (length, *rest) = self.table()
+        k = self.variable(self.choose("int64", "int32", "int8"))
+        entry = f"{name}[{', '.join([k, *map(self.index, rest)])}]"
+        arms = f"lambda: ({entry},), lambda: ({self.expression(dtype)},)"
+        return self.assign([dtype], f"ss.cond(({k} >= {-length}) & ({k} < {length}), {arms})")
 
     def limit(self):
         """The fixed point of a contraction, found in one of four ways."""

@@ -108,6 +108,8 @@ class ScanWriter(AxisWriter):
             self.scope |= taps
             if self.choose(False, False, False, True):
                 self.construct()
+            if self.choose(False, False, False, True):
+                self.look_up()
             # Outputs that share no operand are left to PyTensor, so most share this one.
             shared = next(reversed(taps), None) or self.variable(self.choose(*FLOATS))
             results = [
