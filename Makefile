@@ -28,6 +28,7 @@ SEMANTICS := tests/ops tests/autodiff tests/frontend \
 MACHINE_CODE := tests/targets/test_operations.py tests/targets/test_maths.py \
   tests/promises/test_same_bits.py tests/promises/test_masking.py tests/special/test_gamma.py \
   tests/axis/test_fold.py::test_any_axis_and_direction \
+  tests/kernel/test_lookups.py::test_tables_of_any_dtype \
   tests/promises/test_shapes.py::test_vector_loads_stay_within_their_arrays \
   tests/axis/test_fold.py::test_rows_of_any_width_of_element_are_transposed_whole \
   tests/axis/test_associative.py::test_a_combine_that_does_not_commute_is_exact_at_every_length \

@@ -9,6 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.logprob.utils import ParameterValueError
+from pytensor.compile.debug.debugmode import DebugMode
 from pytensor.link.jax.linker import JAXLinker
 from pytensor.raise_op import Assert, CheckAndRaise
 
@@ -29,6 +30,12 @@ def logp(value, sigma):
     return pm.logp(pm.Normal.dist(0, sigma), value)
 
 
+def compiled_by_pymc(inputs, outputs, mode):
+    if isinstance(mode, DebugMode):
+        pytest.skip("PyMC cannot compile in DebugMode")
+    return pm.compile(inputs, outputs, mode=mode)
+
+
 def shrinking_scales():
     """The scale is `scale`, and then `a` less in each of two more steps."""
     return ss.fori_loop(0, 3, lambda i, s: (s[0] + logp(x, s[1]), s[1] - a), (0.0, scale))[0]
@@ -36,7 +43,7 @@ def shrinking_scales():
 
 def test_under_pymc_a_failed_check_gives_minus_infinity_for_its_element(mode):
     total = shrinking_scales()
-    function = pm.compile([x, scale, a], [total, pt.grad(total.sum(), a)], mode=mode)
+    function = compiled_by_pymc([x, scale, a], [total, pt.grad(total.sum(), a)], mode)
     value, slope = function([1.0, 1.0], [4.0, 1.5], 1.0)
     close(value, [normal(1, 4) + normal(1, 3) + normal(1, 2), -np.inf])
     # The term that failed is a constant.
@@ -62,8 +69,8 @@ def test_elsewhere_it_raises_but_not_for_masked_elements(mode):
 @pytest.mark.parametrize(
     "distribution",
     [
-        lambda s: pm.Weibull.dist(s, 2),
-        lambda s: pm.Censored.dist(pm.Normal.dist(0, s), -1, 1),
+        lambda s: pm.Weibull.dist(s, np.float64(2)),
+        lambda s: pm.Censored.dist(pm.Normal.dist(0, s), -1, 1.5),
         lambda s: pm.Truncated.dist(pm.Exponential.dist(s), 0.5, 3),
     ],
 )
@@ -107,7 +114,7 @@ def test_a_check_keeps_its_own_exception(mode):
         pytest.skip("JAX skips checks")
     check = CheckAndRaise(Overdrawn, "the balance is negative")
     balances = ss.accumulate(lambda s, e: check(s - e, s >= e), a, x)
-    function = pm.compile([x, a], balances, mode=mode)
+    function = compiled_by_pymc([x, a], balances, mode)
     close(function([1.0, 2.0], 3.0), [2, 0])
     with pytest.raises(Exception, match="the balance is negative") as raised:
         function([1.0, 2.0], 2.0)
@@ -143,6 +150,6 @@ def test_a_scan_that_checks_its_state_is_taken_over():
 def test_a_scan_whose_check_joins_its_elements_is_no_elementwise_loop():
     with ss.enable():
         terms = pytensor.scan(logp, [x, pt.outer(x, scale)], return_updates=False)
-    function = pm.compile([x, scale], terms, mode=ss.mode("scan"))
-    with np.errstate(invalid="ignore"):
+    with pytensor.config.change_flags(cxx=""), np.errstate(invalid="ignore"):
+        function = pm.compile([x, scale], terms, mode=ss.mode("scan"))
         close(function([1.0], [1.0, -1.0]), [[-np.inf, -np.inf]])

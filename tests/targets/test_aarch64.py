@@ -38,6 +38,7 @@ GRAPHS = {
     "gammaincc": lambda x: ss.special.gammaincc(x, x * x).sum(),
     "linear_recurrence": lambda x: ss.linear_recurrence(x, x),
     "fold": lambda x: ss.fold(lambda s, x: pt.tanh(s + x), 0.0, x, axis=0),
+    "look-up": lambda x: ss.fori_loop(0, 3, lambda i, s: s * x[i, (s > 0).astype("int8")], x),
     "softmax": ss.special.softmax,
 }
 

@@ -2,6 +2,7 @@
 
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
 
 import scalarscan as ss
 from tests.helpers import close, run
@@ -21,3 +22,12 @@ def test_a_scan_that_cannot_count_further_raises(monkeypatch):
     close(run(count, {n: [4, 2]}, ss.mode("scan")), [6, 1])
     with pytest.raises(RuntimeError, match="runs as a Scan must take under"):
         run(count, {n: [4, 7]}, ss.mode("scan"))
+
+
+def test_look_ups_a_constant_divisor_and_a_scatter_with_pytensors_fusion():
+    table, start = pt.dvector("table"), pt.lvector("start")
+    y = ss.fori_loop(0, 2, lambda i, s: s + table[(start + i) % 3], 0.0)
+    mode = Mode("py", "fast_run").excluding("cxx_only").including("scalarscan_entries")
+    total, gradient = run([y, pt.grad(y.sum(), table)], {table: [1, 2, 4], start: [0, 2]}, mode)
+    close(total, [3, 5])
+    close(gradient, [2, 1, 1])

@@ -85,7 +85,7 @@ class MaskedArrays[T](ABC):
                 for coefficient in lower:
                     total = self.call(ps.add, self.call(ps.mul, total, operands[0]), coefficient)
                 return [total]
-            case ps.IntDiv() | ps.Mod() if not is_float(dtype):
+            case ps.IntDiv() | ps.Mod() if not is_float(dtype) and not _is_nonzero(node.inputs[1]):
                 # As in NumPy, and unlike in XLA, a divisor of zero gives zero.
                 a, b = operands
                 zero = self.number(0, dtype)
@@ -135,6 +135,11 @@ def _tested_floats(graph: Graph) -> set[Variable]:
         for var in node.inputs
         if is_float(var.dtype) and len(graph.clients[var]) > 1
     }
+
+
+def _is_nonzero(var: Variable) -> bool:
+    """A test of such a divisor would be all constants, on which PyTensor's fusion fails."""
+    return isinstance(var, Constant) and bool(var.data)
 
 
 def _may_trap(op: ps.ScalarOp, dtype: str) -> bool:

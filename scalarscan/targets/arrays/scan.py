@@ -30,7 +30,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
             outputs = [pt.second(model, var) for var in results]
             for j, i in reversed(part.access.scatters):
                 table, position = unwrapped(inputs[i]), outputs.pop()
-                sums = table.zeroslike().ravel()[position].inc(outputs[j])
+                sums = table.zeros_like().ravel()[position].inc(outputs[j])
                 outputs[j] = sums.reshape(table.shape)
         else:
             outputs = _Rows(target, part.code, inputs, node.op.sources[0]).outputs()

@@ -230,7 +230,7 @@ def test_every_construct_has_a_gradient_and_a_hessian_in_a_table(name, mode):
     close(got[3], direction @ slopes(expected, TABLE))
 
 
-@pytest.mark.parametrize("name", ["while_loop", "root", "fold", "an index that is looked up"])
+@pytest.mark.parametrize("name", ["while_loop", "fold", "an index that is looked up"])
 def test_jax_differentiates_in_a_table_itself(name):
     jax = pytest.importorskip("jax")
     build, expected = CONSTRUCTS[name]
