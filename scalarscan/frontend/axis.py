@@ -47,7 +47,7 @@ def fold(
     Parameters
     ----------
     step
-        An elementwise function.
+        A function, which is elementwise unless `elementwise` is False.
     init
         A tensor or number, or a tuple, named tuple, dataclass or dict of them. It broadcasts
         against one slice of `xs`, as do the tensors that `step` closes over.
@@ -59,7 +59,8 @@ def fold(
         Whether to run from the last element to the first.
     elementwise
         If False there is one loop, and `step` sees every tensor whole: the state, and the slice of
-        each member of `xs` along its own `axis`. For a batch, use `pt.vectorize`.
+        each member of `xs` along its own `axis`. Nothing is broadcast, and members keep their
+        shapes. For a batch, use `pt.vectorize`.
     """
     if not elementwise:
         return whole.along_axis("fold", step, init, xs, axis, reverse)
@@ -80,7 +81,10 @@ def accumulate(
     reverse: bool = False,
     elementwise: bool = True,
 ) -> Any:
-    """As `fold`, but returns the state after each step, at the position of that step's element."""
+    """As `fold`, but returns the state after each step, at the position of that step's element.
+
+    With ``elementwise=False`` each member of the result has its steps at its own `axis`.
+    """
     if not elementwise:
         return whole.along_axis("accumulate", step, init, xs, axis, reverse)
     with Trace("accumulate") as trace:

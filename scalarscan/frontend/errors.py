@@ -17,7 +17,13 @@ COMPARISONS = "On tensors `==` and `!=` compare the Python objects: use pt.eq an
 ONE_ELEMENT = (
     "A body sees one element at a time, so its arguments are scalars. Only elementwise operations "
     "apply to them, and look-ups such as `table[i]` in an array that all elements share. Reduce or "
-    "reshape before or after the loop, and keep several values as members of a tuple."
+    "reshape before or after the loop. For a state that is a vector or a matrix, pass "
+    "elementwise=False: fori_loop, while_loop, converge, cond, fold and accumulate then give their "
+    "callables whole tensors."
+)
+WHOLE_TENSORS = (
+    "With elementwise=False a member has the shape of its `init`, and an element of `xs` lacks the "
+    "loop's axis. Start an array from one of its full shape, as with pt.zeros."
 )
 LISTS = "A list is one array: use a tuple to hold several values."
 DIMS = "Loops take plain tensors: pass its `.values`."
@@ -28,6 +34,7 @@ _NUMPY = (
 )
 
 #: For the errors of a callable that have a known cause: what each says, and what it means.
+#: In place of `{}` comes the reason that the callable's arguments are scalars.
 _CAUSES = {
     "cannot be converted to Python bool": (
         "asks Python for the truth of a symbolic value (`if`, `and`, `or`, `not`, `min` or `max`), "
@@ -44,7 +51,7 @@ _CAUSES = {
     ),
     "does not support iteration": f"unpacks a single value. {LISTS}",
     "0-dimensional|array of dimension 0|'TensorVariable' has no len": (
-        f"indexes a scalar, or uses its axes. {ONE_ELEMENT}"
+        "indexes a scalar, or uses its axes. {}"
     ),
     "only integers": "indexes a NumPy array with a tensor. Look up in `pt.as_tensor(array)`.",
     "basic indices must be integers|index must be integers or a boolean": (
@@ -54,10 +61,7 @@ _CAUSES = {
         "gives a check, or an Op on scalars, a tensor with axes. Pass `condition.all()` to a "
         "check: in a body it tests each element's own condition."
     ),
-    "matmul operand cannot be scalar": (
-        f"multiplies a matrix and a scalar with `@`. {ONE_ELEMENT} Write out the products of a "
-        "small matrix, or use pytensor.scan for a state that is a vector."
-    ),
+    "matmul operand cannot be scalar": "multiplies a matrix and a scalar with `@`. {}",
     "setting an array element with a sequence|ufunc .* not supported for the input types|"
     "ufunc does not support argument . of type TensorVariable": _NUMPY,
     "conversion of XTensorVariable": f"uses a variable with named dimensions. {DIMS}",
@@ -65,7 +69,11 @@ _CAUSES = {
 
 
 def call_traced(
-    role: str, function: Callable[..., Any], args: tuple[Any, ...], list_role: str | None
+    role: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    list_role: str | None,
+    why_scalar: str = ONE_ELEMENT,
 ) -> Any:
     """``function(*args)``, with PyTensor's errors about symbolic values explained.
 
@@ -84,7 +92,7 @@ def call_traced(
             raise
         if list_role and cause.startswith("indexes a scalar"):
             cause = f"indexes one element of {list_role}, which is a list. {LISTS}"
-        raise TypeError(f"{role} {cause}") from error
+        raise TypeError(f"{role} {cause.format(why_scalar)}") from error
 
 
 def not_a_tensor(role: str, value: Any) -> TypeError:

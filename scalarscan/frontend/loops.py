@@ -45,7 +45,9 @@ def fori_loop(
         A tensor or number, or a tuple, named tuple, dataclass or dict of them, nested at will.
     elementwise
         If False there is one loop, whose callables see every tensor whole, and whose bounds and
-        conditions have no axes. Members keep their shapes. For a batch, use `pt.vectorize`.
+        conditions have no axes. They may index, reduce and multiply arrays, but members keep their
+        shapes, and `i` is an int64. Unless the arrays are small and static, a gradient stores the
+        steps. For a batch, use `pt.vectorize`.
     """
     if not elementwise:
         return whole.fori_loop(lower, upper, body, init)

@@ -237,7 +237,7 @@ def _common_dtype(a: Variable, b: Variable) -> str:
 
 def _call(trace: Trace, argument: str, function: Callable[..., Any], *args: Any) -> Any:
     with weak_python_numbers():
-        return errors.call_traced(trace.role(argument), function, args, None)
+        return errors.call_traced(trace.role(argument), function, args, None, errors.WHOLE_TENSORS)
 
 
 def _single(var: Variable, role: str) -> Variable:

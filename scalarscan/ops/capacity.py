@@ -9,8 +9,8 @@ def check_state_size(role: str, size: int) -> None:
     if size > MAX_STATE_SIZE:
         raise ValueError(
             f"{role} has {size} members, and a loop can carry at most {MAX_STATE_SIZE}. Make "
-            "members that do not interact elements of one tensor, or use pytensor.scan for a "
-            "state that is a vector."
+            "members that do not interact elements of one tensor, or hold them in an array and "
+            "pass elementwise=False to fori_loop, while_loop, fold or accumulate."
         )
 
 

@@ -8,7 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.gradient import hessian
-from scipy import linalg
+from scipy import linalg, stats
 
 import scalarscan as ss
 from tests.helpers import close, compiled, kernels, peak_bytes, run
@@ -212,6 +212,18 @@ def test_an_index_out_of_range_raises(n, kernel_mode):
             function(MATRIX, VECTOR, [0, index])
 
 
+def test_a_step_checks_a_parameter_that_all_steps_share(n):
+    pm = pytest.importorskip("pymc")
+    v, sigma, ys = operands(n)[1], pt.scalar(), np.arange(3.0)
+
+    def step(total, y):
+        return total + pm.logp(pm.Normal.dist(v, sigma), y).sum()
+
+    function = pm.compile([v, sigma], ss.fold(step, 0.0, ys, elementwise=False))
+    close(function(VECTOR, 2), stats.norm.logpdf(ys[:, None], VECTOR, 2).sum())
+    assert function(VECTOR, -2) == -np.inf
+
+
 def test_a_factor_or_solve_that_fails_is_nan(n):
     a, v = operands(n)
 
@@ -263,6 +275,7 @@ def test_a_constant_from_outside_can_be_differentiated_in(n):
             ValueError,
             r"shape of state from \(2,\) to \(1,\)",
         ),
+        (lambda v: (0, 3, lambda i, x: v @ x, 0.0), TypeError, "`@`. With elementwise=False a mem"),
         (lambda v: (0, 3, lambda i, x: x + v, 0.0), ValueError, "give `init` the shape"),
         (
             lambda v: (0, 3, lambda i, x: pt.sort(x), v),

@@ -37,7 +37,7 @@ TYPE_ERRORS = [
     (fori(lambda i, s: s, [x, x]), r"list of tensors. A list is one array: use a tuple"),
     (fori(lambda i, s: s[0], [0, 1]), r"`init` of fori_loop, which is a list. A list is one array"),
     (lambda: ss.fold(lambda s, e: s + e[0], 0, [[1], [2]]), r"`xs` of fold, which is a list"),
-    (fori(lambda i, s: np.eye(2) @ s), r"with `@`. A body sees one element.*members of a tuple"),
+    (fori(lambda i, s: np.eye(2) @ s), r"with `@`. A body sees one element.*elementwise=False"),
     (fori(lambda i, s: np.eye(2) @ (s * x)), r"multiplies vectors or matrices.*sees one element"),
     (fori(lambda i, s: scipy.special.erf(s)), r"to NumPy or SciPy.*A body sees.*pt\.erf"),
     (fori(lambda i, s: np.dot(np.eye(2), s)), r"NumPy array of tensors"),
