@@ -44,6 +44,8 @@ MAX_OTHER_ENTRIES = 96
 MAX_COST = 1000
 #: Forward mode repeats the step for each entry of a float input. This limits the product.
 MAX_FORWARD_COST = 6000
+#: It carries a tangent for each such entry and each of the state. A Hessian has many times more.
+MAX_TANGENTS = 200
 #: With more functions such as `exp` between one state and the next, vectors along the arrays win.
 MAX_WAITING_FUNCTIONS = 3
 
@@ -221,14 +223,16 @@ def small_step(
         return None
     inputs, outputs = found
     cost = _cost([x for array in outputs for x in array.flat])
+    n_entries = sum(array.size for array in outputs[:n_state])
     n_directions = sum(is_float(x.dtype) for entries in inputs for x in entries)
     if (
         not all([*inputs, *(array.size for array in outputs)])
         or [x.shape for x in outputs[:n_state]] != [x.type.shape for x in step.inputs[:n_state]]
-        or sum(array.size for array in outputs[:n_state]) > MAX_STATE_ENTRIES
+        or n_entries > MAX_STATE_ENTRIES
         or sum(array.size for array in outputs[n_state:]) > MAX_OTHER_ENTRIES
         or cost > MAX_COST
         or (is_forward and cost * n_directions > MAX_FORWARD_COST)
+        or (is_forward and n_entries * n_directions > MAX_TANGENTS)
     ):
         return None
     return found
