@@ -304,6 +304,11 @@ class ArrayExpectation:
             if case.use == "pickle":
                 variables, results = pickle.loads(pickle.dumps((variables, results)))
             function = pytensor.function(variables, results, mode, on_unused_input="ignore")
+            ops = [node.op for node in function.maker.fgraph.apply_nodes]
+            is_left = any(isinstance(op, Scan) for op in ops)
+            self.tally.update(scans=int(is_scan), taken_over=int(is_scan and not is_left))
+            if is_left:  # It is not ours, and Numba may take minutes to compile it.
+                return
             found = run_repeatedly(function, list(feed.values()))
             if is_batch:
                 self._compare_values([y[1] for y in found[: len(outputs)]], others)
@@ -311,8 +316,6 @@ class ArrayExpectation:
             self._compare_values(found[: len(outputs)])
             for (name, _, *which), got in zip(derivatives, found[len(outputs) :], strict=True):
                 self._compare_derivative(name, got, *which)
-        ops = [node.op for node in function.maker.fgraph.apply_nodes]
-        ops += [x.op for op in ops if isinstance(op, RoutineOp) for x in op.graph.toposort()]
-        has_scan, is_whole = (any(isinstance(op, x) for op in ops) for x in (Scan, ArrayLoop))
+        inner = (x.op for op in ops if isinstance(op, RoutineOp) for x in op.graph.toposort())
+        is_whole = any(isinstance(op, ArrayLoop) for op in inner)
         self.tally.update(array_programs=1, with_whole_arrays=int(is_whole))
-        self.tally.update(scans=int(is_scan), taken_over=int(is_scan and not has_scan))

@@ -189,6 +189,8 @@ class ArrayWriter:
                 for position, part in enumerate(parts[:-1]):
                     if (letters := _matched(part, x)) is not None:
                         options.setdefault(group, []).append((template, parts, position, letters))
+        if not self.depth:  # There it would be LAPACK's, which Numba is slow to compile for.
+            options.pop("linear algebra", None)
         group = self.choose(*options)
         template, parts, position, letters = self.choose(*options[group])
         letters = {letter: letters.get(letter) or self.choose("n", "n", "m") for letter in "ijk"}
