@@ -5,6 +5,7 @@ reads. Views and cheap elementwise work are done again, as that is quicker than 
 """
 
 from dataclasses import replace
+from itertools import compress
 
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_type
@@ -120,9 +121,8 @@ def _with_saved_values(
     outputs = backward.outputs
     # The rewrites must see functions such as `logsumexp` both by their names and from within.
     for _ in range(2):
-        outputs = inlined(Graph.from_io(leaves, simplified(leaves, outputs, algebra()))).bind(
-            leaves
-        )
+        outputs = simplified(leaves, outputs, algebra())
+        outputs = inlined(Graph.from_io(leaves, outputs)).bind(leaves)
     both = graph_replace([*loop.outputs, *outputs], outer, strict=False)
     loop, outputs = loop.with_outputs(both[: len(loop.outputs)]), both[len(loop.outputs) :]
     outputs = _with_outer_shapes(loop, outputs, backward.stand_ins)
@@ -175,7 +175,5 @@ def _to_save(loop: Loop, outputs: Variables, cotangents: Variables) -> list[Vari
     saved = set(filter(is_saved, forward))
     # A tensor whose shape changes from step to step, such as ``x[:i]``, is computed again.
     unknown = [var for var in saved if None in var.type.shape]
-    saved -= {
-        x for x, shape in zip(unknown, loop.shapes(unknown), strict=True) if loop.varies(shape)
-    }
+    saved -= set(compress(unknown, map(loop.varies, loop.shapes(unknown))))
     return [var for var in ancestors(outputs, saved) if var in saved]

@@ -63,9 +63,8 @@ def merge_array_loops(fgraph: FunctionGraph) -> None:
         groups[_steps_of(node)].append(node)
     for first, *others in groups.values():
         for node in others:
-            if set(ancestors([*first.inputs, *node.inputs])).isdisjoint(
-                first.outputs + node.outputs
-            ):
+            needed = {var.owner for var in ancestors([*first.inputs, *node.inputs])}
+            if needed.isdisjoint([first, node]):
                 first = _merged(fgraph, first, node)
 
 

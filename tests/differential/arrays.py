@@ -193,6 +193,8 @@ def array_cases(draw):
     static = {"unknown": "", "partly known": "n"}.get(shapes, "nm") + choose("", "", "t")
     inputs = tuple(x for x in writer.inputs if re.search(rf"\b{x}\b", body))
     use = choose("gradient", "value", "gradient", "curvature", "pushforward", "batch", "pickle")
+    if use == "curvature" and ".prod(" in body:  # PyTensor has no second derivative of it.
+        use = "gradient"
     dtype = choose("float64", "float64", "float64", "float32")
     return ArrayCase(
         f"def program(n, m, t, {', '.join(map(str, inputs))}):\n{body}",

@@ -43,6 +43,13 @@ def test_random_programs_over_rows(runner, numbers):
     assert with_kernels >= len(numbers) / 2
 
 
+@pytest.mark.parametrize("number", [0, 1, 2, 5])
+def test_random_programs_with_arrays_in_loops(number):
+    print(f"python -m tests.differential --kind arrays --seed {SEED} --first {number} --count 1")
+    check(expected := expect(draw_case(SEED, number, "arrays")), ss.mode("cpu"))
+    assert expected.tally["array_programs"] == 1
+
+
 def test_few_elements_escape_the_comparison():
     # A program that must be refused has no elements.
     compared = [each for each in map(expectation, NUMBERS) if not each.case.lacks]

@@ -77,30 +77,24 @@ def _part(op: Op, builder: Builder, x: Array, indices: Sequence[Array]) -> Array
     return x[tuple(key)]
 
 
+def _unless_one(n: Int, other: Int) -> Int:
+    """The length `n`, or the `other` if `n` turns out to be 1."""
+    if isinstance(n, int):
+        return other if n == 1 else n
+    is_one = integers.compare(ps.eq, n, 1)
+    return n if other == 1 else call(ps.switch, is_one, integers.as_scalar(other), n)
+
+
 def _stretched(builder: Builder, x: Array, shape: Shape) -> Array:
     """`x` broadcast to `shape`, even along an axis whose length turns out to be 1 at run time."""
     x = x.reorder(["x"] * (len(shape) - x.ndim) + [*range(x.ndim)])
-    steps: list[Int] = []
-    for n, wanted in zip(x.shape, shape, strict=True):
-        is_known = isinstance(n, int) or n == wanted
-        steps.append(1 if is_known else integers.as_int(integers.compare(ps.neq, n, 1)))
-    lengths = [
-        n if step == 1 else _unless_one(n, wanted)
-        for n, wanted, step in zip(x.shape, shape, steps, strict=True)
-    ]
+    lengths = list(x.shape)
+    steps: list[Int] = [1] * x.ndim
+    for axis, (n, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+        if not isinstance(n, int) and n != wanted:
+            lengths[axis] = _unless_one(n, wanted)
+            steps[axis] = integers.as_int(integers.compare(ps.neq, n, 1))
     return builder.fit(x.restrided(lengths, lambda old: list(map(integers.mul, old, steps))), shape)
-
-
-def _unless_one(n: Int, other: Int) -> Int:
-    if isinstance(n, int) or n == other:
-        return other if n == 1 else n
-    return (
-        n
-        if other == 1
-        else integers.as_int(
-            call(ps.switch, integers.compare(ps.eq, n, 1), integers.as_scalar(other), n)
-        )
-    )
 
 
 def _write(op: Op, builder: Builder, place: Array, value: Array, old: Array | None = None) -> None:

@@ -148,7 +148,7 @@ class ArrayWriter:
     def __init__(self, draw):
         self.draw, self._numbers = draw, count()
         self.inputs, self.scope, self.lines, self.features = [], [], [], set()
-        self.depth = 0
+        self.depth, self._varying = 0, set()
         #: The sequence for each row of the step that is being written, if it may have any.
         self._rows = None
 
@@ -189,7 +189,8 @@ class ArrayWriter:
                 for position, part in enumerate(parts[:-1]):
                     if (letters := _matched(part, x)) is not None:
                         options.setdefault(group, []).append((template, parts, position, letters))
-        if not self.depth:  # There it would be LAPACK's, which Numba is slow to compile for.
+        # Work that leaves the loop may be LAPACK's, whose callers Numba is slow to compile.
+        if x not in self._varying:
             options.pop("linear algebra", None)
         group = self.choose(*options)
         template, parts, position, letters = self.choose(*options[group])
@@ -199,6 +200,7 @@ class ArrayWriter:
         self.scope.append(y := self.named("v", *result))
         self.write(f"{y} = {template.format(*operands, **letters)}")
         self.features.add(f"arrays: {group}")
+        self._varying |= {y} if x in self._varying else set()
 
     def _update(self, member, made):
         """The next value of `member`, which may be any tensor like it, even another member."""
@@ -225,6 +227,7 @@ class ArrayWriter:
 
     def _step(self, members, *others):
         self.scope += [*others, *members]
+        self._varying.update(members)
         first = len(self.scope)
         for _ in range(self.choose(2, 1, 3, 4) if self.depth == 1 else 1):
             if self.depth == 1 and self.choose(*[False] * 11, True):
