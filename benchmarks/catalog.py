@@ -1,10 +1,10 @@
 """The workloads by name."""
 
-from benchmarks import axis, elementwise, loops, models, never_worse, series, special
+from benchmarks import axis, elementwise, filters, loops, models, never_worse, series, special
 
 CPU = special.WORKLOADS | loops.WORKLOADS | axis.WORKLOADS | models.WORKLOADS | series.WORKLOADS
 #: The whole models would take hours with their sweeps, so each runs only if it is named.
 DEFAULT = list(CPU)
 CPU |= never_worse.WORKLOADS
 GPU = special.GPU_WORKLOADS | elementwise.GPU_WORKLOADS | axis.GPU_WORKLOADS | models.GPU_WORKLOADS
-GPU |= never_worse.GPU_WORKLOADS
+GPU |= never_worse.GPU_WORKLOADS | filters.GPU_WORKLOADS

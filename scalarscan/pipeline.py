@@ -96,6 +96,7 @@ _SEQUENCE = [
     ("array_prune", prune_array_loops, OPTIONAL),
     ("array_checks", settle_array_checks, REQUIRED),
     ("jax_arrays", _lowering("targets.arrays.jax_arrays", _loops_or_allocates), JAX),
+    ("cuda_arrays", _lowering("targets.cuda.routine", is_array_loop), CUDA),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
     ("entries", dfs_rewriter(local_sum_for_each_entry), ROWS),

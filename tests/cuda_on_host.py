@@ -5,9 +5,10 @@ import threading
 import numpy as np
 
 import scalarscan as ss
-from scalarscan.rewrites.kernels import for_each_kernel
+from scalarscan.rewrites.kernels import for_each_kernel, is_open
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.kernel import CudaKernel
+from scalarscan.targets.cuda.routine import CudaRoutine
 from tests import cupy_on_host
 
 _INSTALLING = threading.Lock()
@@ -29,9 +30,21 @@ class HostKernel(CudaKernel):
             cell[0] = array.get()
 
 
+class HostRoutine(CudaRoutine):
+    def perform(self, node, inputs, storage):
+        with _INSTALLING, cupy_on_host.installed():
+            super().perform(node, inputs, storage)
+
+
+def _on_host(fgraph, node):
+    if isinstance(node.op, CudaRoutine):
+        return HostRoutine(node.op.graph).make_node(*node.inputs).outputs
+    return HostKernel.lower(node) if is_open(node) else None
+
+
 MODE = (
     ss.mode("scan")
     .excluding("scalarscan_scan")
-    .including("scalarscan_axis_fuse")
-    .register((for_each_kernel(lambda fgraph, node: HostKernel.lower(node)), 47.5))
+    .including("scalarscan_axis_fuse", "scalarscan_cuda_arrays")
+    .register((for_each_kernel(_on_host, lambda node: True), 47.5))
 )

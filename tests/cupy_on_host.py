@@ -126,7 +126,7 @@ cupy.cuda = SimpleNamespace(
     cublas=SimpleNamespace(),
     driver=SimpleNamespace(launchKernel=_launch),
     get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
-    runtime=SimpleNamespace(getDevice=lambda: DEVICE),
+    runtime=SimpleNamespace(getDevice=lambda: DEVICE, deviceSynchronize=lambda: None),
 )
 
 

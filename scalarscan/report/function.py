@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytensor.compile import Function
+from pytensor.link.jax.linker import JAXLinker
 
 from scalarscan._compat import Apply, HasMultipleInnerGraph, Scan, Variable
+from scalarscan.arrays.limit import Limit
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.integration.scan_reasons import why_left_alone
 from scalarscan.kernel.access import Write
@@ -19,6 +21,7 @@ from scalarscan.ops.tables import Lookup
 from scalarscan.passes.lazy import Guard
 from scalarscan.rewrites.routines import RoutineOp
 from scalarscan.targets.arrays.scan_loops import is_lowered_loop
+from scalarscan.targets.cuda.routine import why_on_host
 
 
 def describe_function(function: Function) -> str:
@@ -35,6 +38,13 @@ def describe_function(function: Function) -> str:
             loops = (x for x in node.op.graph.toposort() if isinstance(x.op, ArrayLoop))
             lines += [f"  {_describe_array_loop(loop)}" for loop in loops]
             lines += [f"  slow: {reason}" for reason in slow]
+        elif isinstance(node.op, ArrayLoop) and isinstance(function.maker.linker, CudaLinker):
+            lines.append(f"Python: {_describe_array_loop(node)}")
+            lines.append(f"  slow: it runs on the host, as {why_on_host(node)}")
+        elif isinstance(node.op, ArrayLoop) and isinstance(function.maker.linker, JAXLinker):
+            lines.append(f"JAX: {_describe_array_loop(node)}")
+        elif isinstance(node.op, Limit):
+            lines.append(f"JAX: loop: {node.op}")
         elif isinstance(node.op, ArrayLoop):
             lines.append(f"Python: {_describe_array_loop(node)}")
             lines.append(

@@ -22,6 +22,7 @@ class CudaLinker(JITLinker):
         "minimum_compile",
         "py_only",
         "scalarscan_cuda_inline",
+        "scalarscan_cuda_arrays",
         "scalarscan_cuda_elemwise",
         "scalarscan_axis_fuse",
         "scalarscan_cuda",

@@ -50,11 +50,20 @@ class CudaKernel(KernelOp):
         device_function(self, node)
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
-        import cupy
+        perform_on_device(node, inputs, storage)
 
-        arrays = [cupy.asarray(x, var.dtype) for x, var in zip(inputs, node.inputs, strict=True)]
-        for cell, array in zip(storage, device_function(self, node)(*arrays), strict=True):
-            cell[0] = array.get()
+
+def perform_on_device(node: Apply, inputs: Sequence[Any], storage: Sequence[list[Any]]) -> None:
+    import cupy
+
+    arrays = [
+        x if place is Place.HOST else cupy.asarray(x, var.dtype)
+        for x, var, place in zip(
+            inputs, node.inputs, operand_places(node.op, node) or (), strict=True
+        )
+    ]
+    for cell, array in zip(storage, device_function(node.op, node)(*arrays), strict=True):
+        cell[0] = array.get()
 
 
 @operand_places.register(CudaKernel)
