@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
@@ -39,11 +40,28 @@ def _adds_to(total: Variable, update: Variable, moved: set[Variable]) -> bool:
     return True
 
 
+def _without_repeated_rows(loop: Loop) -> Loop:
+    """PyTensor repeats a length for each member of a batch, which hides that all have the same."""
+    repeated = {}
+    for row, sequence in loop.sequences.items():
+        if isinstance(sequence.owner_op, Alloc) and row.dtype == "int64":
+            value = pt.atleast_Nd(sequence.owner.inputs[0], n=sequence.ndim)
+            if value.type.shape == (1, *row.type.shape) and None not in row.type.shape:
+                given = sequence.owner.inputs[0]
+                repeated[row] = given if given.ndim == row.ndim else value[0]
+    if not 0 < len(repeated) < len(loop.sequences):
+        return loop
+    sequences = {row: x for row, x in loop.sequences.items() if row not in repeated}
+    outputs = graph_replace(loop.outputs, repeated, strict=False)
+    return replace(loop, sequences=sequences).with_outputs(outputs)
+
+
 def without_sums(loop: Loop, run: Callable[[Loop], Variables]) -> list[Variable]:
     """The outputs that `run` gives for `loop`, or for a batch that does the same.
 
     The gradient of a batch has only sums as its state. Each step can emit its terms instead.
     """
+    loop = _without_repeated_rows(loop)
     moved = dependents(toposort(loop.outputs), loop.init)
     are_sums = all(_adds_to(*pair, moved) for pair in zip(loop.init, loop.update, strict=True))
     if loop.is_while or not (loop.sequences and are_sums and moved.isdisjoint(loop.emitted)):

@@ -22,13 +22,10 @@ from scalarscan.arrays.builder import Builder
 from scalarscan.arrays.loop import Loop, Variables, _vectorize, in_python
 from scalarscan.arrays.reader import read_arrays, read_graph
 from scalarscan.arrays.simplify import algebra, inlined, simplified
-from scalarscan.autodiff.limits import MIN_DERIVATIVE_RTOL_IN_EPS
+from scalarscan.autodiff.limits import MIN_DERIVATIVE_RTOL_IN_EPS, NOISE_IN_EPS
 from scalarscan.ops.elemwise import elemwise, integer_gradient
 from scalarscan.ops.graph import captured
 from scalarscan.ops.primitives import is_float, nan_if
-
-#: Rounding in large entries shakes small ones, by up to this many epsilons of the largest.
-NOISE_IN_EPS = 1024
 
 
 class Iteration(NamedTuple):

@@ -17,6 +17,8 @@ from scalarscan.ops.scope import Scope
 
 #: A derivative's rounding noise is larger than its value's, and it must be able to settle anyway.
 MIN_DERIVATIVE_RTOL_IN_EPS = 16
+#: Rounding in large entries shakes small ones, by up to this many epsilons of the largest.
+NOISE_IN_EPS = 1024
 
 FALSE = constant(False, "bool")
 
@@ -71,7 +73,8 @@ def converge_as_loop(
             steady = [
                 _derivative_steady(loop, inner, *x, order, rtol, _may_cycle(op)) for x in moved
             ]
-            flags += _history(loop, _all(steady), _delay(op))
+            is_noise = _is_noise(loop, inner, moved, order) if len(moved) > 1 else FALSE
+            flags += _history(loop, call(ps.or_, _all(steady), is_noise), _delay(op))
         settled[order] = _all(flags)
         if closure([order]) != carried:
             # Other derivatives may keep the loop going, so this one is held once it has settled.
@@ -174,6 +177,20 @@ def _derivative_steady(
     # derivative that is truly infinite gets there in one step, without having been huge.
     was_huge = call(ps.gt, largest, constant(np.sqrt(np.finfo(after.dtype).max), after.dtype))
     return call(ps.and_, steady, call(ps.invert, call(ps.and_, is_infinite, was_huge)))
+
+
+def _is_noise(
+    loop: _Loop, d: Tangents, pairs: list[tuple[Variable, Variable]], order: Order
+) -> Variable:
+    """Whether the derivatives of several entries change only by rounding, and by no less."""
+    slopes = [(d.or_zero(before, order), d.or_zero(after, order)) for before, after in pairs]
+    add, dtype = partial(call, ps.add), slopes[0][1].dtype
+    change = reduce(add, (call(ps.abs, call(ps.sub, *pair)) for pair in slopes))
+    size = reduce(add, (call(ps.abs, after) for _, after in slopes))
+    earlier, largest = (loop.scope.carry(constant(x, dtype)) for x in (np.inf, 0))
+    loop.update |= {earlier: change, largest: _larger(largest, size)}
+    noise = call(ps.mul, constant(NOISE_IN_EPS * np.finfo(dtype).eps, dtype), largest)
+    return call(ps.and_, call(ps.ge, change, earlier), call(ps.lt, change, noise))
 
 
 def _may_cycle(op: Converge) -> bool:

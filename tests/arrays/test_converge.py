@@ -125,3 +125,17 @@ def test_a_batch_and_a_loop_around_it(n, rng):
 def test_a_tolerance_has_no_axes():
     with pytest.raises(TypeError, match="`atol` of converge has 1 dimensions"):
         converge(pt.cos, pt.vector(), atol=pt.vector())
+
+
+def test_derivatives_settle_although_the_entries_shake_each_other(n, rng):
+    """The power method gives the eigenvector of a positive matrix."""
+    a, v = operands(n and 3)
+    x = converge(lambda x: a @ x / (a @ x).sum(), v, rtol=1e-14)
+    function = compiled([a, v], pt.grad(x[0], a))
+
+    def exact(a):
+        x = np.linalg.matrix_power(a / a.real.sum(), 128).sum(1)
+        return x[0] / x.sum()
+
+    for matrix in rng.uniform(size=(100, 3, 3)):
+        close(function(matrix, np.ones(3)), slopes(exact, matrix), 1e-9, 1e-12)

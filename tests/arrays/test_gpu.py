@@ -7,17 +7,21 @@ import pytest
 
 import scalarscan as ss
 from benchmarks import filters
+from scalarscan.arrays import unroll
 from scalarscan.targets.cuda import routine
 from tests.arrays.test_loops import MATRIX, VECTOR, operands, slopes
-from tests.arrays.test_operations import GROUPS, check, in_a_loop
-from tests.helpers import close, compiled, kernels
+from tests.arrays.test_operations import check, in_a_loop
+from tests.helpers import close, kernels
 
 pytestmark = pytest.mark.float64
 
 
-@pytest.mark.parametrize("group", GROUPS)
-def test_each_op(group, cupy, rng):
-    function = compiled(*in_a_loop(group, None), ss.mode("cuda"))
+@pytest.mark.parametrize("group", ["indices"])
+def test_ops_on_whole_arrays(group, cupy, rng, monkeypatch):
+    """Every Op is read as the same few statements, which one group has all of."""
+    monkeypatch.setattr(unroll, "MAX_OTHER_ENTRIES", 0)
+    function = pytensor.function(*in_a_loop(group, 5), mode=ss.mode("cuda"))
+    assert "runs on the host" not in ss.explain(function)
     check(group, function, 5, rng)
 
 
