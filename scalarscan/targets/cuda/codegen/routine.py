@@ -42,7 +42,7 @@ class RoutineProgram:
     def __init__(self, routine: Routine, n_rows: int) -> None:
         #: The placeholders for the entries of each input that is passed by value.
         self.by_value = {
-            i: [placeholder("int64") for _ in range(x.shape[0] if x.ndim else 1)]  # type: ignore[arg-type]
+            i: [placeholder("int64") for _ in range(x.shape[0] if x.ndim else 1)]
             for i, x in enumerate(routine.inputs)
             if i >= n_rows and x.dtype == "int64" and x.shape in [(), *zip(range(1, MAX_AXES + 1))]
         }
@@ -75,7 +75,7 @@ class RoutineProgram:
         entries = {self._routine.inputs[i].views[0].buffer: x for i, x in self.by_value.items()}
         for name, source in (x for x in nested(self._routine.statements) if isinstance(x, Let)):
             if all(x.buffer in entries and isinstance(x.start, int) for x in source.views):
-                value = source.element_of([entries[x.buffer][x.start] for x in source.views])  # type: ignore[index]
+                value = source.element_of([entries[x.buffer][x.start] for x in source.views])
                 if all(x in known for x in captured([value], ())):
                     [known[name]] = substitute([value], known)
         return known
@@ -234,4 +234,5 @@ class _RoutineWriter(Writer):
 
 
 def _counting(counter: str, count: str) -> str:
-    return f"for (long long {counter} = 0; {counter} < {count}; ++{counter})"
+    """Left to itself, NVRTC unrolls whole factors and solves, which takes it a minute."""
+    return f"#pragma unroll 1\nfor (long long {counter} = 0; {counter} < {count}; ++{counter})"
