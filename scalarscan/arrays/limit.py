@@ -175,7 +175,7 @@ def _loop(iteration: Iteration, count: Variable, inputs: Variables) -> tuple[Loo
 
 
 def _until(loop: Loop, has_settled: Variable) -> Loop:
-    init = {**loop.init, pt.scalar(dtype="bool"): pt.constant(False)}
+    init = {**loop.init, pt.scalar(dtype="bool"): pt.constant(np.False_)}
     loop = replace(loop, init=init, update=[*loop.update, has_settled], is_while=True)
     return loop.with_outputs(simplified(captured(loop.outputs, ()), loop.outputs, algebra()))
 
@@ -247,7 +247,10 @@ def _graph(op: Limit, order: int) -> Graph:
         probe.watch(before, after, first.zeros_like())
 
     # A derivative can rest while the value moves, or while a change passes through other members.
-    was_steady, calm = probe.carry(pt.constant(False)), probe.carry(pt.constant(0, dtype="int64"))
+    was_steady, calm = (
+        probe.carry(pt.constant(np.False_)),
+        probe.carry(pt.constant(0, dtype="int64")),
+    )
     probe.update[was_steady] = is_steady = was_steady | is_steady
     probe.update[calm] = calm = pt.switch(pt.all([is_steady, *probe.tests]), calm + 1, 0)
     name = f"derivatives of {loop.name}"

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.blockwise import Blockwise
@@ -70,7 +72,7 @@ def any_overflowed(
     members = _members_behind([watched], updates)
     divisors = _divisors(list(ancestors([watched, *map(updates.get, members)])))
     tested = [var for var in dict.fromkeys([watched, *members]) if is_float(var.dtype)]
-    flag = pt.constant(False)
+    flag = pt.constant(np.False_)
     for var in tested:
         start, end = (
             graph_replace(var, dict(zip(init, values, strict=True)), strict=False)
@@ -79,7 +81,7 @@ def any_overflowed(
         size = abs(end) if var is watched or var in divisors else end
         size = size.astype("float32") if divisors.get(var) == "float32" else size
         flag |= (pt.eq(size, math.inf) & pt.neq(start, end)).any()
-    return flag
+    return disconnected_grad(flag)  # Its zero gradient would be float64, and widen the others.
 
 
 def _op_of(var: Variable) -> Op | None:

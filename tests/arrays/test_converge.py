@@ -139,3 +139,8 @@ def test_derivatives_settle_although_the_entries_shake_each_other(n, rng):
 
     for matrix in rng.uniform(size=(100, 3, 3)):
         close(function(matrix, np.ones(3)), slopes(exact, matrix), 1e-9, 1e-12)
+
+
+def test_a_gradient_keeps_float32(n):
+    v = pt.fvector(shape=(n,))
+    assert pt.grad(converge(lambda x: pt.cos(x) * v, v).sum(), v).dtype == "float32"
