@@ -260,7 +260,7 @@ def array_pullback(op: Op, inputs: Variables, outputs: Variables, grads: Variabl
 
 
 @_vectorize_node.register(ArrayLoop)
-def _vectorize(op: ArrayLoop, node: Apply, *inputs: Variable) -> Variables:
+def vectorize_loop(op: ArrayLoop, node: Apply, *inputs: Variable) -> Variables:
     """A batch is a loop around the loop, which has no state and emits its results."""
     extra = [new.ndim - old.ndim for new, old in zip(inputs, node.inputs, strict=True)]
     if not any(extra):
@@ -272,7 +272,7 @@ def _vectorize(op: ArrayLoop, node: Apply, *inputs: Variable) -> Variables:
         else:
             members.append(row_of(var))
             sequences[members[-1]] = var
-    results = _vectorize(op, node, *members)
+    results = vectorize_loop(op, node, *members)
     if not sequences:
         return [var[None] for var in results]
     size = next(iter(sequences.values())).shape[0]

@@ -49,14 +49,14 @@ from scalarscan.ops.subgraph import Subgraph
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
     trace = Trace("fori_loop")
-    first, last = _count(trace, lower, "lower"), _count(trace, upper, "upper")
+    first, last = checked_count(trace, lower, "lower"), checked_count(trace, upper, "upper")
     counter = pt.lscalar("i")
-    step = _trace_step(trace, "body", body, init, before=[counter])
+    step = trace_whole_step(trace, "body", body, init, before=[counter])
     # The difference wraps around if it is beyond the largest count.
     gap = pt.switch(last - first < 0, np.iinfo("int64").max, last - first)
     n_steps = pt.switch(first < last, gap, 0)
     loop = Loop(trace.name, n_steps, {**step.init, counter: first}, [*step.update, counter + 1])
-    return unflatten(init, _run(trace, "body", loop, step.older).final)
+    return unflatten(init, run_loop(trace, "body", loop, step.older).final)
 
 
 def while_loop(
@@ -68,20 +68,20 @@ def while_loop(
 ) -> Any:
     trace = Trace("while_loop")
     check_on_max_steps(trace.name, on_max_steps)
-    limit = _count(trace, max_steps, "max_steps", signed=False)
-    step = _trace_step(trace, "body", body, init)
+    limit = checked_count(trace, max_steps, "max_steps", signed=False)
+    step = trace_whole_step(trace, "body", body, init)
 
     def stops(state: Sequence[Variable]) -> Variable:
-        condition = _call(trace, "cond", cond, unflatten(init, state))
+        condition = call_traced(trace, "cond", cond, unflatten(init, state))
         return ~_condition(trace, condition, f"The result of {trace.role('cond')}")
 
     first, following = stops(list(step.init.values())), stops(step.update)
     members = {**step.init, pt.scalar(dtype="bool"): first}
     loop = Loop(trace.name, limit, members, [*step.update, following], is_while=True)
     older = step.older | set(ancestors([first]))
-    *final, has_stopped = _run(trace, "body", loop, older).final
+    *final, has_stopped = run_loop(trace, "body", loop, older).final
     message = exhaustion_message(trace.name, body)
-    return unflatten(init, _guard(final, ~has_stopped, on_max_steps, message))
+    return unflatten(init, guarded_state(final, ~has_stopped, on_max_steps, message))
 
 
 def along_axis(
@@ -101,7 +101,7 @@ def along_axis(
     for n in {*lengths.values()} - {None}:  # Or a small loop would broadcast a single step.
         tensors = [pt.specify_shape(x, (n, *x.type.shape[1:])) for x in tensors]
     rows = list(map(row_of, tensors))
-    traced = _trace_step(trace, "step", step, init, after=[unflatten(xs, rows)])
+    traced = trace_whole_step(trace, "step", step, init, after=[unflatten(xs, rows)])
     loop = Loop(
         name,
         tensors[0].shape[0],
@@ -111,7 +111,7 @@ def along_axis(
         traced.update if name == "accumulate" else (),
         reverse=checked_reverse(trace, reverse),
     )
-    final, traces, _ = _run(trace, "step", loop, traced.older)
+    final, traces, _ = run_loop(trace, "step", loop, traced.older)
     for path, states in zip(flatten(init), traces, strict=False):
         if not -states.ndim <= axis < states.ndim:
             raise ValueError(
@@ -125,12 +125,12 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
     """Each arm is a loop of one step or none, whose state holds the tensors that it reads."""
     trace = Trace("cond")
     test = _condition(trace, pred, trace.role("pred"))
-    template = _call(trace, "if_true", if_true)
+    template = call_traced(trace, "if_true", if_true)
     if not (paths := flatten(template, "result")):
         raise TypeError(f"{trace.role('if_true')} returns no values. Return a tensor or a tuple.")
 
     def members(argument: str, arm: Callable[[], Any]) -> dict[str, Any]:
-        result = _call(trace, argument, arm)
+        result = call_traced(trace, argument, arm)
         return flatten_like(template, result, trace.role(argument), "result")
 
     arms = {"if_true": if_true, "if_false": if_false}
@@ -157,7 +157,7 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
         init = {x.type(): x for x in state} | {new: old for old, new in reads.items()}
         update = [y.astype(x.dtype) for x, y in zip(init, results, strict=True)]
         loop = Loop(trace.name, is_taken.astype("int64"), init, update)
-        state = list(_run(trace, argument, loop, older).final[: len(state)])
+        state = list(run_loop(trace, argument, loop, older).final[: len(state)])
     return unflatten(template, state)
 
 
@@ -170,7 +170,7 @@ class _Step:
     older: set[Variable]
 
 
-def _trace_step(
+def trace_whole_step(
     trace: Trace,
     argument: str,
     function: Callable[..., Any],
@@ -191,7 +191,7 @@ def _trace_step(
     older: set[Variable] = set()
     while True:
         state = [each(path) for each, path in zip(types, members, strict=True)]
-        result = _call(trace, argument, function, *before, unflatten(init, state), *after)
+        result = call_traced(trace, argument, function, *before, unflatten(init, state), *after)
         errors.check_no_python_bool(role, returned := flatten_like(init, result, role))
         update = trace.tensors(returned, argument)
         widened = [_widened(role, *each) for each in zip(members, state, update, strict=True)]
@@ -235,12 +235,12 @@ def _common_dtype(a: Variable, b: Variable) -> str:
     return np.result_type(*(x.data.item() if _is_weak(x) else x.dtype for x in (a, b))).name
 
 
-def _call(trace: Trace, argument: str, function: Callable[..., Any], *args: Any) -> Any:
+def call_traced(trace: Trace, argument: str, function: Callable[..., Any], *args: Any) -> Any:
     with weak_python_numbers():
         return errors.call_traced(trace.role(argument), function, args, None, errors.WHOLE_TENSORS)
 
 
-def _single(var: Variable, role: str) -> Variable:
+def without_axes(var: Variable, role: str) -> Variable:
     if var.ndim:
         raise TypeError(
             f"{role} has {var.ndim} dimensions, and with elementwise=False it must have none. "
@@ -249,17 +249,17 @@ def _single(var: Variable, role: str) -> Variable:
     return var
 
 
-def _count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:
+def checked_count(trace: Trace, value: Any, argument: str, *, signed: bool = True) -> Variable:
     count = integer(trace, value, argument, signed=signed)
-    return _single(count, trace.role(argument)).astype("int64")
+    return without_axes(count, trace.role(argument)).astype("int64")
 
 
 def _condition(trace: Trace, value: Any, role: str) -> Variable:
     errors.check_condition(role, value)
-    return _single(trace.tensor(value, role), role)
+    return without_axes(trace.tensor(value, role), role)
 
 
-def _guard(
+def guarded_state(
     state: Sequence[Variable], exhausted: Variable, on_max_steps: OnMaxSteps, message: str
 ) -> list[Variable]:
     flag, entries = placeholder("bool"), placeholders(state)
@@ -277,7 +277,7 @@ def _stabilizer() -> GraphRewriter:
     return SequentialGraphRewriter(topo_constant_folding, optdb["stabilize"].query(query))
 
 
-def _run(
+def run_loop(
     trace: Trace,
     argument: str,
     loop: Loop,

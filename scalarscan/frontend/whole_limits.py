@@ -34,25 +34,27 @@ def converge(
 ) -> Any:
     trace = Trace("converge")
     check_on_max_steps(trace.name, on_max_steps)
-    limit = whole._count(trace, max_steps, "max_steps", signed=False)
-    traced = whole._trace_step(trace, "step", step, init)
+    limit = whole.checked_count(trace, max_steps, "max_steps", signed=False)
+    traced = whole.trace_whole_step(trace, "step", step, init)
 
     def watched_in(state: Variables) -> Variable:
         [var, *_] = state
         if watch is not None:
-            picked = whole._call(trace, "watch", watch, unflatten(init, state))
+            picked = whole.call_traced(trace, "watch", watch, unflatten(init, state))
             [var] = trace.tensors(watched_member(trace.role("watch"), picked), "watch")
         return var.astype("int8") if var.dtype == "bool" else var
 
     first, watched = watched_in([*traced.init.values()]), watched_in([*traced.init])
     given = zip(("rtol", "atol"), tolerances(trace, rtol, atol, watched.dtype), strict=True)
-    run = partial(_limit, [whole._single(var, trace.role(argument)) for argument, var in given])
+    run = partial(
+        _limit, [whole.without_axes(var, trace.role(argument)) for argument, var in given]
+    )
     loop = Loop(trace.name, limit, traced.init, traced.update, emitted=[watched])
     older = traced.older | set(ancestors([first]))
-    *final, has_settled = whole._run(trace, "step", loop, older, run).final
+    *final, has_settled = whole.run_loop(trace, "step", loop, older, run).final
     exhausted = ~has_settled | any_overflowed(traced.init, traced.update, watched, final)
     message = overflow_message(trace.name, step)
-    return unflatten(init, whole._guard(final, exhausted, on_max_steps, message))
+    return unflatten(init, whole.guarded_state(final, exhausted, on_max_steps, message))
 
 
 def _limit(tolerances: Variables, node: Apply) -> Results:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.conditional.op import IfElse
 from pytensor.gradient import zero_grad
@@ -45,7 +46,7 @@ def array_results(
     init = {x: value for history in histories for x, value in history.init.items()}
     update = [x for history, y in zip(histories, emitted, strict=False) for x in history.after(y)]
     if op.info.as_while:
-        init[pt.scalar(dtype="bool")] = pt.constant(False)
+        init[pt.scalar(dtype="bool")] = pt.constant(np.False_)
         update.append(results[-1].squeeze().astype("bool"))
     name = op.name.removesuffix("_fn")
     try:
