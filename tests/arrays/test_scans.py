@@ -92,6 +92,7 @@ def test_the_forward_algorithm_sums_over_all_paths(n, mode, rng):
 
 
 def kalman(x, a):
+    a = pt.specify_shape(a, (3, 3))  # A product of matrices of unknown size is left to BLAS.
     start = [x[0], a @ a.T + pt.eye(a.shape[0]), None]
     return scan(filter_step, x[:, :2], start, [a / 4, pt.exp(x[0, 0])])[2]
 
