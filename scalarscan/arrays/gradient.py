@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import compress
 
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, disconnected_type
+from pytensor.gradient import disconnected_type
 from pytensor.graph.null_type import NullType
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.basic import Alloc, MakeVector, TensorFromScalar
@@ -19,7 +19,7 @@ from scalarscan._compat import Graph, Variable, ancestors, toposort
 from scalarscan.arrays.loop import ArrayLoop, Loop, Variables, array_pullback, is_small_constant
 from scalarscan.arrays.simplify import algebra, inlined, simplified
 from scalarscan.ops.cost import WORTH_STORING, op_cost
-from scalarscan.ops.elemwise import integer_gradient
+from scalarscan.ops.elemwise import float_cotangents, integer_gradient
 from scalarscan.ops.graph import captured, dependents
 from scalarscan.ops.primitives import is_float
 
@@ -29,11 +29,7 @@ _NOT_SAVED = (Alloc, ArrayLoop, DimShuffle, MakeVector, Reshape, SpecifyShape, T
 
 @array_pullback.register
 def _pullback(op: ArrayLoop, inputs: Variables, outputs: Variables, grads: Variables) -> Variables:
-    given = {
-        j: grad.astype(outputs[j].dtype)
-        for j, grad in enumerate(grads)
-        if is_float(outputs[j].dtype) and not isinstance(grad.type, DisconnectedType | NullType)
-    }
+    given = float_cotangents(outputs, grads)
     # The step is differentiated in stand-ins, since one invariant may be computed from another.
     first = 1 + op.n_state + op.n_sequences
     outer = {var.type(): var for var in inputs[first:]}

@@ -24,9 +24,7 @@ class Rows:
 
     def __init__(self, trace: Trace, xs: Any, axis: Any, argument: str = "xs") -> None:
         self.trace = trace
-        members = flatten(xs, argument)
-        if not members:
-            raise TypeError(f"{trace.role(argument)} has no values. Give a tensor or a tuple.")
+        members = members_of_rows(trace, xs, argument)
         self.tensors = trace.tensors(members, argument)
         self.kinds = [trace.kind(var) for var in self.tensors]
         self.ndim = max(var.ndim for var in self.tensors)
@@ -83,6 +81,12 @@ class Rows:
 
     def without_axis(self, results: Sequence[Variable]) -> list[Variable]:
         return [var.squeeze(self.axis) for var in results]
+
+
+def members_of_rows(trace: Trace, xs: Any, argument: str = "xs") -> dict[str, Any]:
+    if not (members := flatten(xs, argument)):
+        raise TypeError(f"{trace.role(argument)} has no values. Give a tensor or a tuple.")
+    return members
 
 
 def checked_reverse(trace: Trace, reverse: Any) -> bool:

@@ -26,6 +26,12 @@ class TracedStep:
     update: list[Variable]
 
 
+def initial_members(trace: Trace, init: Any) -> dict[str, Any]:
+    if not (members := flatten(init)):
+        raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
+    return members
+
+
 def trace_step(
     trace: Trace,
     argument: str,
@@ -35,9 +41,7 @@ def trace_step(
     after: Sequence[Any] = (),
 ) -> TracedStep:
     """Trace ``function(*before, state, *after)`` until its result fits the dtypes of `state`."""
-    members = flatten(init)
-    if not members:
-        raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
+    members = initial_members(trace, init)
     check_state_size(trace.role("init"), len(members))
     initial = trace.tensors(members, "init")
     kinds = [trace.kind(var) for var in initial]

@@ -36,9 +36,10 @@ from scalarscan.frontend.options import (
     guard,
     integer,
 )
-from scalarscan.frontend.rows import checked_axis, checked_reverse
+from scalarscan.frontend.rows import checked_axis, checked_reverse, members_of_rows
 from scalarscan.frontend.stabilize import REWRITES
 from scalarscan.frontend.state import flatten, flatten_like, unflatten
+from scalarscan.frontend.steps import initial_members
 from scalarscan.frontend.trace import Trace
 from scalarscan.ops.algebra import placeholder
 from scalarscan.ops.elemwise import elemwise
@@ -89,8 +90,7 @@ def along_axis(
 ) -> Any:
     """`fold` or `accumulate`, by its `name`."""
     trace = Trace(name)
-    if not (members := flatten(xs, "xs")):
-        raise TypeError(f"{trace.role('xs')} has no values. Give a tensor or a tuple.")
+    members = members_of_rows(trace, xs)
     tensors = [
         pt.moveaxis(x, checked_axis(trace, axis, x.ndim), 0) for x in trace.tensors(members, "xs")
     ]
@@ -179,8 +179,7 @@ def trace_whole_step(
     after: Sequence[Any] = (),
 ) -> _Step:
     """Trace ``function(*before, state, *after)`` until its result has the types of `state`."""
-    if not (members := flatten(init)):
-        raise TypeError(f"{trace.role('init')} has no values. Give a tensor or a tuple of tensors.")
+    members = initial_members(trace, init)
     initial, role = trace.tensors(members, "init"), trace.role(argument)
     # A Python float starts with the dtype of the other floats that the callable gets.
     floats = [x.dtype for x in (*initial, *flatten(tuple(after)).values()) if _is_strong_float(x)]

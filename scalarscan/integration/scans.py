@@ -152,9 +152,8 @@ def _expanded(node: Apply, form: Form) -> Variables:
     if core is node:
         return graph.bind(node.inputs)
     inputs = dict(zip(graph.inputs, node.inputs, strict=True))
-    if (
-        form is not Form.UPSTREAM
-    ):  # The members of a batch have one shape, and so one number of steps.
+    if form is not Form.UPSTREAM:
+        # The members of a batch have one shape, and so one number of steps.
         inputs[graph.inputs[0]] = pt.concatenate([node.inputs[0].ravel(), [0]]).max()
     batch = [
         next((x.shape[axis] for x in node.inputs if not x.type.broadcastable[axis]), 1)

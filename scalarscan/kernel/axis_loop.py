@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from pytensor import config
 from pytensor.gradient import (
-    DisconnectedType,
     grad_not_implemented,
 )
-from pytensor.graph.null_type import NullType
 
 from scalarscan._compat import Variable, ps
 from scalarscan.autodiff.adjoints import adjoints
@@ -21,7 +19,7 @@ from scalarscan.kernel.dummy import DummyKernel, reads_of
 from scalarscan.kernel.lookups import Seeds, table_gradient
 from scalarscan.ops.algebra import call, constant, is_constant
 from scalarscan.ops.capacity import check_derivative_order
-from scalarscan.ops.elemwise import integer_gradient
+from scalarscan.ops.elemwise import float_cotangents, integer_gradient
 from scalarscan.ops.graph import captured, freeze, placeholders, substitute
 from scalarscan.ops.primitives import chain, is_float
 from scalarscan.ops.subgraph import Subgraph
@@ -77,11 +75,7 @@ class AxisLoop(DummyKernel):
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
     ) -> list[Variable]:
         check_derivative_order(self.sources[0].rpartition("gradient of ")[2], self.order + 1)
-        given = {
-            j: grad.astype(outputs[j].dtype)
-            for j, grad in enumerate(grads)
-            if is_float(outputs[j].dtype) and not isinstance(grad.type, DisconnectedType | NullType)
-        }
+        given = float_cotangents(outputs, grads)
         terms: dict[int, Variable] = {}
         tables = [i for i, read in enumerate(self.kernel.access.reads) if read.table_ndim]
         for i, var in enumerate(inputs):

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import pytensor.tensor as pt
 from pytensor import config
-from pytensor.gradient import DisconnectedType
 from pytensor.graph.null_type import NullType
 
 from scalarscan._compat import Variable, ps, toposort
@@ -16,7 +15,7 @@ from scalarscan.kernel.description import Kernel
 from scalarscan.kernel.dummy import DummyKernel, positions, reads_of
 from scalarscan.ops.algebra import apply, constant, is_constant, placeholder
 from scalarscan.ops.base import BodyOp
-from scalarscan.ops.elemwise import LoopElemwise, elemwise
+from scalarscan.ops.elemwise import LoopElemwise, elemwise, float_cotangents
 from scalarscan.ops.graph import freeze, placeholders, substitute
 from scalarscan.ops.primitives import is_float
 from scalarscan.ops.subgraph import Subgraph, inline_subgraphs
@@ -39,11 +38,7 @@ class TableElemwise(DummyKernel):
     ) -> list[Variable]:
         body, operands = self.kernel.body, self.operands(inputs)
         terms = _Lifting(self.scalar_op).pullback(operands, outputs, grads)
-        given = {
-            j: grad.astype(outputs[j].dtype)
-            for j, grad in enumerate(grads)
-            if is_float(outputs[j].dtype) and not isinstance(grad.type, DisconnectedType | NullType)
-        }
+        given = float_cotangents(outputs, grads)
         cotangents = placeholders(given.values())
         seeds = list(zip((body.results[j] for j in given), cotangents, strict=True))
         tensors = dict(

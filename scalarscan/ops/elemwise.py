@@ -7,7 +7,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor import config
 from pytensor.assumptions import UNIT_MAGNITUDE, FactState, register_assumption
-from pytensor.gradient import ZeroGrad, grad_undefined
+from pytensor.gradient import DisconnectedType, ZeroGrad, grad_undefined
+from pytensor.graph.null_type import NullType
 from pytensor.graph.op import Op
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.type import TensorType
@@ -64,6 +65,15 @@ class LoopElemwise(Elemwise):
 
     def __str__(self) -> str:
         return str(self.scalar_op)
+
+
+def float_cotangents(outputs: Sequence[Variable], grads: Sequence[Variable]) -> dict[int, Variable]:
+    """By position, the cotangent of each float output that has one, in that output's dtype."""
+    return {
+        j: grad.astype(outputs[j].dtype)
+        for j, grad in enumerate(grads)
+        if is_float(outputs[j].dtype) and not isinstance(grad.type, DisconnectedType | NullType)
+    }
 
 
 def is_step_function(var: Variable) -> bool:
