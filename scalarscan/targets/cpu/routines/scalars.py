@@ -5,17 +5,12 @@ from collections.abc import Callable, Mapping
 from scalarscan._compat import Graph, Variable
 from scalarscan.arrays.array import Buffer
 from scalarscan.arrays.integers import Int
-from scalarscan.autodiff.expand import expand, merge_scalar_derivatives
-from scalarscan.kernel.body import graph_of
-from scalarscan.ops.contract import contract
-from scalarscan.passes.hoist import hoist
-from scalarscan.passes.prune import prune
 from scalarscan.targets.cpu.simd.frame import Frame
 from scalarscan.targets.cpu.simd.group import Group
 from scalarscan.targets.cpu.simd.lanes import EVERY_LANE
 from scalarscan.targets.cpu.simd.llvm_ir import Value, int64
 from scalarscan.targets.cpu.simd.machine import host
-from scalarscan.targets.maths.legalize import legalize
+from scalarscan.targets.expressions import legal_expression
 
 
 class Scalars:
@@ -37,9 +32,7 @@ class Scalars:
         mask: Value = EVERY_LANE,
     ) -> Value:
         if expression not in self._graphs:
-            graph, leaves = graph_of(contract([expression]), ())
-            graph = hoist(prune(expand(merge_scalar_derivatives(graph))))
-            self._graphs[expression] = legalize(graph, host().definitions), leaves
+            self._graphs[expression] = legal_expression(expression, host().definitions)
         graph, leaves = self._graphs[expression]
         inputs = [operands[x] if x in operands else self.names[x] for x in leaves]
         return lanes.run(graph, inputs, mask)[0]

@@ -18,17 +18,12 @@ from scalarscan.arrays.array import MAX_AXES, POSITIONS, Array, Buffer, View
 from scalarscan.arrays.builder import Unsupported
 from scalarscan.arrays.integers import Int
 from scalarscan.arrays.statements import Assign, For, Let, Reserve, Routine, Statement, nested
-from scalarscan.autodiff.expand import expand, merge_scalar_derivatives
-from scalarscan.kernel.body import graph_of
 from scalarscan.ops.algebra import call, placeholder
-from scalarscan.ops.contract import contract
 from scalarscan.ops.graph import captured, freeze, substitute
 from scalarscan.ops.primitives import RaiseIf
-from scalarscan.passes.hoist import hoist
-from scalarscan.passes.prune import prune
 from scalarscan.targets.cuda.codegen.arguments import ENTRY
 from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, PRELUDE, Writer, literal
-from scalarscan.targets.maths.legalize import legalize
+from scalarscan.targets.expressions import legal_expression
 
 #: A buffer of at most this static size is a C array, which the compiler may keep in registers.
 MAX_LOCAL_ENTRIES = 16
@@ -132,8 +127,7 @@ class RoutineProgram:
 
 @lru_cache(maxsize=4096)
 def _legal(expression: Variable) -> tuple[Graph, list[Variable]]:
-    graph, leaves = graph_of(contract([expression]), ())
-    return legalize(hoist(prune(expand(merge_scalar_derivatives(graph)))), DEFINITIONS), leaves
+    return legal_expression(expression, DEFINITIONS)
 
 
 class _RoutineWriter(Writer):
