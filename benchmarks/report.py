@@ -1,5 +1,6 @@
 """A workload's record as text, and the file that keeps the records."""
 
+import fcntl
 import json
 from pathlib import Path
 
@@ -57,6 +58,10 @@ def describe(record: dict) -> str:
 
 def store(path: Path, name: str, record: dict) -> None:
     """Replace the record of `name` in the JSON file `path`, and keep the others."""
-    records = json.loads(path.read_text()) if path.exists() else {}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(records | {name: record}, indent=1) + "\n")
+    with path.open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Several processes may fill one file.
+        file.seek(0)
+        text = json.dumps(json.loads(file.read() or "{}") | {name: record}, indent=1)
+        file.truncate(0)
+        file.write(text + "\n")

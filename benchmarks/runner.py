@@ -25,7 +25,10 @@ from benchmarks.memory import peak_device_bytes, peak_host_bytes
 from benchmarks.sweep import Sweep
 from scalarscan.targets.cpu.simd.machine import host
 
-PACKAGES = ("pytensor", "pymc", "numpy", "numba", "llvmlite", "jax", "torch", "cupy-cuda13x")
+PACKAGES = (
+    *("pytensor", "pymc", "pymc-extras", "numpy", "numba", "llvmlite"),
+    *("jax", "torch", "cupy-cuda13x", "stanli"),
+)
 
 
 @dataclass(frozen=True)
@@ -120,11 +123,7 @@ def _measure(make: Maker, settings: Settings) -> dict:
     _progress("timing")
     seconds, ours = median_seconds(calls), next(iter(calls.values()))
     peak_bytes = peak_device_bytes if gpu else peak_host_bytes
-    record = {
-        "title": workload.name,
-        "size": workload.size,
-        "date": date.today().isoformat(),
-        "machine": machine(gpu),
+    record = heading(workload, gpu) | {
         "contenders": {
             contender: {
                 "seconds": seconds[contender],
@@ -142,6 +141,16 @@ def _measure(make: Maker, settings: Settings) -> dict:
             traceback.print_exc()
             record["sweep_error"] = repr(error)
     return record
+
+
+def heading(workload: Workload, gpu: bool) -> dict[str, Any]:
+    """What was measured, when, and where."""
+    return {
+        "title": workload.name,
+        "size": workload.size,
+        "date": date.today().isoformat(),
+        "machine": machine(gpu),
+    }
 
 
 def machine(gpu: bool) -> dict[str, Any]:

@@ -11,23 +11,25 @@ import traceback
 from fnmatch import fnmatch
 from functools import cache
 from itertools import product
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks import extras_models, never_worse, stan
+from benchmarks import extras_models, never_worse, report, runner, stan
 from benchmarks.harness import Call, Workload, median_seconds
 from benchmarks.never_worse import OURS, PYMC, STAN
 from benchmarks.published_models import MissingData
 
 #: If our call or Stan's is shorter than this, each side's empty call is taken off their ratio.
 SHORT_SECONDS = 20e-6
+OUR_EMPTY, STANS_EMPTY = "our empty call", "Stan's empty call"
 ROW = "{:34}{:>10}{:>11}{:>11}{:>11}{:>11}{:>11}"
 HEADER = ROW.format("us a call", "rows", "ours", "PyMC", "Stan", "PyMC/ours", "Stan/ours")
 
 
 @cache
 def empty_calls() -> dict[str, Call]:
-    return {"our empty call": never_worse.empty_call(), "Stan's empty call": stan.empty_call()}
+    return {OUR_EMPTY: never_worse.empty_call(), STANS_EMPTY: stan.empty_call()}
 
 
 def measure(workload: Workload) -> dict[str, float]:
@@ -41,16 +43,33 @@ def measure(workload: Workload) -> dict[str, float]:
     return median_seconds(calls, rounds=301, round_seconds=2e-4)
 
 
+def is_short(seconds: dict[str, float]) -> bool:
+    return min(seconds[OURS], seconds[STAN]) < SHORT_SECONDS
+
+
+def gain(seconds: dict[str, float], peer: str) -> float | None:
+    """The peer's time over ours. None if it did not run, or took no longer than its empty call."""
+    if peer not in seconds:
+        return None
+    ours, theirs = seconds[OURS], seconds[peer]
+    if peer == STAN and is_short(seconds):
+        ours, theirs = ours - seconds[OUR_EMPTY], theirs - seconds[STANS_EMPTY]
+    return theirs / ours if min(ours, theirs) > 0 else None
+
+
 def describe(name: str, size: int, seconds: dict[str, float]) -> str:
-    ours, pymc, by_stan = seconds[OURS], seconds[PYMC], seconds.get(STAN)
-    times = ["-" if time is None else f"{time * 1e6:,.1f}" for time in (ours, pymc, by_stan)]
-    ratio, note = "-" if by_stan is None else f"{by_stan / ours:.2f}", ""
-    if by_stan is not None and min(ours, by_stan) < SHORT_SECONDS:
-        our_empty, stans_empty = seconds["our empty call"], seconds["Stan's empty call"]
-        are_resolved = ours > our_empty and by_stan > stans_empty
-        ratio = f"{(by_stan - stans_empty) / (ours - our_empty):.2f}" if are_resolved else "-"
-        note = f"  less empty calls of {stans_empty * 1e6:.1f} and {our_empty * 1e6:.1f}"
-    return ROW.format(name, f"{size:,}", *times, f"{pymc / ours:.2f}", ratio) + note
+    times = [f"{seconds[by] * 1e6:,.1f}" if by in seconds else "-" for by in (OURS, PYMC, STAN)]
+    gains = [f"{ratio:.2f}" if (ratio := gain(seconds, peer)) else "-" for peer in (PYMC, STAN)]
+    line = ROW.format(name, f"{size:,}", *times, *gains)
+    if STAN in seconds and is_short(seconds):
+        ours, stans = seconds[OUR_EMPTY], seconds[STANS_EMPTY]
+        line += f"  less empty calls of {stans * 1e6:.1f} and {ours * 1e6:.1f}"
+    return line
+
+
+def store(path: Path, name: str, workload: Workload, seconds: dict[str, float]) -> None:
+    contenders = {contender: {"seconds": time} for contender, time in seconds.items()}
+    report.store(path, name, runner.heading(workload, gpu=False) | {"contenders": contenders})
 
 
 def main() -> None:
@@ -58,6 +77,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["*"], help="models, or patterns: 'radon*'")
     parser.add_argument(
         "--size", type=int, action="append", help="rows, in place of the usual; may be repeated"
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="a JSON file to update, such as benchmarks/results/models.json; runs may share it",
     )
     options, known = parser.parse_args(), never_worse.MODELS
     if not extras_models.is_installed():
@@ -71,6 +95,8 @@ def main() -> None:
         names += matches
     if options.size and min(options.size) < 1:
         parser.error(f"--size must be at least 1, got {min(options.size)}")
+    if options.output and options.output.is_dir():
+        parser.error(f"--output must name a file, and {options.output} is a directory")
 
     threadpool_limits(1)
     if hasattr(os, "sched_setaffinity"):
@@ -82,7 +108,10 @@ def main() -> None:
     for name, size in product(dict.fromkeys(names), options.size or [None]):
         try:
             workload = never_worse.workload(name, "", size)
-            print(describe(name, workload.size, measure(workload)), flush=True)
+            seconds = measure(workload)
+            print(describe(name, workload.size, seconds), flush=True)
+            if options.output:
+                store(options.output, f"{name} at {size}" if size else name, workload, seconds)
         except Exception as error:  # The other models are still worth their time.
             is_plain = isinstance(error, MissingData)
             print(f"{name}: {error if is_plain else traceback.format_exc()}", flush=True)
