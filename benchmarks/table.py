@@ -22,6 +22,8 @@ from benchmarks.published_models import MissingData
 
 #: If our call or Stan's is shorter than this, each side's empty call is taken off their ratio.
 SHORT_SECONDS = 20e-6
+#: What is left must be longer than this, or the ratio would be one of noise.
+RESOLUTION_SECONDS = 1e-6
 OUR_EMPTY, STANS_EMPTY = "our empty call", "Stan's empty call"
 ROW = "{:34}{:>10}{:>11}{:>11}{:>11}{:>11}{:>11}"
 HEADER = ROW.format("us a call", "rows", "ours", "PyMC", "Stan", "PyMC/ours", "Stan/ours")
@@ -48,13 +50,15 @@ def is_short(seconds: dict[str, float]) -> bool:
 
 
 def gain(seconds: dict[str, float], peer: str) -> float | None:
-    """The peer's time over ours. None if it did not run, or took no longer than its empty call."""
+    """The peer's time over ours. None if it did not run, or the calls are too short to tell."""
     if peer not in seconds:
         return None
     ours, theirs = seconds[OURS], seconds[peer]
     if peer == STAN and is_short(seconds):
         ours, theirs = ours - seconds[OUR_EMPTY], theirs - seconds[STANS_EMPTY]
-    return theirs / ours if min(ours, theirs) > 0 else None
+        if min(ours, theirs) < RESOLUTION_SECONDS:
+            return None
+    return theirs / ours
 
 
 def describe(name: str, size: int, seconds: dict[str, float]) -> str:

@@ -8,7 +8,8 @@ import pytest
 pytest.importorskip("pymc")
 
 import scalarscan as ss
-from benchmarks import never_worse, published_models, sampling, stan, table
+from benchmarks import gains, never_worse, published_models, sampling, stan, table
+from benchmarks.harness import Workload
 from benchmarks.never_worse import OURS, PYMC, STAN
 
 pytestmark = pytest.mark.float64
@@ -82,11 +83,26 @@ def test_a_missing_data_set_is_named_with_the_remedy(posteriordb, monkeypatch):
         published_models.read("election88")
 
 
-@pytest.mark.parametrize(("ours", "ratios"), [(10, ["4.00", "5.00"]), (20, ["2.00", "2.00"])])
+@pytest.mark.parametrize(
+    ("ours", "ratios"), [(10, ["4.00", "5.00"]), (20, ["2.00", "2.00"]), (4.5, ["8.89", "-"])]
+)
 def test_empty_calls_are_taken_off_only_a_short_calls_ratio_to_stan(ours, ratios):
     times = {OURS: ours, PYMC: 40, STAN: 40, "our empty call": 4, "Stan's empty call": 10}
     line = table.describe("model", 8, {name: time / 1e6 for name, time in times.items()})
     assert line.split()[5:7] == ratios
+
+
+def test_the_plot_shows_each_stored_gain_and_loss(tmp_path):
+    path = tmp_path / "models.json"
+    runs = {"loses": {OURS: 4, PYMC: 2, STAN: 0.4}, "wins": {OURS: 1, PYMC: 50}}
+    for name, seconds in runs.items():
+        table.store(path, name, Workload(name, 1000, {}, []), seconds)
+    found = {}
+    for axes in gains.draw(list(json.loads(path.read_text()).values())).axes:
+        [label], (low, high) = axes.get_yticklabels(), axes.get_xlim()
+        ratios = [line.get_xdata()[0] for line in axes.lines if line.get_marker() != "None"]
+        found[label.get_text()] = [ratio for ratio in ratios if low < ratio < high]
+    assert found == {"wins (1,000)": [50], "loses (1,000)": [0.5, 0.1]}
 
 
 def test_samples_disagree_if_one_mean_of_many_is_shifted():
