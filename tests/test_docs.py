@@ -1,6 +1,7 @@
-"""The examples in the manual and the notebooks run."""
+"""The examples in the manual and the notebooks run, and the manual's links lead somewhere."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,17 +22,45 @@ def run_examples(path):
         ss.disable()
 
 
-GPU_PAGE = ROOT / "docs" / "gpu.md"
-PAGES = sorted({ROOT / "README.md", *ROOT.glob("docs/*.md")} - {GPU_PAGE})
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("path", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GPU_PAGES = [page for page in PAGES if page.stem == "gpu"]
+
+
+@pytest.mark.parametrize(
+    "path", [page for page in PAGES if examples(page) and page not in GPU_PAGES], ids=name_of
+)
 def test_examples(path):
     run_examples(path)
 
 
-def test_gpu_examples(cupy):
-    run_examples(GPU_PAGE)
+@pytest.mark.parametrize("path", GPU_PAGES, ids=name_of)
+def test_gpu_examples(path, cupy):
+    run_examples(path)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_to_pages_and_headings_that_exist():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(
+            r"(?<!!)\[[^][]+\]\(([\w./-]*)(?:#([\w-]+))?\)", prose(page)
+        ):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{name_of(page)}: {file}#{anchor}")
+    assert broken == []
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
