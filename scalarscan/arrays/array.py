@@ -46,6 +46,8 @@ class View:
     strides: tuple[Int, ...]
     offset: Int = 0
     picks: tuple[Pick, ...] = ()
+    #: If a view has these lengths and strides, it gives the whole table that starts at its entry.
+    table: tuple[tuple[Int, Int], ...] = ()
 
     @property
     def start(self) -> Int:
@@ -159,6 +161,12 @@ class Array:
     def fills_its_buffer(self) -> bool:
         return self.is_dense and self.views[0].buffer.size == integers.product(self.shape)
 
+    def as_table(self) -> "Array":
+        """A stored array as one operand, which only look-ups may read."""
+        [view] = self.views
+        axes = tuple(zip(self.shape, view.strides, strict=True))
+        return Array.of_view((), replace(view, strides=(), table=axes))
+
     def element_of(self, operands: Sequence[Variable]) -> Variable:
         changes = {old: new for old, new in zip(self.operands, operands, strict=True) if old != new}
         return substitute([self.element], changes)[0] if changes else self.element
@@ -218,7 +226,7 @@ class Array:
                     offset = add(offset, mul(entry, stride))
                 elif stride != 0:
                     picks.append(Pick(entry, length, stride))
-            return View(view.buffer, tuple(strides), offset, tuple(picks))
+            return View(view.buffer, tuple(strides), offset, tuple(picks), view.table)
 
         shape = tuple(entry.length for entry in index if isinstance(entry, Span))
         return Array(shape, self.element, tuple(map(indexed, self.views)))._folded()
@@ -231,7 +239,7 @@ class Array:
         for view in self.views:
             if view.buffer is POSITIONS:
                 entries.append(integers.as_scalar(view.start))
-            elif view.buffer.data is not None and isinstance(view.start, int):
+            elif view.buffer.data is not None and isinstance(view.start, int) and not view.table:
                 entries.append(constant(view.buffer.data[view.start], view.buffer.dtype))
             else:
                 return self

@@ -121,6 +121,8 @@ class _Memory:
         return list(map(self._number, view.strides)), offsets
 
     def _entries(self, view: View, indices: Sequence[tuple[int, ...]]) -> Iterator[Variable]:
+        if view.table:
+            raise _TooLarge
         (strides, offsets), buffer = self._places(view), view.buffer
 
         def stored(at: int) -> Variable:

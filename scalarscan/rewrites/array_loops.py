@@ -15,7 +15,7 @@ from scalarscan._compat import Apply, FunctionGraph, Variable, ancestors
 from scalarscan.arrays.limit import Limit
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.arrays.simplify import inlined, rebuilt
-from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.kernel.dummy import DummyKernel
 from scalarscan.ops.base import BodyOp
 from scalarscan.ops.checks import Failure, failure_of, settle
 from scalarscan.ops.elemwise import elemwise, is_dummy
@@ -127,7 +127,7 @@ def _settled(node: Apply, failure: Callable[[CheckAndRaise], Failure | float]) -
     op, settled = node.op, partial(settle, failure=failure)
     if isinstance(op, ArrayLoop):
         op = op.like(op, rebuilt(inlined(op.step), partial(_settled, failure=failure)))
-    elif isinstance(op, AxisLoop):
+    elif isinstance(op, DummyKernel):
         op = op.replace(kernel=op.kernel.with_graph(settled(op.kernel.graph)))
     elif is_dummy(node) and isinstance(op.scalar_op, BodyOp):
         return elemwise(op.scalar_op.with_graphs(settled), *node.inputs)

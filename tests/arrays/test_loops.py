@@ -195,6 +195,46 @@ def test_loops_nest(n, rng):
     close(gradient, slopes(lambda a: exact(a).sum(), MATRIX), 1e-12)
 
 
+def with_look_ups(a, x, indices):
+    """Its elementwise loops look up a closed-over matrix, and the state."""
+
+    def step(x, row):
+        stepped = ss.fori_loop(0, 2, lambda i, z: z * a[i, row] + x[row], 1.0)
+        return ss.accumulate(lambda z, j: z * x[j] + a.T[j, 0], 0.5, row) + stepped
+
+    return ss.fold(step, x, indices, axis=0, elementwise=False)
+
+
+def test_elementwise_loops_in_a_step_look_up_tables(mode):
+    def exact(a, x):
+        for row in rows:
+            first = 0.5 * x[row[0]] + a[0, row[0]]
+            stepped = (a[0, row] + x[row]) * a[1, row] + x[row]
+            x = np.array([first, first * x[row[1]] + a[0, row[1]]]) + stepped
+        return x.sum()
+
+    def gradient(a):
+        return slopes(lambda a: exact(a, VECTOR), a)
+
+    (a, v), rows = operands(2), np.array([[1, 0], [-1, -1], [0, 1]])
+    total = with_look_ups(a, v, rows).sum()
+    in_a, in_v = pt.grad(total, [a, v])
+    got = run([total, in_a, in_v, pt.grad((in_a * MATRIX).sum(), a)], {a: MATRIX, v: VECTOR}, mode)
+    close(got[0], exact(MATRIX, VECTOR))
+    close(got[1], gradient(MATRIX), 1e-12)
+    close(got[2], slopes(lambda v: exact(MATRIX, v), VECTOR), 1e-12)
+    close(got[3], (gradient(MATRIX * (1 + 1e-5)) - gradient(MATRIX * (1 - 1e-5))) / 2e-5, 1e-7)
+
+
+def test_a_look_up_of_an_elementwise_loop_in_a_step_is_checked(mode):
+    (a, v), indices = operands(None), pt.lmatrix()
+    function = compiled([a, v, indices], with_look_ups(a, v, indices), mode)
+    close(function(np.eye(2), VECTOR, [[0, 1]]), [2.5, -7])
+    for index in (2, -3, 2**62):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            function(MATRIX, VECTOR, [[0, 1], [0, index]])
+
+
 def test_a_value_keeps_only_its_state(n):
     (a, v), count = operands(n), pt.lscalar()
     x = ss.fori_loop(0, count, lambda _, x: a @ x + 1, v, elementwise=False)

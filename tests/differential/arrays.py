@@ -33,6 +33,11 @@ def ramp(n):
     return pt.sin(pt.arange(n) + 1.0) / 7
 def positive(a):
     return pt.tanh(a) @ pt.tanh(a).T / (a.shape[1] + 1) + pt.eye(a.shape[0])
+def repeated(body):
+    return ss.fori_loop(0, 2, body, real(pt.zeros(())), elementwise=True)
+def folded(step, x):
+    start = real(pt.zeros(()))
+    return ss.fold(lambda s, r: step(s, *r), start, (x,), axis=0, reverse=False, elementwise=True)
 def regular(a):
     return pt.tanh(a) / (a.shape[0] + 1) + pt.eye(a.shape[0])
 """

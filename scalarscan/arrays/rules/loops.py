@@ -1,17 +1,18 @@
 """Loops, which may be the whole of a routine or a part of another's step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from scalarscan._compat import Apply, Variable
 from scalarscan.arrays import integers
 from scalarscan.arrays.array import Array, Span
-from scalarscan.arrays.builder import Builder, Unsupported
+from scalarscan.arrays.builder import Builder
 from scalarscan.arrays.integers import Int
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.arrays.reader import read_arrays, read_graph
 from scalarscan.arrays.simplify import inlined
-from scalarscan.kernel.access import Write
+from scalarscan.kernel.access import Read, Write
 from scalarscan.kernel.axis_loop import AxisLoop
+from scalarscan.kernel.lookups import TableElemwise
 from scalarscan.ops.graph import captured, substitute
 
 
@@ -67,23 +68,42 @@ def _array_loop(op: ArrayLoop, node: Apply, builder: Builder, *operands: Array) 
     return [*state, *(finished()[Span(0, length)] for finished in traces), taken]
 
 
+def _operand(builder: Builder, read: Read, x: Array) -> Array:
+    if not read.table_ndim:
+        return builder.computed(x)
+    return (x if x.is_stored else builder.copy(x)).as_table()
+
+
+def _mapped(builder: Builder, expression: Variable, arrays: Mapping[Variable, Array]) -> Array:
+    """`expression` for each entry of the `arrays` of its leaves."""
+    leaves = captured([expression], ())
+
+    def entry(*entries: Variable) -> Variable:
+        return substitute([expression], dict(zip(leaves, entries, strict=True)))[0]
+
+    return builder.map(entry, *map(arrays.__getitem__, leaves))
+
+
 @read_arrays.register
-def _axis_loop(op: AxisLoop, node: Apply, builder: Builder, *operands: Array) -> list[Array]:
+def _with_tables(op: TableElemwise, node: Apply, builder: Builder, *inputs: Array) -> list[Array]:
+    body, reads = op.kernel.body, op.kernel.access.reads
+    operands = [_operand(builder, *pair) for pair in zip(reads, inputs, strict=True)]
+    shape = builder.common_shape((1,) * op.kernel.access.ndim, *(x.shape for x in operands))
+    arrays = dict(zip(body.operands, operands, strict=True))
+    return [builder.fit(_mapped(builder, var, arrays), shape) for var in body.results]
+
+
+@read_arrays.register
+def _axis_loop(op: AxisLoop, node: Apply, builder: Builder, *inputs: Array) -> list[Array]:
     body, access = op.kernel.body, op.kernel.access
-    if access.has_tables:
-        raise Unsupported("runs an elementwise loop that looks up a table")
+    operands = [_operand(builder, *pair) for pair in zip(access.reads, inputs, strict=True)]
     shape = builder.common_shape(*(x.shape for x in operands))
-    operands = tuple(builder.fit(builder.computed(x), shape).moved([op.axis]) for x in operands)
+    operands = [builder.fit(x, shape).moved([op.axis]) for x in operands]
     n_steps, *row = operands[0].shape
 
     def at(t: Int, expression: Variable, state: Sequence[Array]) -> Array:
         arrays = dict(zip(body.leaves, [*(x[t] for x in operands), *state], strict=False))
-        leaves = captured([expression], ())
-
-        def entry(*entries: Variable) -> Variable:
-            return substitute([expression], dict(zip(leaves, entries, strict=True)))[0]
-
-        return builder.fit(builder.map(entry, *map(arrays.__getitem__, leaves)), tuple(row))
+        return builder.fit(_mapped(builder, expression, arrays), tuple(row))
 
     state = [builder.copy(at(0, var, ())) for var in body.init]
     outputs = [

@@ -100,6 +100,14 @@ OPERATIONS = {
         i@j,@i,@j->i@j put({0}, at[{1}], {2})
         @i->@i         ({0} + 1) % {i}
     """,
+    "look-ups": """
+        i,j@i->j       repeated(lambda k, s: pt.sin(s) + {0}[({1} + k) % {i}] / 2)
+        ij,k@i,k@j->k  repeated(lambda k, s: pt.cos(s + {0}[{1}, {2}] * {0}[k % {i}, {2}]))
+        i,j->j         repeated(lambda k, s: {1} * pt.tanh({0}[pt.where(s < {1} + 0.1234, -1, 0)]))
+        i,j@i->        folded(lambda s, k: pt.sin(s + {0}[k]), {1})
+        ij,k@j,i@i->i  folded(lambda s, k: pt.cos(s) * pt.tanh({0}[{2}, k]), {1}[:, None])
+        i,j@i,@j->     folded(lambda s, k: s / 2 + pt.sin({0}[{1}[k]]), pt.stack([{2}, 0]))
+    """,
     "joins": """
         i,->i       pt.concatenate([{1}[None], {0}[:-1]])
         ij,i->ij    pt.concatenate([{0}[:, 1:], {1}[:, None]], axis=1)

@@ -225,6 +225,8 @@ class Assignment:
 
     def _load(self, i: int, position: Value, block: Block) -> Value:
         builder, lanes, view = self.builder, block.lanes, self.views[i]
+        if view.table:
+            return self.scalars.table(view)
         if view.buffer is POSITIONS:
             if lanes.width == 1 or self.vector.strides[i] == 0:
                 return position

@@ -117,9 +117,13 @@ class Emitter:
     def _entry(self, array: Array) -> Value:
         lanes, operands = Group(self.frame), {}
         for var, view in zip(array.operands, array.views, strict=True):
-            position = self.scalars.integer(view.start)
-            column = Column(self._address(view.buffer), var.dtype)
-            operands[var] = position if view.buffer is POSITIONS else column.load(lanes, position)
+            if view.table:
+                operands[var] = self.scalars.table(view)
+            elif view.buffer is POSITIONS:
+                operands[var] = self.scalars.integer(view.start)
+            else:
+                column = Column(self._address(view.buffer), var.dtype)
+                operands[var] = column.load(lanes, self.scalars.integer(view.start))
         return self.scalars.evaluate(array.element, operands, lanes)
 
     def _loop(self, loop: For) -> None:

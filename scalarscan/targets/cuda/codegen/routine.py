@@ -68,8 +68,9 @@ class RoutineProgram:
         known = {x: x for x in self._numbers}
         entries = {self._routine.inputs[i].views[0].buffer: x for i, x in self.by_value.items()}
         for name, source in (x for x in nested(self._routine.statements) if isinstance(x, Let)):
-            if all(x.buffer in entries and isinstance(x.start, int) for x in source.views):
-                value = source.element_of([entries[x.buffer][x.start] for x in source.views])
+            views = source.views
+            if all(x.buffer in entries and isinstance(x.start, int) and not x.table for x in views):
+                value = source.element_of([entries[x.buffer][x.start] for x in views])
                 if all(x in known for x in captured([value], ())):
                     [known[name]] = substitute([value], known)
         return known
@@ -177,10 +178,18 @@ class _RoutineWriter(Writer):
         terms = (f"{i} * {self.integer(stride)}" for i, stride in pairs if stride != 0)
         return self._entry(view.buffer).format(" + ".join([self.integer(view.start), *terms]))
 
+    def _operand(self, view: View, place: str) -> str:
+        if not view.table:
+            return self.declare(view.buffer.dtype, place)
+        first, second = (f"(const char*)&{self._entry(view.buffer).format(i)}" for i in (0, 1))
+        lengths = ", ".join(self.integer(length) for length, _ in view.table)
+        strides = ", ".join(f"{self.integer(n)} * ({second} - {first})" for _, n in view.table)
+        kind, name = f"Table<{C_TYPES[view.buffer.dtype]}, {len(view.table)}>", self._name()
+        self.line(f"const {kind} {name} = {{(const char*)&{place}, {{{lengths}}}, {{{strides}}}}};")
+        return name
+
     def _element(self, array: Array, places: Sequence[str], total: dict[Variable, str]) -> str:
-        loaded = {
-            x: self.declare(x.dtype, at) for x, at in zip(array.operands, places, strict=True)
-        }
+        loaded = dict(zip(array.operands, map(self._operand, array.views, places), strict=True))
         return self._evaluate(array.element, loaded | total)
 
     def _single(self, array: Array) -> str:
