@@ -40,6 +40,15 @@ def _adds_to(total: Variable, update: Variable, moved: set[Variable]) -> bool:
     return True
 
 
+def only_sums(loop: Loop) -> bool:
+    """Whether the steps of `loop` read rows, and meet only in the sums that they add to."""
+    moved = dependents(toposort(loop.outputs), loop.init)
+    are_sums = all(_adds_to(*pair, moved) for pair in zip(loop.init, loop.update, strict=True))
+    return (
+        bool(loop.sequences) and not loop.is_while and are_sums and moved.isdisjoint(loop.emitted)
+    )
+
+
 def _without_repeated_rows(loop: Loop) -> Loop:
     """PyTensor repeats a length for each member of a batch, which hides that all have the same."""
     repeated = {}
@@ -62,9 +71,7 @@ def without_sums(loop: Loop, run: Callable[[Loop], Variables]) -> list[Variable]
     The gradient of a batch has only sums as its state. Each step can emit its terms instead.
     """
     loop = _without_repeated_rows(loop)
-    moved = dependents(toposort(loop.outputs), loop.init)
-    are_sums = all(_adds_to(*pair, moved) for pair in zip(loop.init, loop.update, strict=True))
-    if loop.is_while or not (loop.sequences and are_sums and moved.isdisjoint(loop.emitted)):
+    if not only_sums(loop):
         return list(run(loop))
     zeros = {
         total: pt.specify_shape(pt.zeros(first.shape, total.dtype), total.type.shape)

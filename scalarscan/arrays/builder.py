@@ -10,7 +10,7 @@ from scalarscan._compat import Constant, Variable, ps
 from scalarscan.arrays import integers
 from scalarscan.arrays.array import Array, Buffer, Shape, row_major
 from scalarscan.arrays.integers import Int
-from scalarscan.arrays.statements import Assign, For, Let, Reduction, Reserve, Statement
+from scalarscan.arrays.statements import Assign, For, Let, Reduction, Reserve, Shortcut, Statement
 from scalarscan.ops.algebra import call, cast, constant, op_of, placeholder
 from scalarscan.ops.graph import captured
 from scalarscan.ops.primitives import RaiseIf, stop_gradient
@@ -77,10 +77,16 @@ class Builder:
             yield 0
             return
         counter = placeholder("int64")
-        self._scopes.append(body := Scope(names={counter}, invariants=invariants))
-        yield counter
-        self._scopes.pop()
+        with self.body({counter}, invariants) as body:
+            yield counter
         self.emit(For(counter, count, body.statements, stop))
+
+    @contextmanager
+    def body(self, counters: set[Variable], invariants: Set[Buffer]) -> Iterator[Scope]:
+        """Gather the statements of a loop, which the caller then emits."""
+        self._scopes.append(body := Scope(names=counters, invariants=invariants))
+        yield body
+        self._scopes.pop()
 
     @contextmanager
     def loops(self, shape: Shape) -> Iterator[tuple[Int, ...]]:
@@ -180,8 +186,11 @@ class Builder:
             return Array(array.shape, self._named(distinct))
         return self.copy(distinct).broadcast_to(array.shape)
 
-    def _named(self, array: Array) -> Variable:
-        self.emit(Let(name := placeholder(array.dtype), array))
+    def shortcut(self, is_quicker: Variable) -> Variable:
+        return self._named(Array((), cast(is_quicker, "int64")), Shortcut)
+
+    def _named(self, array: Array, kind: type[Let] = Let) -> Variable:
+        self.emit(kind(name := placeholder(array.dtype), array))
         self.scope.names.add(name)
         return name
 

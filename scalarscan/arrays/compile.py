@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from scalarscan._compat import Graph, Variable
@@ -15,16 +15,19 @@ from scalarscan.kernel.cache import cached, digest, fingerprint
 from scalarscan.kernel.compile import compile_flags
 
 
-def compile_routine[T](graph: Graph, emit: Callable[[Routine], T], machine: Hashable) -> T:
-    """The code of `graph`. `emit` must depend on nothing but its argument and `machine`."""
-    return _compile(graph, emit, machine, compile_flags())
+def compile_routine[T](
+    graph: Graph, emit: Callable[[Routine, int], T], machine: Hashable, threads: int
+) -> T:
+    """The code of `graph`. `emit` must depend on nothing but its arguments and `machine`."""
+    return _compile(graph, emit, threads, (machine, compile_flags()))
 
 
 @lru_cache(maxsize=64)
-def _compile[T](graph: Graph, emit: Callable[[Routine], T], machine: Hashable, flags: object) -> T:
+def _compile[T](graph: Graph, emit: Callable[[Routine, int], T], threads: int, flags: object) -> T:
     routine = routine_of(inlined(graph))
-    key = fingerprint(_numbered(routine), emit.__module__, machine, flags)
-    return emit(routine) if key is None else cached(f"{key}.routine", lambda: emit(routine))
+    key = fingerprint(_numbered(routine), emit.__module__, threads, flags)
+    code = partial(emit, routine, threads)
+    return code() if key is None else cached(f"{key}.routine", code)
 
 
 def _numbered(routine: Routine) -> tuple[object, Graph]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from scalarscan._compat import Variable, ps
 from scalarscan.arrays.array import Array, Buffer
 from scalarscan.arrays.integers import Int
+from scalarscan.ops.graph import captured
 
 
 class Reserve(NamedTuple):
@@ -20,6 +21,10 @@ class Let(NamedTuple):
 
     name: Variable
     source: Array
+
+
+class Shortcut(Let):
+    """A name that is 1 where a quicker way gives the same result. It may always be 0."""
 
 
 class Reduction(NamedTuple):
@@ -49,6 +54,10 @@ class For(NamedTuple):
     stop: Array | None = None
 
 
+class AtOnce(For):
+    """A loop whose turns may run in any order, each with the buffers that `body` first reserves."""
+
+
 type Statement = Reserve | Let | Assign | For
 
 
@@ -70,6 +79,14 @@ def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, For):
             yield from nested(statement.body)
+
+
+def names_in(*expressions: Int) -> set[Variable]:
+    return set(captured([x for x in expressions if not isinstance(x, int)], ()))
+
+
+def named_by(statements: Sequence[Statement]) -> set[Variable]:
+    return {x[0] for x in nested(statements) if isinstance(x, Let | For)}
 
 
 def buffers_in(statement: Statement) -> set[Buffer]:

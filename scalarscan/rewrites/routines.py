@@ -45,7 +45,7 @@ MIN_VIEW_ENTRIES = 8192
 class RoutineOp(Op, HasMultipleInnerGraph):
     """Computes a `graph` of whole tensors, in Python. A target that compiles it has a subclass."""
 
-    __props__ = ("graph",)
+    __props__: tuple[str, ...] = ("graph",)
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

@@ -28,6 +28,8 @@ from tests.helpers import always_forward
 
 #: Relative to the size of a result and of its slope: for values, for slopes, and for curvatures.
 TOLERANCES = {"float64": (1e-10, 1e-6, 1e-3), "float32": (1e-4, 1e-3, 1e-2)}
+#: Which of two sets of values each member of a batch has.
+MEMBERS = [0, 1, 1, 0, 1, 0, 0, 0, 1]
 HELPERS = """
 def ramp(n):
     return pt.sin(pt.arange(n) + 1.0) / 7
@@ -329,9 +331,12 @@ class ArrayExpectation:
                 x = inputs[i := self.floats[0]]
                 batch = pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape))
                 others = [*self.values[:i], self.directions[i], *self.values[i + 1 :]]
-                feed[batch] = np.stack([feed.pop(x), others[i]])
+                # There are enough members for a group of lanes, and one that is left over.
+                feed[batch] = np.stack([feed.pop(x), others[i]])[MEMBERS]
                 pairs = zip(results, vectorize_graph(results, {x: batch}), strict=True)
-                results = [y if y.ndim > old.ndim else pt.stack([y, y]) for old, y in pairs]
+                results = [
+                    y if y.ndim > old.ndim else pt.stack([y, y])[MEMBERS] for old, y in pairs
+                ]
             variables = list(feed)
             if case.use == "pickle":
                 variables, results = pickle.loads(_pickled((variables, results)))
@@ -343,7 +348,8 @@ class ArrayExpectation:
                 return
             found = run_repeatedly(function, list(feed.values()))
             if is_batch:
-                self._compare_values([y[1] for y in found[: len(outputs)]], others)
+                for member in (1, -1):
+                    self._compare_values([y[member] for y in found[: len(outputs)]], others)
                 found = [y[0] for y in found]
             self._compare_values(found[: len(outputs)])
             for (name, _, *which), got in zip(derivatives, found[len(outputs) :], strict=True):

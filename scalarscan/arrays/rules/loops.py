@@ -16,7 +16,7 @@ from scalarscan.kernel.lookups import TableElemwise
 from scalarscan.ops.graph import captured, substitute
 
 
-def _invariant(builder: Builder, x: Array) -> Array:
+def invariant(builder: Builder, x: Array) -> Array:
     """`x` computed once. Scalars are loaded too, so that a shape may be known from them."""
     if x.is_single and x.views:
         return builder.detached(x)
@@ -49,7 +49,7 @@ def _array_loop(op: ArrayLoop, node: Apply, builder: Builder, *operands: Array) 
     )
     state, outside = list(map(builder.copy, init)), builder.scope
     sequences = list(map(builder.computed, sequences))
-    invariants = [_invariant(builder, x) for x in invariants]
+    invariants = [invariant(builder, x) for x in invariants]
     taken = builder.zeros((), "int64") if op.is_while else Array.of_scalar(n_steps)
 
     fixed = {buffer for x in invariants for buffer in x.buffers}

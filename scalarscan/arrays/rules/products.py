@@ -64,7 +64,7 @@ def _nonzeros(builder: Builder, a: Array) -> _Nonzeros:
     n = builder.integer(count)
     are_few = integers.compare(ps.le, integers.mul(n, SPARSE_COST), size)
     rows, columns, values = lists
-    return _Nonzeros(n, rows, columns, values, integers.as_int(are_few))
+    return _Nonzeros(n, rows, columns, values, builder.shortcut(are_few))
 
 
 def _sparse(builder: Builder, a: _Nonzeros, b: Array, into: Array) -> None:

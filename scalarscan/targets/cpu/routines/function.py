@@ -13,17 +13,13 @@ from pytensor.link.numba.dispatch.basic import get_numba_type
 from scalarscan._compat import Apply
 from scalarscan.kernel.access import Read
 from scalarscan.kernel.cache import digest, generator_digest
-from scalarscan.targets.cpu.routines.emitter import (
-    BLOCK,
-    GROW,
-    N_ARGUMENTS,
-    Code,
-    field,
-)
+from scalarscan.targets.cpu.routines.emitter import N_ARGUMENTS, Code
+from scalarscan.targets.cpu.routines.statements import BLOCK, GROW, NO_BLOCK, field
 from scalarscan.targets.cpu.runtime.call import Argument, Call, keep_freed_outputs
 from scalarscan.targets.cpu.runtime.function import lane_function
 from scalarscan.targets.cpu.runtime.native import link
 from scalarscan.targets.cpu.schedule.columns import CACHE_LINE
+from scalarscan.targets.cpu.schedule.threads import N_RUNNER_ARGUMENTS, NULL, runner
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import slot
 from scalarscan.targets.cpu.simd.llvm_ir import INT64, POINTER, Value, int64
@@ -33,6 +29,7 @@ def numba_function(node: Apply, code: Code) -> tuple[Any, str | None]:
     """The function that runs `code` on the inputs of `node`, and its key in Numba's cache."""
     keep_freed_outputs()
     symbol = link(code.source)
+    team_symbol = link(runner()) if code.threads > 1 else None
     foreign = {each: lane_function(each) for each in code.foreign}
     functions = {each: function for each, (function, _) in foreign.items()}
     results = [get_numba_type(var.type, "C") for var in node.outputs]
@@ -41,7 +38,7 @@ def numba_function(node: Apply, code: Code) -> tuple[Any, str | None]:
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
         builder.function.attributes.add("noinline")
-        call = _RoutineCall(context, builder, functions, None, 1)
+        call = _RoutineCall(context, builder, functions, team_symbol, code.threads)
         inputs = map(call.dense, dtypes, signature.args[0], cgutils.unpack_tuple(builder, args[0]))
         values = call.run_routine(symbol, code, list(inputs), results)
         return context.make_tuple(builder, result, values) if len(values) > 1 else values[0]
@@ -51,7 +48,8 @@ def numba_function(node: Apply, code: Code) -> tuple[Any, str | None]:
         return result(types.StarArgTuple.from_types(inputs)), codegen
 
     keys = [key for _, key in foreign.values()]
-    described = symbol, code.scratch_bytes, code.n_blocks, code.errors, dtypes, str(result), keys
+    sizes = code.scratch_bytes, code.n_blocks
+    described = symbol, team_symbol, sizes, code.errors, dtypes, str(result), keys
     return cpu_routine, None if None in keys else digest(*described, generator_digest())
 
 
@@ -70,9 +68,9 @@ class _RoutineCall(Call):
         context, builder = self.context, self.builder
         given = [length for x in inputs for length in x.shape]
         numbers = self._table(INT64, given + [int64(0)] * sum(getattr(x, "ndim", 1) for x in kinds))
-        # With a size of -1, even a block of no bytes is allocated.
-        blocks = self._table(BLOCK, [BLOCK([None, -1, None])] * code.n_blocks)
+        blocks = self._table(BLOCK, [NO_BLOCK] * code.n_blocks)
         scratch = context.nrt.meminfo_alloc_aligned(builder, int64(code.scratch_bytes), CACHE_LINE)
+        team = self._declare(self.team_symbol, N_RUNNER_ARGUMENTS) if self.team_symbol else NULL
         arguments = [
             self._table(POINTER, [x.data for x in inputs]),
             numbers,
@@ -80,6 +78,7 @@ class _RoutineCall(Call):
             blocks,
             context.nrt.meminfo_data(builder, scratch),
             builder.bitcast(self._grow(), POINTER),
+            builder.bitcast(team, POINTER),
         ]
         status, failure = self._call(self._declare(symbol, N_ARGUMENTS), arguments)
 
@@ -121,6 +120,9 @@ class _RoutineCall(Call):
         record, wanted = function.args
         places = [field(builder, record, number) for number in range(3)]
         old_data, old_size, old_owner = map(builder.load, places)
+        with builder.if_then(builder.icmp_signed("<", wanted, int64(0))):
+            _free(context, builder, old_owner)
+            builder.ret(llvm_ir.TRUE)
         size = llvm_ir.maximum(builder, wanted, builder.add(old_size, old_size))
         owner = context.nrt.meminfo_alloc_aligned_unchecked(builder, size, CACHE_LINE)
         with builder.if_then(cgutils.is_null(builder, owner), likely=False):

@@ -1,16 +1,30 @@
 """Choose the loops of an assignment: their order, and the axis that vectors run along."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 from scalarscan.arrays import integers
 from scalarscan.arrays.integers import Int
-from scalarscan.arrays.statements import Assign
+from scalarscan.arrays.statements import (
+    Assign,
+    For,
+    Shortcut,
+    Statement,
+    named_by,
+    names_in,
+    nested,
+)
+from scalarscan.ops.algebra import constant
+from scalarscan.ops.graph import substitute
+from scalarscan.targets.phases import cost_of
 
 #: A length that is known only at run time is taken to be this.
 USUAL_LENGTH = 16
 #: The cost of reducing a vector to one number, in loads.
 HORIZONTAL_COST = 6
+#: The cost of setting up the loops of an assignment, in a kernel's multiplications.
+START_COST = 100
 
 
 class Axis(NamedTuple):
@@ -58,3 +72,25 @@ def vector_axis(axes: list[Axis], cost: int, lanes: int) -> int | None:
         return work + axes[i].is_reduced * HORIZONTAL_COST / reduced
 
     return min([None, *range(len(axes))[::-1]], key=work_per_entry)
+
+
+def work_of(loop: For) -> Int:
+    """Roughly the cost of a turn in multiplications, as far as is known before the loop starts."""
+    unknown = named_by([loop])
+    shortcuts = {x.name: constant(0, "int64") for x in nested([loop]) if isinstance(x, Shortcut)}
+
+    def known(n: Int) -> Int:
+        [value] = substitute([integers.as_scalar(n)], shortcuts)
+        return integers.as_int(value) if unknown.isdisjoint(names_in(value)) else USUAL_LENGTH
+
+    def work(statement: Statement) -> Int:
+        match statement:
+            case Assign(_, source):
+                each = 1 + len(source.views) + cost_of([source.element])
+                return integers.add(integers.product([each, *map(known, source.shape)]), START_COST)
+            case For(_, count, body, stop):
+                turns = integers.minimum(known(count), USUAL_LENGTH) if stop else known(count)
+                return integers.mul(turns, reduce(integers.add, map(work, body), 0))
+        return 0
+
+    return work(loop._replace(n_turns=1))

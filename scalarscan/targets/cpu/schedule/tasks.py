@@ -25,6 +25,8 @@ MAX_CHUNKS = 256
 MIN_ELEMENTS_PER_ENTRY = 32
 
 _CLAIMED, _FINISHED, _PARTIAL_SUMS = range(3)
+#: The 8-byte slots of a board that has no sums.
+N_COUNTERS = _PARTIAL_SUMS
 
 
 def reset(builder: ir.IRBuilder, board: Value) -> None:

@@ -35,6 +35,9 @@ class _Team(IntEnum):
     KERNEL, ARRAYS, LAYOUT, FUNCTIONS, BOARD, SCRATCH_BYTES, THREADS, MAY_NEED_GIL = range(5, 13)
 
 
+N_RUNNER_ARGUMENTS = 1 + len(_Team) - _Team.KERNEL
+
+
 class _Helper(IntEnum):
     """The 8-byte fields of a helper's own memory. Its scratch space runs from the last field on."""
 
@@ -92,7 +95,7 @@ def runner() -> str:
     """
     module = ir.Module()
     given = [field for field in _Team if field >= _Team.KERNEL]
-    function, builder = llvm_ir.define(module, ENTRY, numba_function_type(1 + len(given)), "")
+    function, builder = llvm_ir.define(module, ENTRY, numba_function_type(N_RUNNER_ARGUMENTS), "")
     failure, exception, scratch, *arguments = function.args
     team = _Record(builder, builder.bitcast(builder.alloca(INT64, len(_Team)), POINTER))
     helpers = builder.bitcast(builder.alloca(POINTER, tasks.MAX_CHUNKS), POINTER)
