@@ -47,7 +47,7 @@ def in_torch(function: Callable[..., Any], *values: np.ndarray, compiles: bool =
         import torch
 
         torch.cuda.synchronize()
-        return [result]
+        return list(result) if isinstance(result, tuple) else [result]
 
     return Contender(build, values, place, wait, is_swept=not compiles)
 
@@ -85,11 +85,16 @@ def along_columns(a: np.ndarray, b: np.ndarray, zero: np.floating) -> np.ndarray
     return h
 
 
+def _recurrence_data(shape: Shape) -> list[np.ndarray]:
+    a = np.random.default_rng(0).random(shape, "float32")
+    a += 1
+    a /= 2
+    return [a, normals(1, shape)]
+
+
 def recurrence(shape: Shape, axis: int = 1, *, gpu: bool, size: int | None = None) -> Workload:
     shape = resized(shape, axis, size)
-    values = [np.random.default_rng(0).random(shape, "float32"), normals(1, shape)]
-    values[0] += 1
-    values[0] /= 2
+    values = _recurrence_data(shape)
     inputs = a, b = pt.fmatrices("a", "b")
 
     def ours() -> list[Any]:
@@ -161,6 +166,76 @@ def normalizer(name: str, shape: Shape, *, gpu: bool, size: int | None = None) -
     return Workload(f"{name} {shape}", value.size, contenders, expected, rtol=2e-5)
 
 
+def _pulled_back(
+    functions: dict[str, Callable[..., Any]], values: list[np.ndarray]
+) -> dict[str, Contender]:
+    """Each library's function on the GPU, and its gradients. The last value is the cotangent."""
+    *inputs, seed = pt.fmatrices(len(values))
+
+    def ours() -> list[Any]:
+        y = functions["scalarscan"](*inputs)
+        return [y, *pt.grad(None, inputs, known_grads={y: seed})]
+
+    def in_jax(*arrays: Any) -> list[Any]:
+        import jax
+
+        y, pullback = jax.vjp(functions["JAX"], *arrays[:-1])
+        return [y, *pullback(arrays[-1])]
+
+    def traced_by_torch(*arrays: Any) -> tuple[Any, ...]:
+        import torch
+
+        y, pullback = torch.func.vjp(functions["PyTorch"], *arrays[:-1])
+        return y, *pullback(arrays[-1])
+
+    def by_autograd(*arrays: Any) -> tuple[Any, ...]:
+        import torch
+
+        leaves = [x.detach().requires_grad_() for x in arrays[:-1]]
+        y = functions["PyTorch"](*leaves)
+        return y, *torch.autograd.grad(y, leaves, arrays[-1])
+
+    contenders = {"scalarscan": on_gpu([*inputs, seed], ours, values)}
+    if "PyTorch" in functions:
+        contenders["torch.compile"] = in_torch(traced_by_torch, *values)
+        contenders["PyTorch"] = in_torch(by_autograd, *values, compiles=False)
+    return contenders | {"JAX": jitted(in_jax, *values)}
+
+
+def softmax_with_gradient(shape: Shape, size: int | None = None) -> Workload:
+    import jax
+
+    shape = resized(shape, 1, size)
+    values = [normals(seed, shape) for seed in (0, 1)]
+    functions = {
+        "scalarscan": ss.special.softmax,
+        "JAX": jax.nn.softmax,
+        "PyTorch": lambda x: x.softmax(-1),
+    }
+    x, seed = (sample(each, 8).astype("float64") for each in values)
+    y = scipy.special.softmax(x, axis=-1)
+    expected = [y, y * (seed - (y * seed).sum(-1, keepdims=True))]
+    contenders, title = _pulled_back(functions, values), f"softmax and gradient {shape}"
+    return Workload(title, values[0].size, contenders, expected, 2e-5, atol=1e-5 / shape[1])
+
+
+def recurrence_with_gradient(shape: Shape, size: int | None = None) -> Workload:
+    import jax
+
+    shape = resized(shape, 1, size)
+    values = a, b, seed = [*_recurrence_data(shape), normals(2, shape)]
+    functions = {
+        "scalarscan": ss.linear_recurrence,
+        "JAX": lambda a, b: jax.lax.associative_scan(compose, (a, b), axis=1)[1],
+    }
+    h = along_rows(a, b, np.float64(0))
+    of_b = along_rows(np.roll(a, -1, 1)[:, ::-1], seed[:, ::-1], np.float64(0))[:, ::-1]
+    of_a = of_b * np.pad(h[:, :-1], [(0, 0), (1, 0)])
+    expected = [sample(x.ravel(), CHECKED) for x in (h, of_a, of_b)]
+    title = f"recurrence and gradient {shape}"
+    return Workload(title, a.size, _pulled_back(functions, values), expected, rtol=1e-4, atol=1e-4)
+
+
 def _recurrences(*, gpu: bool) -> dict[str, Maker]:
     return {
         "recurrence": partial(recurrence, (1024, 10240), gpu=gpu),
@@ -175,7 +250,11 @@ WORKLOADS = _recurrences(gpu=False) | {
     name: partial(normalizer, name, (1024, 10240), gpu=False) for name in NORMALIZERS
 }
 GPU_WORKLOADS = _recurrences(gpu=True) | {
-    name + suffix: partial(normalizer, name, shape, gpu=True)
-    for name in NORMALIZERS
-    for suffix, shape in {"": (4096, 32768), "-long": (64, 2**20), "-short": (262144, 128)}.items()
+    "recurrence-gradient": partial(recurrence_with_gradient, (1024, 10240)),
+    "recurrence-gradient-long": partial(recurrence_with_gradient, (1, 2**26)),
 }
+for suffix, shape in {"": (4096, 32768), "-long": (64, 2**20), "-short": (262144, 128)}.items():
+    GPU_WORKLOADS |= {
+        name + suffix: partial(normalizer, name, shape, gpu=True) for name in NORMALIZERS
+    }
+    GPU_WORKLOADS[f"softmax-gradient{suffix}"] = partial(softmax_with_gradient, shape)

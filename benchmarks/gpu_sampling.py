@@ -26,18 +26,22 @@ MODELS: dict[str, Callable[[int], Any]] = {
 }
 
 
-def by_nutpie(target: str, make: Callable[[], Any], **options: Any) -> tuple[Any, Any, float]:
+def by_nutpie(
+    target: str, make: Callable[[], Any], dense: bool, **options: Any
+) -> tuple[Any, Any, float]:
     import nutpie
 
     with ss.enable():
         model, backend = make(), ss.mode("cuda") if target == "cuda" else "numba"
         compiled = nutpie.compile_pymc_model(model, backend=backend, var_names=free_names(model))
-    start = time.perf_counter()
+    options["adaptation"], start = "low_rank" if dense else "diag", time.perf_counter()
     trace = nutpie.sample(compiled, cores=options["chains"], progress_bar=False, **options)
     return model, trace, time.perf_counter() - start
 
 
-def by_numpyro(make: Callable[[], Any], seed: int, **options: Any) -> tuple[Any, Any, float]:
+def by_numpyro(
+    make: Callable[[], Any], seed: int, dense: bool, **options: Any
+) -> tuple[Any, Any, float]:
     """JAX compiles inside the run, so the time of a run of two steps is taken off."""
     import pymc as pm
 
@@ -46,7 +50,7 @@ def by_numpyro(make: Callable[[], Any], seed: int, **options: Any) -> tuple[Any,
         trace = pm.sample(
             model=model,
             nuts_sampler="numpyro",
-            nuts={"chain_method": "vectorized"},
+            nuts={"chain_method": "vectorized", "dense_mass": dense},
             random_seed=seed,
             var_names=free_names(model),
             quiet=True,
@@ -74,6 +78,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=[*CONTENDERS])
     for option, default in {"size": 1_000_000, "chains": 4, "tune": 300, "draws": 300}.items():
         parser.add_argument(f"--{option}", type=int, default=default, help=f"by default {default}")
+    parser.add_argument("--dense", action="store_true", help="let the metric learn correlations")
     options = vars(parser.parse_args())
     make, labels = (
         partial(MODELS[options.pop("name")], options.pop("size")),

@@ -163,6 +163,21 @@ def median_seconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def kernel_seconds(call: Call, seconds: float) -> float:
+    """How long the GPU's kernels and copies take in a call of about so many `seconds`.
+
+    PyTorch's profiler sees those of every library in the process.
+    """
+    from torch.profiler import DeviceType, ProfilerActivity, profile
+
+    repeats = min(math.ceil(ROUND_SECONDS / seconds), 20)
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        for _ in range(repeats):
+            call()
+    events = (each for each in recorded.events() if each.device_type == DeviceType.CUDA)
+    return sum(each.device_time for each in events) / repeats / 1e6
+
+
 def _one_round(call: Call, seconds: float) -> float:
     # The first call pays for the contender before it: cold caches, or memory that was given back.
     if (first := timed(call)[1]) > PATIENCE_SECONDS:

@@ -37,6 +37,9 @@ def describe(record: dict) -> str:
             f"{row['seconds'] / record['size'] * 1e9:15,.3f}{row['seconds'] / ours['seconds']:9.2f}"
             f"{peak:>9}  {row['cold_compile_seconds']:.1f} s cold{warm}"
         )
+    if "kernel_seconds" in ours:
+        times = (f"{name} {_duration(row['kernel_seconds'])}" for name, row in contenders.items())
+        lines.append(f"  in the GPU's kernels and copies: {'; '.join(times)}")
     floor = record["floor"]
     lines.append(
         f"  floor, by {floor['bound']}: {_duration(floor['seconds'])}; ours takes "

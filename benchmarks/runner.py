@@ -20,7 +20,15 @@ import pytensor.tensor as pt
 
 import scalarscan as ss
 from benchmarks.floors import floor
-from benchmarks.harness import Applied, Contender, Maker, Workload, median_seconds, timed
+from benchmarks.harness import (
+    Applied,
+    Contender,
+    Maker,
+    Workload,
+    kernel_seconds,
+    median_seconds,
+    timed,
+)
 from benchmarks.memory import peak_device_bytes, peak_host_bytes
 from benchmarks.sweep import Sweep
 from scalarscan.targets.cpu.simd.machine import host
@@ -140,6 +148,9 @@ def _measure(make: Maker, settings: Settings) -> dict:
         except Exception as error:  # Keep what has been measured; the command will fail.
             traceback.print_exc()
             record["sweep_error"] = repr(error)
+    if gpu:  # This comes last, since the profiler slows the launches that follow it.
+        for name, call in calls.items():
+            record["contenders"][name]["kernel_seconds"] = kernel_seconds(call, seconds[name])
     return record
 
 
