@@ -94,10 +94,11 @@ def _eta(k: Variable, x: Variable) -> Variable:
     """Temme's eta, with ``eta**2 / 2 = x/k - 1 - log(x/k)``, smooth and accurate through x = k.
 
     With t = (x - k) / (x + k), log(x/k) is 2 atanh(t), whose first term cancels (Loader 2000).
+    That leaves 1 / (1 - t), which is the mean of x and k over k.
     """
     mean = 0.5 * x + 0.5 * k
     t = 0.5 * (x - k) / mean
-    return 2 * t * pt.sqrt(pt.reciprocal(1 - t) - t * polynomial(coefficients.ATANH_TAIL, t * t))
+    return 2 * t * pt.sqrt(mean * pt.reciprocal(k) - t * polynomial(coefficients.ATANH_TAIL, t * t))
 
 
 def _temme(k: Variable, x: Variable) -> _Tail:
@@ -112,11 +113,9 @@ def _temme(k: Variable, x: Variable) -> _Tail:
 
 def _gautschi(k: Variable, x: Variable) -> _Tail:
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, power, n = state  # A step adds two terms, which share one division and one test.
-        odd = power * x * (-1 / n)
-        even = odd * x * (-1 / (n + 1))
-        a, b = k + n, k + (n + 1)
-        return total + (odd * b + even * a) * pt.reciprocal(a * b), even, n + 2
+        total, power, n = state  # A step adds two terms, which share their divisions and one test.
+        shared, a, b = power * x * pt.reciprocal(n * (n + 1)), k + n, k + (n + 1)
+        return total + shared * (x * a - (n + 1) * b) * pt.reciprocal(a * b), shared * x, n + 2
 
     total, _, _ = converge(step, (0.0, 1.0, 1.0))
     # Every term of log P is of the order of k, so Q keeps its digits as k tends to 0.
@@ -151,10 +150,11 @@ def _series(k: Variable, x: Variable) -> Variable:
     """The sum of ``x**n / ((k + 1) ... (k + n))``."""
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, term, n = state  # A step adds two terms, which share one division and one test.
-        a, b = k + n, k + (n + 1)
-        shared = term * (x * pt.reciprocal(a * b))
-        return total + shared * (b + x), shared * x, n + 2
+        total, term, n = state  # A step adds four terms, which share one division and one test.
+        a, b, c, d = (k + (n + j) for j in range(4))
+        shared = term * pt.reciprocal((a * b) * (c * d))
+        terms = (b + x) * (c * d) + (d + x) * (x * x)
+        return total + shared * x * terms, shared * (x * x) ** 2, n + 4
 
     return converge(step, (1.0, 1.0, 1.0))[0]
 
@@ -168,11 +168,13 @@ def _continued_fraction(k: Variable, x: Variable) -> Variable:
     capped = pt.minimum(k, 1e300)  # The cap keeps n k finite, and alters only negligible terms.
 
     def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, change, ratio, n = state
-        carried = n * (n - capped) * ratio
-        ratio = pt.reciprocal(gap + (2 * n + 1) - carried)
-        change = change * carried * ratio
-        return total + change, change, ratio, n + 1
+        total, change, ratio, n = state  # A step adds two terms, which share one test.
+        changes = []
+        for m in (n, n + 1):
+            carried = m * (m - capped) * ratio
+            ratio = pt.reciprocal(gap + (2 * m + 1) - carried)
+            changes.append(change := change * carried * ratio)
+        return total + pt.add(*changes), change, ratio, n + 2
 
     first = pt.reciprocal(gap + 3)
     return (k - 1) * converge(step, (first, first, first, 2.0))[0]
