@@ -61,6 +61,7 @@ from scalarscan.rewrites.rows.siblings import merge_siblings
 from scalarscan.rewrites.rows.start import inline_large_functions, start_kernels
 from scalarscan.rewrites.rows.tabulate import tabulate
 from scalarscan.rewrites.stacks import local_lower_stack, local_part_of_stack, local_unstack_stack
+from scalarscan.special.shares import local_share_normalizer
 
 OPTIONAL = ("fast_run", "fast_compile")
 REQUIRED = (*OPTIONAL, "minimum_compile")
@@ -99,6 +100,7 @@ _SEQUENCE = [
     ("array_checks", settle_array_checks, REQUIRED),
     ("jax_arrays", _lowering("targets.arrays.jax_arrays", _loops_or_allocates), JAX),
     ("cuda_arrays", _lowering("targets.cuda.routine", is_array_loop), CUDA),
+    ("share_normalizer", dfs_rewriter(local_share_normalizer), OPTIONAL),
     ("axis_forward_mode", choose_forward_mode, OPTIONAL),
     ("axis_prune", prune_axis_loops, OPTIONAL),
     ("axis_kernels", dfs_rewriter(local_axis_kernel), REQUIRED),
@@ -114,6 +116,7 @@ _SEQUENCE = [
     ("short_axes", when_enabled(unroll_short_axes), (*ROWS, "shape_unsafe")),
     ("checks", when_enabled(checks_as_sums), ROWS),
     ("rows", when_enabled(start_kernels), ROWS),
+    ("cuda_products", _for_cuda("vector_products"), CUDA),
     # On a GPU every elementwise Op is worth a kernel, or its operands would travel to the host.
     ("cuda_elemwise", elemwise_as_kernels, CUDA),
     ("fuse", fuse(is_over_elements), OPTIONAL),

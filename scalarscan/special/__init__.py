@@ -5,8 +5,9 @@ from scalarscan.special.beta import betainc, betaincc, log_betainc, log_betaincc
 from scalarscan.special.gamma import gammainc, gammaincc, log_gammainc, log_gammaincc
 from scalarscan.special.hypergeometric import hyp2f1
 from scalarscan.special.normal import log_ndtr, owens_t
-from scalarscan.special.normalizer import log_softmax, logsumexp, softmax
+from scalarscan.special.normalizer import logsumexp
 from scalarscan.special.quantiles import betaincinv, gammainccinv, gammaincinv
+from scalarscan.special.shares import log_softmax, softmax
 
 __all__ = [
     "betainc",

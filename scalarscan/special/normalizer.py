@@ -1,4 +1,4 @@
-"""Softmax and its kin, by the online normaliser of Milakov and Gimelshein (2018).
+"""Sums of exponentials, by the online normaliser of Milakov and Gimelshein (2018).
 
 A run of elements is summarised by its maximum and by the denominator ``sum(exp(x - maximum))``.
 The state holds the denominator minus 1, so that `log1p` keeps terms far smaller than the largest.
@@ -27,21 +27,9 @@ from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import chain
 
 
-def softmax(x: Any, *, axis: int = -1) -> Variable:
-    """``exp(x) / sum(exp(x))`` along `axis`, without overflow."""
-    x, top, rest = _normalizer("softmax", x, axis)
-    return _as_written("softmax", lambda: pt.exp(_distance(x, top, rest)) * (1 / (1 + rest)))
-
-
-def log_softmax(x: Any, *, axis: int = -1) -> Variable:
-    """``x - logsumexp(x)`` along `axis`."""
-    x, top, rest = _normalizer("log_softmax", x, axis)
-    return _as_written("log_softmax", lambda: _distance(x, top, rest) - pt.log1p(rest))
-
-
 def logsumexp(x: Any, *, axis: int = -1) -> Variable:
     """``log(sum(exp(x)))`` along `axis`, without overflow. It is -inf for an empty row."""
-    _, top, rest = _normalizer("logsumexp", x, axis)
+    _, top, rest = normalizer("logsumexp", x, axis)
     return (top + pt.log1p(rest)).squeeze(axis)
 
 
@@ -53,9 +41,10 @@ def logcumsumexp(x: Any, *, axis: int = -1) -> Variable:
     return (top + pt.log1p(rest)).astype(x.dtype)
 
 
-def _normalizer(name: str, x: Any, axis: int) -> list[Variable]:
+def normalizer(name: str, x: Any, axis: int) -> list[Variable]:
+    """`x` as floats, the maximum of each row, and the denominator minus 1."""
     x = _as_float(name, x, axis)
-    return [x, *_summaries(name, x, axis, x.dtype, Write.ROW, _AnchoredNormalizer)]
+    return [x, *_summaries(name, x, axis, x.dtype, Write.ROW, AnchoredNormalizer)]
 
 
 def _as_float(name: str, x: Any, axis: int) -> Variable:
@@ -72,46 +61,44 @@ def _summaries(
     with Trace(name) as trace:
         rows = Rows(trace, (x, number(0)), axis)
         nothing = number(-np.inf), number(-1)
-        return combine_from(nothing, _merged, rows, write, commutes=True, op=op)
+        return combine_from(nothing, merged, rows, write, commutes=True, op=op)
 
 
-def _merged(
-    a: tuple[Variable, Variable], b: tuple[Variable, Variable]
-) -> tuple[Variable, Variable]:
+def merged(a: tuple[Variable, Variable], b: tuple[Variable, Variable]) -> tuple[Variable, Variable]:
     first = a[0] >= b[0]
     top, low = pt.switch(first, a[0], b[0]), pt.switch(first, b[0], a[0])
     kept, scaled = pt.switch(first, a[1], b[1]), pt.switch(first, b[1], a[1])
-    return top, kept + (scaled + 1) * _weight(low, top)
+    return top, kept + (scaled + 1) * weight(low, top)
 
 
-def _weight(x: Variable, top: Variable) -> Variable:
+def weight(x: Variable, top: Variable) -> Variable:
     """``exp(x - top)``, but 1 rather than NaN where `x` and `top` are the same infinity."""
     return pt.exp(pt.switch(pt.eq(x, top) & pt.isinf(top), 0, x - top))
 
 
-def _is_dominant(x: Variable, top: Variable, rest: Variable) -> Variable:
+def is_dominant(x: Variable, top: Variable, rest: Variable) -> Variable:
     """Whether `x` holds over half its row's weight. A tie adds 1 to `rest`, so neither wins."""
     return pt.eq(x, top) & (rest < 1)
 
 
-def _distance(x: Variable, top: Variable, rest: Variable) -> Variable:
+def distance(x: Variable, top: Variable, rest: Variable) -> Variable:
     """``x - top``, held constant if `x` is dominant. Only derivatives compile the switch."""
-    distance = x - top
-    return pt.switch(_is_dominant(x, top, rest), disconnected_grad(distance), distance)
+    gap = x - top
+    return pt.switch(is_dominant(x, top, rest), disconnected_grad(gap), gap)
 
 
-def _as_written(name: str, function: Callable[[], Variable]) -> Variable:
+def as_written(name: str, function: Callable[[], Variable]) -> Variable:
     """The elementwise `function` as one Op, which PyTensor's algebra does not rearrange."""
     with Trace(name) as trace:
         result = function()
         return trace.finish(trace.read([result]), [trace.kind(result)])[0]
 
 
-class _AnchoredNormalizer(AxisLoop):
+class AnchoredNormalizer(AxisLoop):
     """The reduction, with a closed-form gradient that needs no saved states.
 
-    The functions above give the same for any shift in place of the maximum. So the maximum moves
-    with a dominant element, and in a row that has none it counts as a constant, at every order.
+    Its callers give the same for any shift in place of the maximum. So the maximum moves with a
+    dominant element, and in a row that has none it counts as a constant, at every order.
     """
 
     def pullback(
@@ -124,7 +111,7 @@ class _AnchoredNormalizer(AxisLoop):
         )
         [of_dominant] = elemwise(chain, of_rest, -rest)
         term = pt.switch(
-            _is_dominant(x, top, rest), of_top + of_dominant, _weighted(of_rest, x, top)
+            is_dominant(x, top, rest), of_top + of_dominant, _weighted(of_rest, x, top)
         )
         return [term, *(var.zeros_like() for var in inputs[1:])]
 
@@ -143,4 +130,4 @@ class _Normalizer(AxisLoop):
 
 
 def _weighted(seed: Variable, x: Variable, top: Variable) -> Variable:
-    return elemwise(chain, seed, _as_written("weight", lambda: _weight(x, top)))[0]
+    return elemwise(chain, seed, as_written("weight", lambda: weight(x, top)))[0]

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import scipy.special
 from pytensor.gradient import NullTypeGradError
 
 import scalarscan as ss
@@ -149,6 +150,38 @@ def test_zeros_ties_and_minus_infinity(mode):
     ]
     with np.errstate(all="ignore"):
         close(run(outputs, values, mode), expected, atol=1e-15)
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_the_pullback_of_a_softmax(mode, name, rng):
+    """A row with no cotangent may hold anything, and the cotangent may need the value."""
+    x, seed = pt.dmatrices("x", "seed")
+    values, seeds = rng.normal(size=(2, 37, 4))
+    values[:, 1], values[[3, 20], 2], values[5, 3] = values[0, 1], 9, 12  # Ties, and a dominant.
+    y = getattr(ss.special, name)(x, axis=0)
+    outputs = [y, *(pt.grad(None, x, known_grads={y: g}) for g in (seed, seed * y))]
+
+    def pulled_back(g):
+        shares = scipy.special.softmax(values, 0)
+        return (
+            g - shares * g.sum(0) if name == "log_softmax" else shares * (g - (shares * g).sum(0))
+        )
+
+    seeds[:, 0], exact = 0, getattr(scipy.special, name)(values, 0)
+    expected = np.array([exact, pulled_back(seeds), pulled_back(seeds * exact)])
+    values[7, 0], expected[0, :, 0] = np.nan, np.nan
+    with np.errstate(all="ignore"):
+        got = np.array(run(outputs, {x: values, seed: seeds}, mode))
+    close(got[:2], expected[:2], atol=1e-14)
+    close(got[2, :, 1:], expected[2, :, 1:], atol=1e-14)
+
+
+def test_a_softmax_and_its_pullback_are_one_kernel():
+    x, seed = pt.dmatrices("x", "seed")
+    y = ss.special.softmax(x)
+    function = pytensor.function([x, seed], [y, pt.grad(None, x, known_grads={y: seed})], "NUMBA")
+    assert ss.explain(function).count("Kernel ") == 1
 
 
 def test_a_row_of_minus_infinity_spoils_no_other_gradient(mode):

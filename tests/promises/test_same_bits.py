@@ -61,6 +61,17 @@ def test_asking_for_a_gradient_does_not_change_the_value(kernel_mode, name):
     np.testing.assert_array_equal(bits(with_gradient), bits(alone))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_softmax_keeps_its_bits_in_the_kernel_of_its_gradient(axis, rng):
+    rows, seeds = pt.fmatrices("rows", "seeds")
+    y = ss.special.softmax(rows, axis=axis)
+    alone = pytensor.function([rows], y, ss.mode("cpu"))
+    both = pytensor.function([rows, seeds], [y, pt.grad((y * seeds).sum(), rows)], ss.mode("cpu"))
+    for shape in [(3, 9000), (700, 5), (70, 130)]:
+        values = rng.normal(size=(2, *shape)).astype("float32")
+        np.testing.assert_array_equal(both(*values)[0], alone(values[0]))
+
+
 @pytest.mark.parametrize("target", ["cpu", "scan"])
 def test_a_compensated_sum_is_not_reassociated(target):
     def add(i, state):

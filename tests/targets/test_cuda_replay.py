@@ -125,6 +125,22 @@ def test_errors_still_raise(cupy, output, bad, error):
     assert is_replayed(function)
 
 
+def test_products_with_a_vector_are_replayed_and_check_their_lengths(cupy, rng):
+    values = rng.integers(-5, 5, (70, 20))
+    data = pytensor.shared(values)
+    function = function_of([v], [data @ v, pt.grad(((data @ v) ** 2).sum(), v)])
+    for x in rng.normal(size=(3, 20)):
+        for got, want in zip(function(x), [values @ x, 2 * values.T @ values @ x], strict=True):
+            close(got, want, 1e-12, 1e-12)
+    assert is_replayed(function)
+    assert "Dot" not in {type(node.op).__name__ for node in function.maker.fgraph.apply_nodes}
+    for length in (1, 19):
+        with pytest.raises(ValueError, match=r"(?i)shape"):
+            function(np.ones(length))
+    data.set_value(values[:, :0])
+    close(function([])[0], np.zeros(70))
+
+
 def test_a_scatter_notices_other_indices(cupy):
     function = function_of([v, index], pt.zeros(4)[index].inc(v))
     for at in [[0, 1, 3]] * 3 + [[3, 0, 0], [0, 3, 3]]:

@@ -23,6 +23,7 @@ class CudaLinker(JITLinker):
         "py_only",
         "scalarscan_cuda_inline",
         "scalarscan_cuda_arrays",
+        "scalarscan_cuda_products",
         "scalarscan_cuda_elemwise",
         "scalarscan_axis_fuse",
         "scalarscan_cuda",

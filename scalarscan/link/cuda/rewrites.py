@@ -1,16 +1,23 @@
 """Rewrites that save transfers, by keeping shapes on the host and work on data on the device."""
 
+from functools import partial
+
 from pytensor.graph.rewriting.basic import dfs_rewriter, graph_rewriter, node_rewriter
+from pytensor.tensor.math import Dot
 from pytensor.tensor.rewriting.ofg import inline_ofg_node
 from pytensor.tensor.shape import Shape, Shape_i
 
-from scalarscan._compat import Apply, Constant, FunctionGraph, OpFromGraph, Variable
+from scalarscan._compat import Apply, Constant, FunctionGraph, OpFromGraph, Variable, ps
+from scalarscan.kernel.access import Write
+from scalarscan.kernel.body import Body, Summary
 from scalarscan.link.cuda.placement import is_small, place
+from scalarscan.ops.algebra import call, cast, constant
 from scalarscan.ops.cost import is_speculable
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.graph import placeholders
+from scalarscan.ops.primitives import is_float, is_supported
 from scalarscan.ops.tensors import is_fusable, is_uniform
 from scalarscan.rewrites.fuse import fuse_scalars
-from scalarscan.rewrites.kernels import is_along_axis, replace_all
+from scalarscan.rewrites.kernels import Operands, is_along_axis, replace_all
 from scalarscan.targets.arrays import scan
 from scalarscan.targets.cuda.kernel import CudaKernel
 
@@ -22,6 +29,32 @@ def local_inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
 
 
 inline_inner_graphs = dfs_rewriter(local_inline)
+
+
+@node_rewriter([Dot])
+def local_vector_product(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """A product with a vector is a reduction, which reads the matrix as fast as cuBLAS does.
+
+    CuPy cannot record a call of cuBLAS, so a function that made one could not be replayed.
+    """
+    (a, b), [product] = node.inputs, node.outputs
+    (one_row, a_is_short), (b_is_short, one_column) = a.type.broadcastable, b.type.broadcastable
+    is_real = all(is_supported(var.dtype) for var in (a, b)) and is_float(product.dtype)
+    # A known length of 1 would be broadcast, where it should be an error.
+    if not (is_real and (one_row or one_column)) or a_is_short or b_is_short:
+        return None
+    axis = 1 if one_column else 0
+    operands, zero = Operands(), constant(0, product.dtype)
+    factors = (operands(var) for var in ((a, b.T) if one_column else (a.T, b)))
+    term = call(ps.mul, *(cast(x, product.dtype) for x in factors))
+    total, earlier, later = placeholders([zero] * 3)
+    add = partial(call, ps.add)
+    summary = Summary([earlier], [later], [term], [add(earlier, later)], [add(total, later)], True)
+    body = Body((), [total], [Write.ROW], [total], [zero], [add(total, term)], summary)
+    return operands.apply(body, ["Dot"], 2, axis).outputs
+
+
+vector_products = dfs_rewriter(local_vector_product)
 
 
 def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
