@@ -41,6 +41,7 @@ def mode(target: Literal["cpu", "cuda", "scan"], *, threads: int = 1, replay: bo
         case "cpu":
             if threads == 1:
                 return NUMBA
+            register_post_import_hook(_extend_sampling, "pymc")
             return Mode(ThreadedLinker(int(threads)), NUMBA.provided_optimizer)
         case "scan":
             return Mode(VMLinker(use_cloop=False, c_thunks=False), _unfused())

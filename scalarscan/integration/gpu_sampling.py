@@ -1,8 +1,9 @@
 """Let `pm.sample` run nutpie in ``ss.mode("cuda")``. By itself it would drop the mode.
 
-The patches act only on that mode.
+The patches act only on that mode, but for a warning that nutpie drops the CPU's threads too.
 """
 
+import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from scalarscan.link.cuda.linker import CudaLinker
 from scalarscan.link.cuda.threads import HOST_STATE
+from scalarscan.targets.cpu.linker import ThreadedLinker
 
 
 def _is_for_gpu(mode: object) -> bool:
@@ -27,7 +29,14 @@ def _is_for_gpu(mode: object) -> bool:
 
 def _sample(upstream: Callable[..., Any], _: None, args: Any, kwargs: dict[str, Any]) -> Any:
     options = kwargs["compile_kwargs"]
-    if not _is_for_gpu(mode := get_mode(options.get("mode"))):
+    mode = get_mode(options.get("mode"))
+    if isinstance(mode.linker, ThreadedLinker):
+        warnings.warn(
+            f"The sampler {kwargs['sampler']!r} compiles in a mode of its own, so threads="
+            f"{mode.linker.threads} has no effect. Pass nuts_sampler='pymc' to use the threads.",
+            stacklevel=3,
+        )
+    if not _is_for_gpu(mode):
         return upstream(*args, **kwargs)
     if (sampler := kwargs["sampler"]) != "nutpie":
         raise ValueError(

@@ -1,5 +1,7 @@
 """`pm.sample` in ``ss.mode("cuda")``, against a posterior in closed form."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -42,3 +44,9 @@ def test_nutpie_runs_its_chains_in_the_mode(cupy, monkeypatch):
 def test_a_sampler_for_jax_is_refused(cupy):
     with pytest.raises(ValueError, match="'numpyro' runs on JAX"):
         pm.sample(model=rates(), nuts_sampler="numpyro", compile_kwargs={"mode": ss.mode("cuda")})
+
+
+def test_threads_that_a_sampler_would_drop_are_warned_of():
+    options = {"nuts_sampler": "nutpie", "compile_kwargs": {"mode": ss.mode("cpu", threads=2)}}
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="threads=2 has"):
+        pm.sample(model=rates(), **options)
