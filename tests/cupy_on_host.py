@@ -27,6 +27,7 @@ _STREAM = threading.Lock()
 class _Thread(threading.local):
     #: The work that this thread's stream has captured, if it is capturing.
     graph = None
+    stream = None
 
 
 _thread = _Thread()
@@ -50,16 +51,16 @@ def _synchronize():
 
 
 class Stream:
-    ptr, synchronize = 0, staticmethod(_synchronize)
+    synchronize = staticmethod(_synchronize)
 
     def __init__(self, non_blocking=False):
-        pass
+        self.ptr = id(self) if non_blocking else 0
 
     def __enter__(self):
-        pass
+        _thread.stream = self
 
     def __exit__(self, *exception):
-        pass
+        _thread.stream = None
 
     def begin_capture(self):
         _thread.graph = []
@@ -205,9 +206,13 @@ cupy.cuda = SimpleNamespace(
     Device=lambda: SimpleNamespace(use=lambda: None, attributes={"MultiProcessorCount": 2}),
     alloc=_alloc,
     cublas=SimpleNamespace(),
-    driver=SimpleNamespace(launchKernel=_launch),
+    driver=SimpleNamespace(
+        launchKernel=_launch,
+        CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK=0,
+        funcGetAttribute=lambda *_: 896,
+    ),
     Stream=Stream,
-    get_current_stream=Stream,
+    get_current_stream=lambda: _thread.stream or Stream(),
     MemoryPool=lambda: None,
     using_allocator=nullcontext,
     alloc_pinned_memory=bytearray,

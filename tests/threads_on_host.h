@@ -5,14 +5,17 @@
 #define __device__
 #define __forceinline__ inline
 #define __global__
+#define __launch_bounds__(...)
 #define __shared__ static
 #define __popc __builtin_popcount
 struct Index { unsigned x; };
 static const Index threadIdx{0}, blockDim{1};
+constexpr int warpSize = 1;
 static Index blockIdx, gridDim;
 static void __syncthreads() {}
 static void __syncwarp() {}
 static unsigned __match_any_sync(unsigned, int) { return 1; }
+static void atomicAdd(unsigned* at, unsigned n) { *at += n; }
 static void atomicMax(int* at, int value) { if (value > *at) *at = value; }
 
 static void launch(int blocks, int, void (*kernel)(long long*), long long* arguments) {

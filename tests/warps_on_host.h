@@ -21,6 +21,7 @@ inline void atomicMax(int* at, int value) {
   for (int seen = *at; value > seen;) seen = __sync_val_compare_and_swap(at, seen, value);
 }
 
+constexpr int warpSize = 32;
 struct Index { unsigned x; };
 extern __thread Index threadIdx, blockIdx;
 extern Index gridDim, blockDim;

@@ -31,7 +31,9 @@ def cuda_sources(name: str) -> list[str]:
     h100 = Mock(attributes={"MultiProcessorCount": 132})
     with (
         cupy_on_host.installed() as cupy,
-        patch.multiple(cupy.cuda, Device=lambda: h100, driver=Mock()),
+        patch.multiple(
+            cupy.cuda, Device=lambda: h100, driver=Mock(funcGetAttribute=lambda *_: 1024)
+        ),
         patch.object(runtime, "_module") as load,
     ):
         ours = next(iter(GPU[name]().contenders.values()))

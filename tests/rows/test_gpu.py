@@ -11,7 +11,9 @@ import pytest
 from scipy import special
 
 import scalarscan as ss
+from scalarscan.link.cuda import indexing
 from scalarscan.rewrites.rows import start, tabulate
+from scalarscan.targets.cuda import segments
 from scalarscan.targets.cuda.codegen.tuning import MAX_COPIED_ENTRIES, MAX_SHARED_ENTRIES
 from tests.helpers import close
 from tests.rows.helpers import all_close, check_in_kernels, function_of, passes
@@ -70,6 +72,39 @@ def test_the_terms_of_a_large_table_are_sorted_again_only_for_other_indices(cupy
             check_two_scatters(cupy, values, indices, length)
         assert argsort.call_count == n_sorts
     check_two_scatters(cupy, np.zeros(0), indices[:0], length)
+
+
+@pytest.mark.parametrize("excluded", [(), ("scalarscan_cuda_rows",)], ids=["kernel", "CuPy"])
+def test_the_indices_of_a_model_are_looked_at_only_when_they_change(
+    cupy, monkeypatch, rng, excluded
+):
+    pm = pytest.importorskip("pymc")
+    length, y = MAX_COPIED_ENTRIES + 1, rng.normal(size=300)
+    with ss.enable(), pm.Model(coords={"group": range(length), "row": range(y.size)}) as model:
+        group = pm.Data("group_of", np.zeros(y.size, int), dims="row")
+        pm.Normal("y", pm.Flat("u", dims="group")[group], observed=y, dims="row")
+        function = model.compile_dlogp(mode=ss.mode("cuda").excluding(*excluded))
+    looks = Mock()
+    for owner, name in [
+        (cupy, "argsort"),
+        (cupy, "array_equal"),
+        (segments, "read"),
+        (indexing, "read"),
+    ]:
+        looks.attach_mock(Mock(wraps=getattr(owner, name)), name)
+        monkeypatch.setattr(owner, name, getattr(looks, name))
+    for indices in rng.integers(length, size=(2, y.size)):
+        pm.set_data({"group_of": indices}, model=model)
+        for u in rng.normal(size=(12, length)):
+            close(function({"u": u}), np.bincount(indices, y - u[indices], length), 1e-11)
+        # The recording sorts once more if it has another stream.
+        assert {call[0] for call in looks.mock_calls} == {"argsort"}
+        assert len(looks.mock_calls) <= 2
+        assert "Replay: as one CUDA graph" in ss.explain(function.f)
+        looks.reset_mock()
+    pm.set_data({"group_of": indices + length}, model=model)
+    with pytest.raises(IndexError):
+        function({"u": u})
 
 
 def test_only_the_latest_sort_is_kept_and_only_as_long_as_its_function(cupy, monkeypatch):

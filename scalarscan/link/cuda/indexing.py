@@ -5,14 +5,15 @@ with atomics, in an order that changes from run to run. Here bounds are checked,
 its terms by target and adds them in a fixed tree.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 from scalarscan._compat import Apply, Constant, Variable
-from scalarscan.targets.cuda.recording import read
+from scalarscan.targets.cuda.recording import once, read
 from scalarscan.targets.cuda.segments import Sorter
+from scalarscan.targets.cuda.unchanging import fingerprint
 
 
 def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[..., Any]:
@@ -41,13 +42,28 @@ def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[.
 
 
 def _extremes(var: Variable, cupy: Any) -> Callable[[Any], Sequence[int]]:
-    """A function for the least and greatest index. Unless `var` is constant, it awaits the GPU."""
+    """A function for the least and greatest index. It awaits the GPU if they may be new."""
     if isinstance(var, Constant):
         known = [int(var.data.min()), int(var.data.max())] if var.data.size else []
         return lambda index: known
     if var.ndim == 0:
         return lambda index: [int(index)]
-    return lambda index: read(cupy.stack([index.min(), index.max()])).tolist() if index.size else []
+    latest: tuple[Hashable, list[int]] = None, []
+
+    def of_unchanging(index: Any, key: Hashable) -> list[int]:
+        nonlocal latest
+        if (found := latest)[0] != key:
+            found = latest = key, [int(index.min()), int(index.max())]
+        return found[1]
+
+    def of_array(index: Any) -> list[int]:
+        if not index.size:
+            return []
+        if key := fingerprint(index):
+            return once(lambda: of_unchanging(index, key))
+        return read(cupy.stack([index.min(), index.max()])).tolist()
+
+    return of_array
 
 
 def scatter(node: Apply) -> Callable[..., Any]:
@@ -56,13 +72,13 @@ def scatter(node: Apply) -> Callable[..., Any]:
 
     op, variables, dtype = node.op, node.inputs[2:], node.outputs[0].dtype
     take, sorter = gather(op.idx_list, variables), Sorter()
-    is_fixed = all(isinstance(var, Constant) for var in variables)
 
     def put(x: Any, y: Any, *indices: Any) -> Any:
         op._check_runtime_broadcast_of_vector_index(node, x, y, indices[0])
+        key = fingerprint(*indices)
         segments = sorter.sort(
             lambda: take(cupy.arange(x.size).reshape(x.shape), *indices),
-            fixed_by=x.shape if is_fixed else None,
+            fixed_by=key and (key, x.shape),
         )
         terms = cupy.broadcast_to(y, segments.positions.shape).ravel()[segments.order]
         terms, result = terms.astype(dtype, copy=False), x.copy(order="C")

@@ -17,6 +17,7 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.link.basic import Container
 
 from scalarscan._compat import FunctionGraph
+from scalarscan.targets.cuda.unchanging import freeze
 
 
 def _upload(array: np.ndarray) -> Any:
@@ -24,7 +25,7 @@ def _upload(array: np.ndarray) -> Any:
 
     copy = cupy.asarray(array)
     cupy.cuda.get_current_stream().synchronize()  # A later call may be on another stream.
-    return copy
+    return freeze(copy)
 
 
 def resident_constant(array: np.ndarray) -> Callable[[], Any]:
@@ -88,7 +89,7 @@ class SharedCopy:
         copy = value.copy()  # `value` may view a result or an argument, which callers can edit.
         array = np.empty(copy.shape, copy.dtype)
         copy.get(out=array)
-        self._keep(copy, weakref.ref(array))
+        self._keep(freeze(copy), weakref.ref(array))
         return array
 
 

@@ -15,6 +15,7 @@ from scalarscan.targets.cuda.codegen.arguments import (
     ENTRY,
     TOTALS,
     TOTALS_THREADS,
+    Gpu,
     Layout,
     Program,
     bits_of,
@@ -26,8 +27,9 @@ from scalarscan.targets.cuda.codegen.source import FIRST_ERROR
 from scalarscan.targets.cuda.codegen.tuning import MAX_TOTALS_BLOCKS, VECTOR_BYTES
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.recording import read
-from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, planned
+from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, most_threads, planned
 from scalarscan.targets.cuda.segments import Listed, Sorter
+from scalarscan.targets.cuda.unchanging import fingerprint
 
 
 def emit(kernel: Kernel, options: Options) -> Program:
@@ -75,10 +77,10 @@ def _scalars_go_by_value(op: CudaKernel, node: Apply) -> list[Place]:
 
 @device_function.register(CudaKernel)
 def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
-    parts = op.compiled(node)
+    *_, last = parts = op.compiled(node)
     *earlier, (launch, _) = [(_launcher(part.code), part.inputs) for part in parts]
     # A sorter holds memory for each row, so it is not in a plan, which outlives data and function.
-    sorters = {j: Sorter() for j, _ in parts[-1].access.scatters}
+    sorters = {j: Sorter() for j, _ in last.access.scatters}
 
     def run(*inputs: Any) -> list[Any]:
         try:
@@ -91,7 +93,9 @@ def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
             raise
         for j, sorter in sorters.items():
             if isinstance(outputs[j], Listed):
-                outputs[j] = outputs[j].summed(sorter)
+                indices = fingerprint(*[arrays[i] for i in last.code.index_inputs[j]])
+                shapes = tuple(x.shape for x in arrays)
+                outputs[j] = outputs[j].summed(sorter, indices and (indices, shapes))
         return outputs
 
     return run
@@ -112,7 +116,9 @@ def _plan(program: Program, *examples: Any) -> DeviceFunction:
     if not access.fits([x.shape for x in examples]):
         raise ShapeMismatch(access.shape_rule)
     layout = Layout(access, examples)
-    config = program.configure(layout, cupy.cuda.Device().attributes["MultiProcessorCount"])
+    multiprocessors = cupy.cuda.Device().attributes["MultiProcessorCount"]
+    gpu = Gpu(multiprocessors, lambda source: most_threads(load(source, ENTRY)))
+    config = program.configure(layout, gpu)
     scalars = [(i, access.reads[i].dtype) for i in uniform_inputs(access)]
     offsets = layout.offsets if any(layout.offsets) else None
     n_blocks = config.launches[0] if config.launches else 0

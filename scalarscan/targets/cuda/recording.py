@@ -33,7 +33,11 @@ def once[T](function: Callable[[], T]) -> T:
         return function()
     if current.pending is not None:
         return current.pending.popleft()
-    current.found.append(result := function())
+    token = notes.set(None)  # The capture will skip all of it, and so any `once` inside.
+    try:
+        current.found.append(result := function())
+    finally:
+        notes.reset(token)
     return result
 
 

@@ -18,9 +18,9 @@ from scalarscan.kernel.compile import compile_flags
 from scalarscan.ops.graph import interpret
 from scalarscan.rewrites.routines import MAX_ORDER, RoutineOp
 from scalarscan.targets.cuda.codegen.arguments import ENTRY
-from scalarscan.targets.cuda.codegen.elementwise import BLOCK, MAX_BLOCKS
 from scalarscan.targets.cuda.codegen.routine import RoutineProgram
 from scalarscan.targets.cuda.codegen.source import FIRST_ERROR
+from scalarscan.targets.cuda.codegen.tuning import BLOCK, MAX_BLOCKS
 from scalarscan.targets.cuda.dispatch import Place, device_function, operand_places
 from scalarscan.targets.cuda.kernel import perform_on_device
 from scalarscan.targets.cuda.recording import read

@@ -4,13 +4,13 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 #: Maps device arrays to a list of device arrays. It may return before the device has finished.
 type DeviceFunction = Callable[..., list[Any]]
 
-MAX_PLANS = 64
+MAX_PLANS, MAX_THREADS = 64, 32
 
 
 def load(source: str, entry: str) -> Any:
@@ -32,6 +32,14 @@ def _module(source: str, device_id: int) -> Any:
     module = cupy.cuda.Module()
     module.load(compile_cubin(source, f"sm_{device.compute_capability}"))
     return module
+
+
+def most_threads(function: Any) -> int:
+    """The largest block that `function` from `load` can have."""
+    import cupy
+
+    driver = cupy.cuda.driver
+    return driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function.ptr)
 
 
 def bind_launch(function: Any, blocks: int, threads: int, n_parameters: int) -> Callable[..., None]:
@@ -57,6 +65,16 @@ def bind_launch(function: Any, blocks: int, threads: int, n_parameters: int) -> 
     return launch
 
 
+def for_each_thread() -> Callable[[], dict[Any, Any]]:
+    """A function that gives the calling thread a dictionary of its own, which may be forgotten.
+
+    A `threading.local` would be empty in every call from a thread that Python did not start, such
+    as one of nutpie's chains.
+    """
+    of_thread: Callable[[int], dict[Any, Any]] = lru_cache(MAX_THREADS)(lambda number: {})
+    return lambda: of_thread(threading.get_native_id())
+
+
 def planned(make_plan: Callable[..., DeviceFunction]) -> DeviceFunction:
     """``lambda *arrays: make_plan(*arrays)(*arrays)``, with the plans kept for reuse.
 
@@ -65,10 +83,10 @@ def planned(make_plan: Callable[..., DeviceFunction]) -> DeviceFunction:
     """
     import cupy
 
-    current_device, local = cupy.cuda.runtime.getDevice, threading.local()
+    current_device, own_plans = cupy.cuda.runtime.getDevice, for_each_thread()
 
     def run(*arrays: Any) -> list[Any]:
-        plans: dict[Any, DeviceFunction] = local.__dict__
+        plans: dict[Any, DeviceFunction] = own_plans()
         key = (current_device(), *[(array.shape, array.strides) for array in arrays])
         if (plan := plans.get(key)) is None:
             if len(plans) >= MAX_PLANS:

@@ -1,14 +1,13 @@
 """Sum terms into a table of any size: sort them by target, and add each run in a fixed tree."""
 
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
-from scalarscan.targets.cuda.codegen.elementwise import BLOCK, MAX_BLOCKS
 from scalarscan.targets.cuda.codegen.source import C_TYPES
+from scalarscan.targets.cuda.codegen.tuning import BLOCK, MAX_BLOCKS
 from scalarscan.targets.cuda.recording import notes, once, read
-from scalarscan.targets.cuda.runtime import bind_launch, load
+from scalarscan.targets.cuda.runtime import bind_launch, for_each_thread, load
 
 FAN_IN = 32
 ENTRY = "scalarscan_add_segments"
@@ -37,18 +36,17 @@ class Segments(NamedTuple):
             gap *= FAN_IN
 
 
-class Sorter(threading.local):
+class Sorter:
     """Sorts the positions of one scatter, and sorts again only when they change.
 
     Each thread keeps its own latest sort, since threads may have different streams and indices.
     """
 
     def __init__(self) -> None:
-        self._latest: dict[Hashable, Segments] = {}
+        self._latest = for_each_thread()
 
     def sort(self, find_positions: Callable[[], Any], fixed_by: Hashable = None) -> Segments:
         """If the positions depend only on `fixed_by`, they are not found and compared again."""
-
         if fixed_by is not None:
             return once(lambda: self._sort(find_positions, fixed_by))
         positions = find_positions()
@@ -61,7 +59,8 @@ class Sorter(threading.local):
         import cupy
 
         key = fixed_by, cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
-        known = self._latest.get(key)
+        latest: dict[Hashable, Segments] = self._latest()
+        known = latest.get(key)
         if known and fixed_by is not None:
             return known
         positions = find_positions()
@@ -70,9 +69,8 @@ class Sorter(threading.local):
         order = cupy.argsort(positions.ravel(), kind="stable")
         targets = positions.ravel()[order]
         ranks = cupy.arange(targets.size) - cupy.searchsorted(targets, targets)
-        segments = Segments(positions, order, targets, ranks)
-        self._latest = {key: segments}
-        return segments
+        latest.clear()
+        return latest.setdefault(key, Segments(positions, order, targets, ranks))
 
 
 class Listed(NamedTuple):
@@ -83,10 +81,11 @@ class Listed(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
 
-    def summed(self, sorter: Sorter) -> Any:
+    def summed(self, sorter: Sorter, fixed_by: Hashable) -> Any:
         import cupy
 
-        segments, result = sorter.sort(lambda: self.rows[0]), cupy.zeros(self.shape, "float64")
+        segments = sorter.sort(lambda: self.rows[0], fixed_by)
+        result = cupy.zeros(self.shape, "float64")
         segments.add(self.rows[1].view("float64")[segments.order], result)
         return result.astype(self.dtype, copy=False)
 

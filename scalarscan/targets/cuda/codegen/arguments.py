@@ -150,6 +150,13 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+    #: The most threads that a block of the kernel in a source can have, given their registers.
+    most_threads: Callable[[str], int]
+
+
+@dataclass(frozen=True)
 class LaunchConfig:
     """How the threads of the GPU share out one `Layout`."""
 
@@ -172,9 +179,11 @@ class Program(ABC):
 
     access: Access
     errors: tuple[tuple[type[Exception], str], ...]
+    #: For each scatter, the inputs that its positions are computed from.
+    index_inputs: dict[int, list[int]]
 
     @abstractmethod
-    def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig: ...
+    def configure(self, layout: Layout, gpu: Gpu) -> LaunchConfig: ...
 
     @abstractmethod
     def describe(self) -> tuple[str, list[str]]:

@@ -4,14 +4,13 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from functools import partial
-from importlib.resources import files
 
 import numpy as np
 
 from scalarscan.kernel.description import Kernel
-from scalarscan.targets.cuda.codegen.arguments import LaunchConfig, Layout, Program
+from scalarscan.targets.cuda.codegen.arguments import Gpu, LaunchConfig, Layout, Program
 from scalarscan.targets.cuda.codegen.row import RowWriter
-from scalarscan.targets.cuda.codegen.source import PRELUDE
+from scalarscan.targets.cuda.codegen.source import PRELUDE, constants, header
 from scalarscan.targets.cuda.codegen.tuning import VECTOR_BYTES, Strategy, Tuning, choose, grid_for
 
 _DESCRIPTIONS = {
@@ -27,11 +26,11 @@ class AxisProgram(Program):
         self.access, self.commutes, self.traits = kernel.access, kernel.commutes, row.traits()
         self.row, self.errors = "\n".join(row.writer.lines), tuple(row.writer.errors)
 
-    def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig:
+    def configure(self, layout: Layout, gpu: Gpu) -> LaunchConfig:
         traits, (length, *others) = self.traits, layout.shape
         rows, neighbours = math.prod(others), _neighbours(layout.strides.values(), others)
-        tuning = choose(traits, rows, length, neighbours, multiprocessors)
-        grid = grid_for(traits, tuning, rows, length, multiprocessors)
+        tuning = choose(traits, rows, length, neighbours, gpu.multiprocessors)
+        grid = grid_for(traits, tuning, rows, length, gpu.multiprocessors)
         launches = [grid.blocks] if rows else []
         workspace_bytes, is_scan = 0, traits.strategy is Strategy.SCAN
         if tuning.split:
@@ -59,18 +58,16 @@ class AxisProgram(Program):
         return packed
 
     def _source(self, tuning: Tuning, packed: dict[int, bool], is_aligned: bool) -> str:
-        constants = asdict(tuning) | {
+        values = asdict(tuning) | {
             "reverse": self.access.reverse,
             "commutes": self.commutes,
             "has_second_pass": self.traits.has_second_pass,
             **{f"packed_{i}": is_aligned and flag for i, flag in packed.items()},
         }
-        lines = [f"constexpr int {name.upper()} = {int(n)};" for name, n in constants.items()]
         threads, rows, strategy = (
-            files(__package__).joinpath(f"axis_{name}.cuh").read_text()
-            for name in ("threads", "rows", self.traits.strategy)
+            header(f"axis_{name}") for name in ("threads", "rows", self.traits.strategy)
         )
-        return "\n".join([PRELUDE, *lines, threads, self.row, rows, strategy])
+        return "\n".join([PRELUDE, constants(**values), threads, self.row, rows, strategy])
 
     def describe(self) -> tuple[str, list[str]]:
         slow = ["its steps run in order, so a few long rows leave the GPU idle"]

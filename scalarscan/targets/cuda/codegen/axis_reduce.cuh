@@ -45,8 +45,24 @@ __device__ inline Run of_list(const Row& row, const Run* runs, int size) {
   return of_team(row, batches.total(row));
 }
 
-// Summarises the steps of this thread's row that belong to its block.
-__device__ inline Run of_block(const Row& row, long long first, long long span) {
+// Joins the runs of a row's teams, in order. The whole block must call it.
+__device__ inline Run of_teams(const Row& row, Run run) {
+  if (TEAMS == 1) return run;
+  __shared__ Run runs[ACROSS][TEAMS];
+  __syncthreads();
+  if (member() == 0) runs[across()][team()] = run;
+  __syncthreads();
+  return of_list(row, runs[across()], TEAMS);
+}
+
+// Joins this team's share of the runs of a row's pieces.
+__device__ inline Run of_share(const Row& row, const Run* runs, int size) {
+  const int share = (size + TEAMS - 1) / TEAMS, first = team() * share;
+  return of_list(row, runs + first, size - first < share ? size - first : share);
+}
+
+// Summarises the steps of this thread's row that belong to its team.
+__device__ inline Run of_span(const Row& row, long long first, long long span) {
   Batches batches = {};
   for (long long step = first; step < first + span; step += TEAM_STEPS)
     with_elements(Held(row, step), [&](const Held& held) {
@@ -60,15 +76,7 @@ __device__ inline Run of_block(const Row& row, long long first, long long span) 
       }
       batches.add(row, own);
     });
-  Run run = batches.total(row);
-  if (COMMUTES) run = of_team(row, run);
-  if (TEAMS == 1) return run;
-
-  __shared__ Run runs[ACROSS][TEAMS];
-  __syncthreads();
-  if (member() == 0) runs[across()][team()] = run;
-  __syncthreads();
-  return of_list(row, runs[across()], TEAMS);
+  return COMMUTES ? of_team(row, batches.total(row)) : batches.total(row);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_kernel(const Arguments arguments) {
@@ -83,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) scalarscan_ker
     Run* const of_pieces = (Run*)arguments.workspace + index * arguments.pieces;
     Row row(arguments, index, none);
 
-    const Run run = summarizes ? of_block(row, first, arguments.span) : of_list(row, of_pieces, arguments.pieces);
+    const Run run = of_teams(
+        row, summarizes ? of_span(row, first, arguments.span) : of_share(row, of_pieces, arguments.pieces));
     if (SPLIT && summarizes) {
       if (along() == 0) of_pieces[piece] = run;
       continue;

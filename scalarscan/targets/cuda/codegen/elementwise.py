@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from importlib.resources import files
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +14,7 @@ from scalarscan.ops.dataflow import per_element
 from scalarscan.ops.graph import captured, freeze
 from scalarscan.targets.cuda.codegen.arguments import (
     ENTRY,
+    Gpu,
     LaunchConfig,
     Layout,
     Program,
@@ -23,22 +23,32 @@ from scalarscan.targets.cuda.codegen.arguments import (
     scatter_fields,
     uniform_value,
 )
-from scalarscan.targets.cuda.codegen.sorting import MAX_SHARE, sorter_source, sorting_key
-from scalarscan.targets.cuda.codegen.source import C_TYPES, DEFINITIONS, PRELUDE, Writer, literal
+from scalarscan.targets.cuda.codegen.sorting import PATH_BITS, SIZE_BITS, sorting_key
+from scalarscan.targets.cuda.codegen.source import (
+    C_TYPES,
+    DEFINITIONS,
+    PRELUDE,
+    Writer,
+    constants,
+    header,
+    literal,
+)
 from scalarscan.targets.cuda.codegen.tuning import (
+    BLOCK,
+    MAX_BLOCKS,
     MAX_SHARED_ENTRIES,
+    MAX_THREADS,
+    MAX_TILE,
+    NEARLY_FULL,
+    THREADS_TO_FILL,
     WARP,
     copied_entries,
     scattering_warps,
+    sorted_tile,
 )
 from scalarscan.targets.maths.legalize import legalize
 
-BLOCK = 128
 WARPS = BLOCK // WARP
-#: This many blocks balance uneven loops on any GPU. Past that, each thread takes more elements.
-MAX_BLOCKS = 16384
-#: Tiles grow only while there remain this many, which is enough to fill a large GPU.
-MIN_TILES = 1024
 
 
 class ElementwiseProgram(Program):
@@ -46,19 +56,40 @@ class ElementwiseProgram(Program):
         self.access = kernel.access
         key = sorting_key(kernel.graph, tuple(not read.is_uniform for read in self.access.reads))
         self.is_sorted = key is not None
+        # Each warp of a kernel that scatters has a copy of the entries in shared memory.
+        self.max_threads = MAX_THREADS if self.is_sorted and not self.access.scatters else BLOCK
         writer = Writer()
         fields = ["tile", "size", "dense", *scatter_fields(self.access)]
         declare_arguments(writer, self.access, fields)
         _write_kernel(writer, kernel, key)
-        helpers = PRELUDE + (sorter_source(BLOCK) if self.is_sorted else "")
-        helpers += _scatter_source() if self.access.scatters else ""
-        self.source, self.errors = helpers + "\n".join(writer.lines), tuple(writer.errors)
+        self.source = "\n".join([*self._helpers(), *writer.lines])
+        self.errors, body = tuple(writer.errors), kernel.body
+        self.index_inputs = {
+            j: list(map(body.operands.index, captured(result.owner.inputs[:1], ())))
+            for j, result in body.results_of(Write.SCATTER).items()
+        }
 
-    def configure(self, layout: Layout, multiprocessors: int) -> LaunchConfig:
+    def _helpers(self) -> Iterator[str]:
+        yield PRELUDE
+        yield constants(max_threads=self.max_threads)
+        if self.is_sorted:
+            yield constants(path_bits=PATH_BITS, size_bits=SIZE_BITS, max_tile=MAX_TILE)
+            yield header("sorting")
+        if self.access.scatters:
+            yield constants(warps=WARPS, max_shared_entries=MAX_SHARED_ENTRIES)
+            yield header("scatter")
+
+    def configure(self, layout: Layout, gpu: Gpu) -> LaunchConfig:
         size, reads = math.prod(layout.shape), self.access.reads
-        # A block takes a tile at a time. Longer tiles sort better, but there are fewer of them.
-        share = min(-(-size // (BLOCK * MIN_TILES)), MAX_SHARE) if self.is_sorted else 1
-        tile = BLOCK * max(share, 1)
+        source, threads, tile = self.source, BLOCK, BLOCK
+        if self.is_sorted:
+            resident = gpu.most_threads(source)
+            # Fewer registers take a second compilation, which only a large call is worth.
+            is_large = size > gpu.multiprocessors * MAX_TILE and self.max_threads == MAX_THREADS
+            if is_large and NEARLY_FULL <= resident < THREADS_TO_FILL:
+                bounds = f"__launch_bounds__({MAX_THREADS}, {THREADS_TO_FILL // MAX_THREADS})"
+                source, resident = source.replace(ENTRY, f"{bounds} {ENTRY}"), THREADS_TO_FILL
+            threads, tile = sorted_tile(size, self.max_threads, resident, gpu.multiprocessors)
         shape = layout.shape
         c_order = [math.prod(shape[axis + 1 :]) * (n != 1) for axis, n in enumerate(shape)]
         is_dense = all(
@@ -73,8 +104,8 @@ class ElementwiseProgram(Program):
         most = scattering_warps(n_entries) // WARPS if n_entries else MAX_BLOCKS
         blocks = min(-(-size // tile), most)
         return LaunchConfig(
-            lambda is_aligned: self.source,
-            BLOCK,
+            lambda is_aligned: source,
+            threads,
             [blocks] if size else [],
             [tile, size, is_dense, *([n_entries, *places] if scatters else [])],
             workspace_bytes=8 * blocks * WARPS * n_entries * (n_entries > MAX_SHARED_ENTRIES),
@@ -83,12 +114,7 @@ class ElementwiseProgram(Program):
         )
 
     def describe(self) -> tuple[str, list[str]]:
-        return f"{BLOCK} threads in a block{', sorted by branch' * self.is_sorted}", []
-
-
-def _scatter_source() -> str:
-    constants = f"constexpr int WARPS = {WARPS}, MAX_SHARED_ENTRIES = {MAX_SHARED_ENTRIES};\n"
-    return constants + files(__package__).joinpath("scatter.cuh").read_text()
+        return "tiles sorted by branch" if self.is_sorted else f"{BLOCK} threads in a block", []
 
 
 def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
@@ -148,7 +174,8 @@ def _write_kernel(writer: Writer, kernel: Kernel, key: Graph | None) -> None:
             with _sorted_tiles(writer, access, for_each(key)):
                 store(element())
         for j in access.totals:
-            writer.line(f"store_block_sum<{BLOCK}>(sum{j}, {block_sums(access, j)} + blockIdx.x);")
+            place = f"{block_sums(access, j)} + blockIdx.x"
+            writer.line(f"store_block_sum<MAX_THREADS>(sum{j}, {place});")
         if access.scatters:
             n_totals = len(access.totals)
             writer.line(f"copies.store(arguments.block_sums + {n_totals} * arguments.n_blocks);")

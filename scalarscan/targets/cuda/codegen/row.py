@@ -114,9 +114,11 @@ class RowWriter:
 
         head = "__device__ Row(const Arguments& arguments, long long index, Totals& totals)"
         with writer.braces(f"{head} : failure(arguments.failure), totals(totals)"):
-            # A thread beyond the last row must still join the shuffles. It gets a row of no steps.
+            # A thread beyond the last row must still join the shuffles. If the steps write nothing
+            # it repeats the first row, so that its warp takes one path, and otherwise it has none.
+            is_harmless = set(self._access.writes) == {Write.ROW}
             writer.line("exists = index < arguments.rows;")
-            writer.line("length = exists ? arguments.shape[0] : 0;")
+            writer.line(f"length = exists || {int(is_harmless)} ? arguments.shape[0] : 0;")
             writer.line("if (!exists) index = 0;")
             for axis in range(ndim - 1, 1, -1):
                 writer.line(f"const long long at{axis} = index % arguments.shape[{axis}];")

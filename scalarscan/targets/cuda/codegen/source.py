@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.resources import files
 from itertools import count
 
 from scalarscan._compat import Apply, Constant, Graph, ps
@@ -60,12 +61,13 @@ template <class T, int NDIM> struct Table {
 };
 
 // Sums a term from each thread by a fixed tree, so that the sum has the same bits in every run.
-template <int MAX_THREADS, class T> __device__ inline void store_block_sum(double term, T* sum) {
-  __shared__ double terms[MAX_THREADS];
+template <int MOST, class T> __device__ inline void store_block_sum(double term, T* sum) {
+  __shared__ double terms[MOST];
   terms[threadIdx.x] = term;
   __syncthreads();
-  for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {
-    if (threadIdx.x < half) terms[threadIdx.x] += terms[threadIdx.x + half];
+  for (unsigned half = MOST / 2; half > 0; half /= 2) {
+    if (threadIdx.x < half && threadIdx.x + half < blockDim.x)
+      terms[threadIdx.x] += terms[threadIdx.x + half];
     __syncthreads();
   }
   if (threadIdx.x == 0) *sum = terms[0];
@@ -91,6 +93,15 @@ _FUNCTIONS = {
     ps.RoundHalfToEven: "rint", instructions.CopySign: "copysign", instructions.Fma: "fma",
     instructions.FastFma: "fma",
 }  # fmt: skip
+
+
+def header(name: str) -> str:
+    return files(__package__).joinpath(f"{name}.cuh").read_text()
+
+
+def constants(**values: int) -> str:
+    """The declarations that a header needs, with their names in capitals."""
+    return "\n".join(f"constexpr int {name.upper()} = {int(n)};" for name, n in values.items())
 
 
 def literal(var: Constant) -> str:
@@ -164,7 +175,8 @@ class Writer:
     def visit(self, node: Apply, operands: list[str]) -> list[str]:
         op = node.op
         if isinstance(op, ScalarLoop):
-            return self._loop(op, operands)
+            is_short = isinstance(limit := node.inputs[0], Constant) and 0 <= limit.data < 2**31
+            return self._loop(op, operands, "int" if is_short else "long long")
         if isinstance(op, Branch):
             results = [self.declare(dtype) for dtype in op.output_dtypes]
             for head, arm in zip((f"if ({operands[0]})", "else"), op.arms, strict=True):
@@ -179,12 +191,12 @@ class Writer:
             return [operands[1]]
         return [self.declare(node.outputs[0].dtype, expression(node, operands))]
 
-    def _loop(self, op: ScalarLoop, operands: list[str]) -> list[str]:
+    def _loop(self, op: ScalarLoop, operands: list[str], counter: str) -> list[str]:
         n_steps, init, constant = op.split_inputs(operands)
         dtypes, _ = op.split_outputs(op.output_dtypes)
         state = [self.declare(t, x, mutable=True) for t, x in zip(dtypes, init, strict=True)]
         done = [self.declare("bool", "true", mutable=True)] if op.is_while else []
-        with self.braces(f"for (long long left = {n_steps}; left > 0; --left)"):
+        with self.braces(f"for ({counter} left = {n_steps}; left > 0; --left)"):
             # The body reads copies, so that its results can be assigned in any order.
             before = [self.declare(t, x) for t, x in zip(dtypes, state, strict=True)]
             self.assign(state + done, self.run(op.fgraph, before + constant))

@@ -1,4 +1,4 @@
-"""Choose how a GPU shares out the rows of an axis kernel, and the sums of scatters.
+"""Choose how a GPU shares out the rows of an axis kernel, sorted tiles, and the sums of scatters.
 
 All their tuning constants are here.
 """
@@ -12,6 +12,8 @@ WARP = 32
 VECTOR_BYTES = 16
 #: The smallest amount that the GPU's memory delivers.
 SECTOR_BYTES = 32
+#: A line of the cache, and the share of the cache that falls to each of a full GPU's threads.
+LINE_BYTES, CACHED_BYTES = 128, 256
 #: A thread loads this much before it computes, in at most `MAX_STEPS` steps.
 BYTES_IN_FLIGHT = 128
 MAX_STEPS = 16
@@ -22,16 +24,31 @@ SHARED_BYTES = 12288
 USUAL_THREADS, MAX_THREADS = 256, 512
 #: Fewer threads than this for each multiprocessor leave its memory system idle.
 THREADS_TO_FILL = 1024
-#: A step this cheap, with a summary this small, leaves enough registers for `THREADS_TO_FILL`.
-MAX_LIGHT_COST, MAX_LIGHT_BYTES = 64, 8
+#: A step this cheap, with summaries this small, leaves enough registers for `THREADS_TO_FILL`.
+#: A scan holds two summaries, and a reduction one.
+MAX_LIGHT_COST, MAX_LIGHT_BYTES = 64, 16
 #: The share of the multiprocessors that should have a block.
 MIN_OCCUPIED = 0.75
 #: A split reduction has this many times the threads that fill the GPU, so that few idle at the end.
+#: Rows that lie side by side have few threads to join their pieces, and so get only one wave.
 WAVES = 4
 #: A row that one block takes in this many tiles is not worth cutting between blocks.
 MIN_SPLIT_TILES = 8
 #: If there are more bands of rows than this, a block takes several of them.
 MAX_BLOCKS_FOR_ROWS = 1 << 16
+
+#: The threads in a block of a kernel over elements, unless it sorts them.
+BLOCK = 128
+#: This many blocks balance uneven loops on any GPU. Past that, each thread takes more elements.
+MAX_BLOCKS = 16384
+#: A block sorts at most this many elements at once.
+MAX_TILE = 4096
+#: One block of a multiprocessor can work while another sorts.
+MIN_RESIDENT_BLOCKS = 2
+#: A kernel with registers for this many threads gains by spilling some, to fit `THREADS_TO_FILL`.
+NEARLY_FULL = 768
+#: A block that sorts grows only while each thread still gets this many elements of a tile.
+MIN_SHARE = 4
 
 #: Each warp has a copy of at most this many entries, for all of a kernel's scatters together.
 MAX_COPIED_ENTRIES = 8192
@@ -123,7 +140,8 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
         return 0 < rows < MIN_OCCUPIED * multiprocessors * across
 
     most = min(_floor(SHARED_BYTES // max(traits.state_bytes, traits.summary_bytes)), MAX_THREADS)
-    is_light = traits.cost <= MAX_LIGHT_COST and traits.summary_bytes <= MAX_LIGHT_BYTES
+    n_held = 2 if traits.strategy is Strategy.SCAN else 1
+    is_light = traits.cost <= MAX_LIGHT_COST and n_held * traits.summary_bytes <= MAX_LIGHT_BYTES
     across = widest = min(_ceil(neighbours), WARP)
     while across * traits.itemsize > SECTOR_BYTES and is_scarce(across):
         across //= 2
@@ -133,13 +151,18 @@ def choose(traits: Traits, rows: int, length: int, neighbours: int, multiprocess
         return Tuning(most, most // widest, items, steps // items, contiguous, True, min_blocks)
 
     filling = _ceil(-(-multiprocessors * THREADS_TO_FILL // max(rows, 1)))
-    if traits.has_second_pass:
-        wanted = most  # A block then takes few rows, which stay in the cache for the second pass.
+    # For a second pass, a block takes so few rows that they stay in the cache.
+    if traits.has_second_pass and not contiguous:
+        wanted = most
+    elif traits.has_second_pass:
+        wanted = max(_ceil(length * traits.step_bytes // CACHED_BYTES), filling // 2)
+        most = THREADS_TO_FILL if is_light else most
     elif traits.strategy is Strategy.REDUCE:
         wanted = filling // 2  # Each further team of a row costs a tree of combinations.
     else:
         wanted = filling
-    along = min(max(wanted, WARP if contiguous else 1), covering, most // across)
+    fewest = WARP if traits.strategy is Strategy.SCAN else LINE_BYTES // VECTOR_BYTES
+    along = min(max(wanted, fewest if contiguous else 1), covering, most // across)
     threads = max(along * across, min(USUAL_THREADS, most))
     if rows * along <= multiprocessors * threads:
         # No other block on the multiprocessor can work while this one waits, so it prefetches.
@@ -159,10 +182,24 @@ def grid_for(traits: Traits, tuning: Tuning, rows: int, length: int, multiproces
     if tuning.split and traits.strategy is Strategy.SCAN:
         return Grid(bands, tiles, 0, bands * tiles)
     if tuning.split:
-        wanted = WAVES * multiprocessors * THREADS_TO_FILL // tuning.threads
+        waves = WAVES if tuning.contiguous else 1
+        wanted = waves * multiprocessors * THREADS_TO_FILL // tuning.threads
         pieces = -(-tiles // -(-tiles * bands // wanted))
     span = -(-tiles // pieces) * tuning.tile_steps // tuning.teams
     return Grid(bands, pieces, span, min(bands * pieces, MAX_BLOCKS_FOR_ROWS))
+
+
+def sorted_tile(size: int, limit: int, resident: int, multiprocessors: int) -> tuple[int, int]:
+    """The threads in a block that sorts, at most `limit`, and the elements that it takes at once.
+
+    A multiprocessor has registers for `resident` threads. Longer tiles sort better. With few large
+    blocks, the tiles in progress stay in the cache, and a multiprocessor's warps run the same arm,
+    so that they share its instructions.
+    """
+    blocks = max(resident // limit, MIN_RESIDENT_BLOCKS)
+    tile = min(-(-size // (blocks * multiprocessors)), MAX_TILE)
+    threads = max(min(tile // MIN_SHARE, resident // blocks, limit) // WARP * WARP, BLOCK)
+    return threads, min(max(-(-tile // threads), 1), MAX_TILE // threads) * threads
 
 
 def copied_entries(sizes: Sequence[int]) -> list[int]:
