@@ -153,7 +153,10 @@ def expansion(op: Scan | ScanPullback, types: tuple[Type, ...], form: Form) -> E
     A gradient is built on the expansion of its scan, so their forward loops are equal and merge.
     """
     if isinstance(op, Scan):
-        node = op.make_node(*(each() for each in types))
+        # `Scan` may specify the shapes of its inputs. Those must be leaves, or a shape would be
+        # inferred from the variable behind one, which nothing replaces.
+        specified = op.make_node(*(each() for each in types)).inputs
+        node = op.make_node(*(var.type() for var in specified))
         is_own = form is Form.UPSTREAM
         return Expansion(node.inputs, node.outputs, {}) if is_own else _as_loop(node, form)
 

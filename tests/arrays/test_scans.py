@@ -161,6 +161,22 @@ def test_a_scan_keeps_its_value_and_gradient(build, n, rng):
             close(got, want, 1e-10, 1e-12)
 
 
+def test_a_batch_of_gradients_whose_step_reads_a_shape_that_is_partly_static(rng):
+    first, older = pt.matrix(shape=(9, None)), pt.tensor3(shape=(3, 9, None))
+    batch, n = pt.tensor3(shape=(None, 9, None)), pt.lscalar()
+
+    def step(old, new, other):
+        return pt.tril(old) * other, other
+
+    with ss.enable():
+        start = [{"initial": older, "taps": [-3, -1]}, first]
+        ys, _ = pytensor.scan(step, None, start, n_steps=n, return_updates=False)
+        slopes = pytensor.graph.vectorize_graph(pt.grad(ys.sum(), older), {first: batch})
+        values = rng.normal(size=(2, 9, 4))
+        got = compiled([batch, older, n], slopes)(values, np.ones((3, 9, 4)), 3)
+    close(got, np.stack([np.tril(values)] * 3, axis=1))
+
+
 def test_a_hessian_and_a_batch(rng):
     x, a, batch = (
         pt.matrix(shape=(None, 7)),
