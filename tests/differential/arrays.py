@@ -337,6 +337,12 @@ class ArrayExpectation:
                 results = [
                     y if y.ndim > old.ndim else pt.stack([y, y])[MEMBERS] for old, y in pairs
                 ]
+                # The gradient of a whole batch adds up its members' terms in what they share.
+                if only is None and not is_scan and (shared := self.floats[1:][-1:]):
+                    costs = vectorize_graph(_cost(outputs, pt), {x: batch})
+                    total = costs.sum() if costs.ndim else costs * len(MEMBERS)
+                    gradient = pt.grad(total, inputs[shared[0]], disconnected_inputs="ignore")
+                    results.append((gradient * self.directions[shared[0]]).sum())
             variables = list(feed)
             if case.use == "pickle":
                 variables, results = pickle.loads(_pickled((variables, results)))
@@ -347,6 +353,10 @@ class ArrayExpectation:
             if is_left:  # It is not ours, and Numba may take minutes to compile it.
                 return
             found = run_repeatedly(function, list(feed.values()))
+            if len(found) > len(outputs) + len(derivatives):
+                *found, summed = found
+                scale = TOLERANCES[case.dtype][1] * (1 + abs(found[-1]).sum())
+                assert abs(summed - found[-1].sum()) <= scale, "The slope of the batch is wrong."
             if is_batch:
                 for member in (1, -1):
                     self._compare_values([y[member] for y in found[: len(outputs)]], others)

@@ -1,7 +1,7 @@
 """Read a batch of loops as statements whose members may run at once, in lanes and on threads.
 
-What the members add to a sum is kept apart, and added up afterwards in an order that the shapes
-decide. So no bit depends on the threads.
+What the members add to a sum is kept apart, and added up afterwards in their order. So no bit
+depends on the threads.
 """
 
 from collections.abc import Sequence, Set
@@ -20,7 +20,6 @@ from scalarscan.arrays.simplify import inlined, rebuilt
 from scalarscan.arrays.statements import (
     AtOnce,
     Let,
-    Reduction,
     Reserve,
     Statement,
     named_by,
@@ -113,9 +112,8 @@ def _batch(op: Batch, node: Apply, builder: Builder, *operands: Array) -> list[A
             named = Let(member, Array.of_scalar(integers.add(integers.add(first, done), i)))
             builder.emit(AtOnce(i, rest, [named, *body.statements]))
         for total, rows in zip(totals, terms, strict=True):
-            added = Reduction(ps.add, constant(0, total.dtype))
-            sums = builder.reduce(added, rows[Span(0, length)], [0])
-            builder.assign(total, builder.apply(ps.add, total, sums))
+            with builder.loop(length) as row:
+                builder.assign(total, builder.apply(ps.add, total, rows[row]))
     return [*totals, *(finished() for finished in traces), Array.of_scalar(n)]
 
 
