@@ -43,10 +43,20 @@ class Branch(ControlFlow):
         return apply(cls(if_true, if_false), control, *args)
 
     @classmethod
-    def only_if(cls, needed: Variable, node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
-        """The outputs of `node` on `inputs` where `needed`; elsewhere zeros, at no cost."""
+    def only_if(
+        cls,
+        needed: Variable,
+        node: Apply,
+        inputs: Sequence[Variable],
+        wanted: Sequence[Variable] = (),
+    ) -> list[Variable]:
+        """The outputs of `node` on `inputs` where `needed`; elsewhere zeros, at no cost.
+
+        If some of the outputs of `node` are `wanted`, the others are left out.
+        """
         scope = Scope()
-        outputs = rebuild(node, list(map(scope.capture, inputs)))
+        every = rebuild(node, list(map(scope.capture, inputs)))
+        outputs = [every[node.outputs.index(var)] for var in wanted] or every
         return cls.close(needed, scope, outputs, [constant(0, var.dtype) for var in outputs])
 
     @property

@@ -64,8 +64,9 @@ def _guard_one(graph: Graph, test_seeds: bool) -> Graph | None:
             for term in condition
         )
         if condition != ALWAYS:
-            guarded = Guard.only_if(_as_variable(condition, graph), node, node.inputs)
-            replacements = dict(zip(node.outputs, guarded, strict=True))
+            used = [var for var in node.outputs if var in demand]
+            guarded = Guard.only_if(_as_variable(condition, graph), node, node.inputs, used)
+            replacements = dict(zip(used, guarded, strict=True))
             return freeze(graph.inputs, substitute(graph.outputs, replacements))
     return None
 
