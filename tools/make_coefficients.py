@@ -15,6 +15,8 @@ import numpy as np
 
 mp.mp.dps = 70
 PACKAGE = Path(__file__).parents[1] / "scalarscan"
+#: The largest distance from 1 that `log_steps` leaves.
+LOG_REACH = 0.045
 
 type Function = Callable[[mp.mpf], mp.mpf]
 #: The ends of an interval, and a number of points in it.
@@ -118,6 +120,27 @@ def sixteenths(bits: int) -> tuple[tuple[float, ...], ...]:
     return tuple(high for high, _ in parts), tuple(low / high for high, low in parts)
 
 
+def log_steps(bits: int, grid_bits: int) -> tuple[tuple[float, ...], ...]:
+    """For each m near ``1 + j / 15``, a factor c that makes ``c m - 1`` small and exact.
+
+    Then come the two parts of ``-log(c)``, of which the first is a multiple of ``2**-grid_bits``.
+    """
+
+    def reach(factor: float, j: int) -> float:
+        return max(abs(factor * (1 + (j + side) / 15) - 1) for side in (-0.501, 0.501))
+
+    def best(j: int) -> float:
+        # With a factor of p binary places, the product's last place is 2**-p of that of m.
+        factors = [(i / 2**p, p) for p in range(8) for i in range(2**p)]
+        return min((c for c, p in factors if reach(c, j) < 2 ** (1 - p)), key=partial(reach, j=j))
+
+    factors = [1.0, *map(best, range(1, 15)), 0.5]
+    assert max(reach(c, j) for j, c in enumerate(factors)) < LOG_REACH
+    highs = [mp.nint(-mp.log(c) * 2**grid_bits) / 2**grid_bits for c in factors]
+    lows = [split(-mp.log(c) - high, bits)[0] for c, high in zip(factors, highs, strict=True)]
+    return tuple(factors), tuple(map(float, highs)), tuple(lows)
+
+
 def atanh_tail(z: mp.mpf, first: int) -> mp.mpf:
     """The series of ``atanh(s) / s`` in ``z = s**2`` from term `first`, over ``z**first``."""
     return mp.hyp2f1(1, first + 0.5, first + 1.5, z) / (2 * first + 1)
@@ -170,6 +193,8 @@ def elementary_tables() -> dict[str, object]:
         },
         "SIXTEENTHS": {"float32": sixteenths(24), "float64": sixteenths(53)},
         "LOG": by_dtype(lambda z: 2 * atanh_tail(z, 1), 0, s_squared, 0.015),
+        "LOG_STEPS": {"float32": log_steps(24, 16), "float64": log_steps(53, 42)},
+        "LOG_NEAR_ONE": by_dtype(lambda r: (mp.log1p(r) - r) / r**2, -LOG_REACH, LOG_REACH, 0.1),
         "LOG1P": by_dtype(lambda z: 2 * atanh_tail(z, 1), 0, 0.04, 0.02),
         "TWO_THIRDS": split(mp.mpf(2) / 3, 53, 53),
         "PRECISE_LOG": fit(lambda z: 2 * atanh_tail(z, 2), 0, s_squared, 3e-17),

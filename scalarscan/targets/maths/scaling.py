@@ -10,7 +10,6 @@ import numpy as np
 from scalarscan._compat import Variable, ps
 from scalarscan.ops.algebra import call, constant
 from scalarscan.targets.maths import coefficients
-from scalarscan.targets.maths.exponential import log_of_parts, one_plus
 from scalarscan.targets.maths.instructions import (
     Exponent,
     Lookup,
@@ -19,6 +18,7 @@ from scalarscan.targets.maths.instructions import (
     bits_of,
     copysign,
     evaluate_polynomial,
+    fma,
     from_bits,
     madd,
     rounder,
@@ -45,17 +45,25 @@ def _below_two(x: Variable) -> Variable:
     return from_bits(bits & constant(2**size - 1 - 2 ** (size - 2), bits.dtype))
 
 
-def _split_log(x: Variable) -> tuple[Variable, Variable]:
-    """The `f, n` of `log_of_parts`. If x is 0, infinite or negative, f + n is already log(x)."""
+def log(x: Variable, error: Variable | None = None) -> Variable:
+    """``log(x + error)``, with no division. `error` must be below the last place of `x`.
+
+    With ``x = m * 2**n``, a table gives a factor c for which ``r = c m - 1`` is small and exact.
+    The result is ``n log(2) - log(c) + log1p(r)``. If x is 0 or infinite, n is already that.
+    """
     mantissa, n = call(Mantissa(), x), call(Exponent(), x)
-    is_high = mantissa >= math.sqrt(2)
-    return where(is_high, mantissa * 0.5, mantissa) - 1, where(is_high, n + 1, n)
-
-
-def log(x: Variable) -> Variable:
-    return log_of_parts(*_split_log(x))
+    rounded = madd(mantissa, 15, rounder(x.dtype) - 15)
+    factor, high, low = (call(Lookup(table), rounded) for table in coefficients.LOG_STEPS[x.dtype])
+    r = fma(mantissa, factor, -1)
+    ln2_high, ln2_low = coefficients.LN2[x.dtype]
+    low = madd(n, ln2_low, low)
+    if error is not None:
+        scaled = call(Scale(), error, -n) * factor
+        low = where(ps.isnan(scaled), low, low + madd(-scaled, r, scaled))
+    rest = madd(r * r, evaluate_polynomial(coefficients.LOG_NEAR_ONE[x.dtype], r), low)
+    return madd(n, ln2_high, high) + (r + rest)
 
 
 def log1p(x: Variable) -> Variable:
-    rounded, error = one_plus(x)
-    return copysign(log_of_parts(*_split_log(rounded), where(ps.isnan(error), 0, error)), x)
+    rounded = 1 + x
+    return copysign(log(rounded, x - (rounded - 1)), x)
