@@ -16,6 +16,7 @@ from scalarscan.ops.graph import captured
 from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.tables import Lookup
 from scalarscan.targets.cpu.schedule.columns import Column, Operand, Scratch
+from scalarscan.targets.cpu.schedule.order import frugal_order
 from scalarscan.targets.cpu.schedule.rounds import Rounds, needs_rounds
 from scalarscan.targets.cpu.schedule.selection import Selection, select
 from scalarscan.targets.cpu.schedule.tables import look_up
@@ -130,7 +131,7 @@ class Tile:
                 return registers[var]
 
             mask = lanes.in_range(start, count)
-            for node in nodes:
+            for node in frugal_order(nodes):
                 values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
                 registers.update(zip(node.outputs, values, strict=True))
             for var, column in stores:
