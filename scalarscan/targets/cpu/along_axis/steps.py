@@ -7,7 +7,7 @@ from scalarscan._compat import Variable
 from scalarscan.kernel.body import graph_of
 from scalarscan.ops.graph import captured, dtypes_of
 from scalarscan.targets.cpu.along_axis.panels import Panel
-from scalarscan.targets.cpu.schedule.columns import CACHE_LINE, Column, Operand
+from scalarscan.targets.cpu.schedule.columns import Column, Operand
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Frame
 from scalarscan.targets.cpu.simd.group import Group
@@ -92,7 +92,7 @@ class Steps:
         if not isinstance(operand, Column):
             return operand
         if lanes is not self.scalars and operand in self.inputs:
-            _prefetch(lanes, operand, index)
+            operand.prefetch(lanes, index, PREFETCH_BYTES)
         return operand.load(lanes, index)
 
     def _store(
@@ -215,13 +215,6 @@ class Steps:
         final = [_first_lane(lanes, *pair) for pair in zip(final, body.state, strict=True)]
         self._store(self.scalars, self.state, FIRST_ROW, final)
         return whole
-
-
-def _prefetch(lanes: Group, column: Column, index: Value) -> None:
-    """Prefetch `column`, which may be an array's own memory and so not yet in the cache."""
-    address = column.at(lanes.builder, index)
-    for offset in range(0, lanes.width * llvm_ir.bits(column.dtype) // 8, CACHE_LINE):
-        llvm_ir.prefetch(lanes.builder, address, int64(PREFETCH_BYTES + offset))
 
 
 def _first_lane(lanes: Group, values: Value, var: Variable) -> Value:

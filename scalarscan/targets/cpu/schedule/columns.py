@@ -39,6 +39,12 @@ class Column:
         address = lanes.builder.bitcast(self.at(lanes.builder, index), value.type.as_pointer())
         lanes.builder.store(value, address, align=1)
 
+    def prefetch(self, lanes: Lanes, index: Value, ahead: int = 0) -> None:
+        """Prefetch what lies `ahead` bytes past the group of lanes at `index`."""
+        address = self.at(lanes.builder, index)
+        for offset in range(0, lanes.width * llvm_ir.bits(self.dtype) // 8, CACHE_LINE):
+            llvm_ir.prefetch(lanes.builder, address, int64(ahead + offset))
+
     def unless(self, builder: ir.IRBuilder, condition: Value, other: "Column") -> "Column":
         """This column, or `other` if `condition` holds at run time."""
         addresses = (builder.bitcast(column.address, POINTER) for column in (other, self))

@@ -30,7 +30,8 @@ def emit_elementwise(kernel: Kernel) -> Program:
     access, graph = kernel.access, legalize(kernel.terms_and_positions(), host().definitions)
     program = ProgramBuilder(access)
     builder, frame, scratch = program.builder, program.frame, program.scratch
-    length = int64(TILE if regroups_elements(graph) else SHORT_TILE)
+    regroups = regroups_elements(graph)
+    length = int64(TILE if regroups else SHORT_TILE)
 
     def only_element(index: Value) -> list[Value]:
         lanes, inputs = Group(frame), list(map(program.shared_value, range(len(access.reads))))
@@ -66,7 +67,9 @@ def emit_elementwise(kernel: Kernel) -> Program:
                 j: scratch.column(target.dtype).unless(builder, is_full, target)
                 for j, target in targets.items()
             }
-            results = tile.run(list(map(columns.get, range(len(graph.outputs)))), count)
+            following = (array.from_element(builder.add(start, length)) for array, _ in sources)
+            upcoming = [*following, *targets.values()] if regroups else []
+            results = tile.run(list(map(columns.get, range(len(graph.outputs)))), count, upcoming)
             with builder.if_then(builder.not_(is_full)):
                 for j, column in columns.items():
                     _copy(builder, targets[j].address, column.address, column.dtype, count)
@@ -97,20 +100,25 @@ class _Array:
     strides: Sequence[Value]
     dtype: str
 
+    def from_element(self, start: Value) -> Column:
+        """Where the elements from `start` on lie, if the array is dense."""
+        offset = self.builder.mul(start, llvm_ir.itemsize(self.dtype))
+        return Column(self.builder.gep(self.data, [offset]), self.dtype)
+
     def tile(self, own: Column, start: Value, count: Value, is_full: Value) -> Column:
         """The column of `count` elements from `start` on.
 
         A full tile of a dense array is read in place. Any other tile is copied to `own`.
         """
         builder = self.builder
-        step = itemsize = llvm_ir.itemsize(self.dtype)
+        step = llvm_ir.itemsize(self.dtype)
         is_dense = TRUE
         for length, stride in reversed(list(zip(self.shape, self.strides, strict=True))):
             fits = builder.icmp_signed("==", stride, step)
             fits = builder.or_(fits, builder.icmp_signed("==", length, int64(1)))
             is_dense = builder.and_(is_dense, fits)
             step = builder.mul(step, length)
-        dense = Column(builder.gep(self.data, [builder.mul(start, itemsize)]), self.dtype)
+        dense = self.from_element(start)
         with builder.if_else(is_dense) as (contiguous, strided):
             with contiguous, builder.if_then(builder.not_(is_full)):
                 _copy(builder, own.address, dense.address, self.dtype, count)

@@ -25,6 +25,17 @@ def select(scratch: Scratch, flags: Column, wanted: bool, count: Value) -> Selec
     return kind(scratch, flags, wanted, count)
 
 
+def scatter_all(
+    selections: Sequence[Selection], full: Sequence[Column], packed: Sequence[Sequence[Column]]
+) -> None:
+    """Scatter the `packed` columns of one selection, or of one and then of its complement."""
+    if len(selections) == 2 and isinstance(selections[0], ByMask):
+        selections[0].merge(full, *packed)
+        return
+    for selection, columns in zip(selections, packed, strict=True):
+        selection.scatter(list(zip(full, columns, strict=True)))
+
+
 class ByPosition:
     """A selection held as a list of int32 indices. Its elements move one at a time."""
 
@@ -98,21 +109,46 @@ class ByMask:
 
         self._move(pairs, move)
 
+    def merge(
+        self, full: Sequence[Column], selected: Sequence[Column], others: Sequence[Column]
+    ) -> None:
+        """Fill the `full` columns in one pass, from the packed elements of both kinds."""
+        builder, lanes = self.builder, ir.VectorType(INT64, 8)
+
+        def one_byte(start: Value, done: Value, chosen: Value) -> None:
+            order = builder.select(
+                chosen,
+                avx512.expand(builder, lanes(list(range(8))), chosen),
+                avx512.expand(builder, lanes(list(range(8, 16))), builder.not_(chosen)),
+            )
+            for column, *sources in zip(full, selected, others, strict=True):
+                places = map(self._eight, sources, (done, builder.sub(start, done)))
+                values = avx512.pick(builder, order, *(builder.load(x, align=1) for x in places))
+                builder.store(values, self._eight(column, start), align=1)
+
+        self._each_byte(one_byte)
+
     def _byte(self, element: Value) -> Value:
         return self.bits.at(self.builder, self.builder.lshr(element, int64(3)))
 
-    def _move(self, pairs: Pairs, move: Callable[[Value, Value, Value], None]) -> None:
-        builder = self.builder
+    def _eight(self, column: Column, index: Value) -> Value:
+        kind = ir.VectorType(llvm_ir.stored_type(column.dtype), 8)
+        return self.builder.bitcast(column.at(self.builder, index), kind.as_pointer())
 
-        def eight(column: Column, index: Value) -> Value:
-            kind = ir.VectorType(llvm_ir.stored_type(column.dtype), 8)
-            return builder.bitcast(column.at(builder, index), kind.as_pointer())
+    def _move(self, pairs: Pairs, move: Callable[[Value, Value, Value], None]) -> None:
+        def one_byte(start: Value, done: Value, chosen: Value) -> None:
+            for full, packed in pairs:
+                move(self._eight(full, start), self._eight(packed, done), chosen)
+
+        self._each_byte(one_byte)
+
+    def _each_byte(self, emit: Callable[[Value, Value, Value], None]) -> None:
+        """Emit ``emit(start, done, chosen)``, where `done` elements before `start` are selected."""
+        builder = self.builder
 
         def one_byte(start: Value, done: Value) -> list[Value]:
             byte = builder.load(self._byte(start))
-            chosen = builder.bitcast(byte, ir.VectorType(BIT, 8))
-            for full, packed in pairs:
-                move(eight(full, start), eight(packed, done), chosen)
+            emit(start, done, builder.bitcast(byte, ir.VectorType(BIT, 8)))
             return [builder.add(done, builder.ctpop(builder.zext(byte, INT64)))]
 
         llvm_ir.for_range(builder, self.count, one_byte, [int64(0)], stride=8)

@@ -18,7 +18,7 @@ from scalarscan.ops.tables import Lookup
 from scalarscan.targets.cpu.schedule.columns import Column, Operand, Scratch
 from scalarscan.targets.cpu.schedule.order import frugal_order
 from scalarscan.targets.cpu.schedule.rounds import Rounds, needs_rounds
-from scalarscan.targets.cpu.schedule.selection import Selection, select
+from scalarscan.targets.cpu.schedule.selection import scatter_all, select
 from scalarscan.targets.cpu.schedule.tables import look_up
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.frame import Frame
@@ -29,6 +29,8 @@ from scalarscan.targets.cpu.simd.machine import element_bits, host, registers_pe
 
 #: A branch that costs less than this computes both arms in registers, which beats moving elements.
 MIN_SORTED_COST = 120
+#: A stage of this many instructions leaves the memory idle for long enough to prefetch.
+MIN_PREFETCHING_SIZE = 50
 
 
 class Tile:
@@ -44,6 +46,7 @@ class Tile:
         self.values: dict[Variable, Operand] = dict(zip(graph.inputs, inputs, strict=True))
         self.scalars = Group(frame)
         self.destination: dict[Variable, Column] = {}
+        self.upcoming: Sequence[Column] = ()
         self.pending = []
         for node in graph.toposort():
             if self.varying.isdisjoint(node.inputs):
@@ -59,8 +62,14 @@ class Tile:
             if isinstance(operand := self.values[var], Column):
                 self.values[var] = columns.get(operand, operand)
 
-    def run(self, outputs: Sequence[Column | None], count: Value) -> list[Operand]:
-        """Return where each output is: in its column of `outputs`, or for None wherever it fell."""
+    def run(
+        self, outputs: Sequence[Column | None], count: Value, upcoming: Sequence[Column] = ()
+    ) -> list[Operand]:
+        """Return where each output is: in its column of `outputs`, or for None wherever it fell.
+
+        Long stages prefetch `count` elements of each `upcoming` column while they compute.
+        """
+        self.upcoming = upcoming
         pairs = list(zip(self.graph.outputs, outputs, strict=True))
         self.destination = {var: column for var, column in pairs if column}
         for node in [node for node in self.pending if _is_stage(node)]:
@@ -130,6 +139,8 @@ class Tile:
                     registers[var] = operand.load(lanes, start) if is_column else operand
                 return registers[var]
 
+            for column in self.upcoming if len(nodes) >= MIN_PREFETCHING_SIZE else ():
+                column.prefetch(lanes, start)
             mask = lanes.in_range(start, count)
             for node in frugal_order(nodes):
                 values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
@@ -185,7 +196,7 @@ class Tile:
 
         def dense(arm: Graph) -> tuple[()]:
             with self.scratch.scope():
-                Tile(self.frame, self.scratch, arm, args).run(outputs, count)
+                Tile(self.frame, self.scratch, arm, args).run(outputs, count, self.upcoming)
             return ()
 
         if not isinstance(pred, Column):
@@ -193,42 +204,50 @@ class Tile:
         else:
             # A cheap arm runs first, for every element. The other arm then overwrites the results
             # of the elements that take it.
-            cases = zip((True, False), arms, strict=True)
-            for taken, arm in sorted(cases, key=lambda case: not is_cheap(case[1])):
-                if is_cheap(arm):
-                    dense(arm)
-                    continue
-                with self.scratch.scope():
-                    selection = select(self.scratch, pred, taken, count)
-                    with builder.if_then(builder.icmp_signed(">", selection.size, int64(0))):
-                        self._sparse(arm, args, outputs, selection, count)
+            for arm in filter(is_cheap, arms):
+                dense(arm)
+            with self.scratch.scope():
+                cases = zip((True, False), arms, strict=True)
+                costly = {taken: arm for taken, arm in cases if not is_cheap(arm)}
+                self._sparse(costly, pred, args, outputs, count)
         self.values.update(results)
 
     def _sparse(
         self,
-        arm: Graph,
+        arms: Mapping[bool, Graph],
+        pred: Column,
         args: list[Operand],
         outputs: list[Column],
-        selection: Selection,
         count: Value,
     ) -> None:
-        """Run `arm` on the selected elements: gather, compute, scatter."""
-        builder, reads = self.builder, set(captured(arm.outputs, ()))
-        is_whole = builder.icmp_signed("==", selection.size, count)
+        """Run each of `arms` on the elements that take it: gather, compute, scatter."""
+        builder, scratch = self.builder, self.scratch
+        selections = [select(scratch, pred, taken, count) for taken in arms]
+        first = selections[0].size
+        is_mixed = builder.and_(*(builder.icmp_signed("!=", first, n) for n in (int64(0), count)))
 
         def packed(column: Column) -> Column:
-            return self.scratch.column(column.dtype).unless(builder, is_whole, column)
+            return column.unless(builder, is_mixed, scratch.column(column.dtype))
 
-        inputs = [
-            packed(x) if isinstance(x, Column) and var in reads else x
-            for var, x in zip(arm.inputs, args, strict=True)
-        ]
-        results = list(map(packed, outputs))
-        with builder.if_then(builder.not_(is_whole)):
-            selection.gather([(x, y) for x, y in zip(args, inputs, strict=True) if x is not y])
-        Tile(self.frame, self.scratch, arm, inputs).run(results, selection.size)
-        with builder.if_then(builder.not_(is_whole)):
-            selection.scatter(list(zip(outputs, results, strict=True)))
+        results, done = [list(map(packed, outputs)) for _ in arms], int64(0)
+        for arm, selection, columns in zip(arms.values(), selections, results, strict=True):
+            reads = set(captured(arm.outputs, ()))
+            with (
+                scratch.scope(),
+                builder.if_then(builder.icmp_signed(">", selection.size, int64(0))),
+            ):
+                inputs = [
+                    packed(x) if isinstance(x, Column) and var in reads else x
+                    for var, x in zip(arm.inputs, args, strict=True)
+                ]
+                pairs = [(x, y) for x, y in zip(args, inputs, strict=True) if x is not y]
+                with builder.if_then(is_mixed):
+                    selection.gather(pairs)
+                upcoming = [column.after(builder, done) for column in self.upcoming]
+                Tile(self.frame, scratch, arm, inputs).run(columns, selection.size, upcoming)
+            done = selection.size
+        with builder.if_then(is_mixed):
+            scatter_all(selections, outputs, results)
 
 
 def regroups_elements(graph: Graph) -> bool:

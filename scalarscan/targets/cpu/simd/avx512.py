@@ -65,6 +65,17 @@ def expand(builder: ir.IRBuilder, vector: Value, chosen: Value) -> Value:
     return _permute(builder, "expand", vector, chosen)
 
 
+def pick(builder: ir.IRBuilder, order: Value, low: Value, high: Value) -> Value:
+    """The lanes at the int64 `order`, counted through the eight of `low` and then of `high`."""
+    own = low.type
+    size = {"f32": 32, "f64": 64}.get(own.element.intrinsic_name) or own.element.width
+    integers = llvm_ir.shaped_like(low, ir.IntType(size))
+    low, high = (builder.zext(builder.bitcast(x, integers), order.type) for x in (low, high))
+    name = "llvm.x86.avx512.vpermi2var.q.512"
+    picked = llvm_ir.call(builder, name, order.type, low, order, high)
+    return builder.bitcast(builder.trunc(picked, integers), own)
+
+
 def _permute(builder: ir.IRBuilder, instruction: str, vector: Value, chosen: Value) -> Value:
     element = vector.type.element
     if isinstance(element, ir.IntType) and element.width < 32:  # Narrow lanes need VBMI2.
