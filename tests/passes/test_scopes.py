@@ -16,7 +16,7 @@ from scalarscan.ops.scope import Scope
 from scalarscan.ops.verify import verify
 from scalarscan.passes.broadcast import split_by_shape
 from scalarscan.passes.hoist import hoist
-from scalarscan.passes.lazy import lazy_bodies
+from scalarscan.passes.lazy import Guard, lazy_bodies, lazy_switch
 from scalarscan.passes.prune import prune
 
 x, y, n, m = map(placeholder, ["float64", "float64", "int64", "int64"])
@@ -96,6 +96,14 @@ def test_work_on_a_broadcast_input_leaves_nested_bodies_unless_it_may_raise():
 
     assert run(1.0, 3.0, 2) == pytest.approx([2 * (3 * math.e + 1)])
     assert run(-1.0, -3.0, 2) == [-3.0]
+
+
+def test_a_guard_gives_only_what_is_used_of_a_loop():
+    total, term = placeholder("float64"), placeholder("float64")
+    loop, _ = ScalarLoop.build(n, [ZERO, x], [total, term], [total + term, term * x], None, "sum")
+    graph = lazy_switch(freeze([x, n], [call(ps.switch, call(ps.gt, x, ZERO), loop, TWO)]))
+    assert [len(node.outputs) for node in graph.toposort() if isinstance(node.op, Guard)] == [1]
+    assert [interpret(graph, [value, 3]) for value in (2.0, -1.0)] == [[14.0], [2.0]]
 
 
 @pytest.mark.parametrize("transformation", [expand, prune, lazy_bodies, hoist])

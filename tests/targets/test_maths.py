@@ -50,6 +50,16 @@ def test_exp_and_log_at_every_magnitude(kernel_mode, dtype):
     assert not np.signbit(results[:2]).any()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_where_their_terms_cancel(dtype):
+    x, xs = pt.vector(dtype=dtype), np.linspace(0.45, 2.2, 3000, dtype=dtype)
+    results = run(ss.custom_derivative(lambda x: (pt.log(x), pt.log1p(x / 2)))(x), {x: xs})
+    with mpmath.workdps(30):
+        for got, exact in zip(results, (mpmath.log, lambda x: mpmath.log1p(x / 2)), strict=True):
+            errors = [abs(exact(x) - y) for x, y in zip(xs.tolist(), got.tolist(), strict=True)]
+            assert (np.array(errors, float) <= 0.9 * np.spacing(abs(got))).all()
+
+
 def test_gamma_functions_near_their_zeros_and_where_their_formulas_change(kernel_mode):
     offsets = np.outer([-1, 1], np.geomspace(1e-16, 0.4, 60)).ravel()
     x, xs = pt.dvector("x"), np.add.outer([1, 1.4616321449683623, 2, 3], offsets).ravel()

@@ -81,22 +81,28 @@ def test_a_limit_and_its_derivative_settle_in_different_rounds(rng):
     close(results, [1 / (1 - ratios), 1 / (1 - ratios) ** 2], rtol=1e-11)
 
 
-@pytest.mark.parametrize("share", [0, 0.02, 0.6, 1])
-def test_every_dtype_inside_a_branch(share, rng):
+@pytest.mark.parametrize("otherwise", [0, 3], ids=["one costly arm", "two costly arms"])
+def test_every_dtype_inside_a_branch(otherwise, rng):
     dtypes = ["bool", "int8", "uint16", "int32", "float32", "float64"]
-    members = [pt.vector(dtype=dtype) for dtype in dtypes]
+    members = tuple(pt.vector(dtype=dtype) for dtype in dtypes)
     values = [rng.integers(0, 2 if t == "bool" else 100, N.size).astype(t) for t in dtypes]
-    chosen, flags = pt.vector(dtype="bool"), rng.random(N.size) < share
+    chosen = pt.vector(dtype="bool")
 
     def step(i, state):
         return ~state[0], *(member + np.ones((), member.dtype) for member in state[1:])
 
-    state = ss.cond(chosen, lambda: ss.fori_loop(0, n, step, tuple(members)), lambda: (*members,))
-    results = run(state, {chosen: flags, n: N, **dict(zip(members, values, strict=True))})
-    steps = np.where(flags, np.maximum(N, 0), 0)
-    np.testing.assert_array_equal(results[0], values[0] ^ (steps % 2 == 1))
-    for got, start in zip(results[1:], values[1:], strict=True):
-        np.testing.assert_array_equal(got, start + steps.astype(start.dtype))
+    state = ss.cond(
+        chosen,
+        lambda: ss.fori_loop(0, n, step, members),
+        lambda: ss.fori_loop(0, otherwise, step, members) if otherwise else members,
+    )
+    function = pytensor.function([chosen, n, *members], list(state))
+    for share in (0, 0.02, 0.6, 1):
+        flags = rng.random(N.size) < share
+        results, steps = function(flags, N, *values), np.where(flags, np.maximum(N, 0), otherwise)
+        np.testing.assert_array_equal(results[0], values[0] ^ (steps % 2 == 1))
+        for got, start in zip(results[1:], values[1:], strict=True):
+            np.testing.assert_array_equal(got, start + steps.astype(start.dtype))
 
 
 def test_inputs_that_are_read_in_place_are_left_alone():
