@@ -43,7 +43,7 @@ def test_random_programs_over_rows(runner, numbers):
     assert with_kernels >= len(numbers) / 2
 
 
-@pytest.mark.parametrize("number", [0, 1, 2, 5])
+@pytest.mark.parametrize("number", [0, 1, 2, 14])
 def test_random_programs_with_arrays_in_loops(number):
     print(f"python -m tests.differential --kind arrays --seed {SEED} --first {number} --count 1")
     check(expected := expect(draw_case(SEED, number, "arrays")), ss.mode("cpu"))
