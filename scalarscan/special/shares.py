@@ -153,8 +153,11 @@ class _Gradient(_SecondPass):
 def local_share_normalizer(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
     """A value takes its normaliser from its gradient's, unless the cotangent needs that value."""
     for other, position in fgraph.clients[node.inputs[0]]:
-        is_same = isinstance(other.op, _SeededNormalizer) and other.op.axis == node.op.axis
-        if is_same and not position and set(node.outputs).isdisjoint(ancestors(other.inputs)):
+        if position or not isinstance(other.op, _SeededNormalizer) or other.op.axis != node.op.axis:
+            continue
+        # A batch of cotangents, as in a Jacobian, has more rows than the value.
+        same_rows = other.outputs[0].type.broadcastable == node.outputs[0].type.broadcastable
+        if same_rows and set(node.outputs).isdisjoint(ancestors(other.inputs)):
             pairs = zip(node.outputs[:2], other.outputs, strict=False)
             return {old: new for old, new in pairs if fgraph.clients[old]}
     return None

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 import scipy.special
 from pytensor.gradient import NullTypeGradError
+from pytensor.graph.replace import vectorize_graph
 
 import scalarscan as ss
 from tests.axis import reference
@@ -175,6 +176,17 @@ def test_the_pullback_of_a_softmax(mode, name, rng):
         got = np.array(run(outputs, {x: values, seed: seeds}, mode))
     close(got[:2], expected[:2], atol=1e-14)
     close(got[2, :, 1:], expected[2, :, 1:], atol=1e-14)
+
+
+@pytest.mark.float64
+def test_a_softmax_beside_a_batch_of_its_pullbacks(mode, rng):
+    x, seed, row, seeds = *pt.dvectors("x", "seed"), pt.drow("row"), pt.dmatrix("seeds")
+    y, values = ss.special.softmax(x), rng.normal(size=(1, 4))
+    outputs = vectorize_graph([y, pt.grad(None, x, known_grads={y: seed})], {x: row, seed: seeds})
+    shares = scipy.special.softmax(values)
+    got, jacobian = run(outputs, {row: values, seeds: np.eye(4)}, mode)
+    close(got, shares)
+    close(jacobian, np.diag(shares[0]) - np.outer(shares, shares))
 
 
 def test_a_softmax_and_its_pullback_are_one_kernel():

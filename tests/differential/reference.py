@@ -5,6 +5,7 @@ A tensor along the axis of an axis loop is a list.
 
 import math
 from functools import reduce
+from operator import add
 from types import SimpleNamespace
 
 from tests.differential import numbers
@@ -105,6 +106,17 @@ def linear_recurrence(a, b, init, *, axis, reverse):
     return _in_order(states, reverse)
 
 
+def log_softmax(xs, *, axis):
+    """Any shift gives the same, so a tie for the maximum leaves it smooth."""
+    shift = xs[0].like(max(x.value for x in xs))
+    log_total = pt.log(reduce(add, (pt.exp(x - shift) for x in xs)))
+    return [x - shift - log_total for x in xs]
+
+
+def softmax(xs, *, axis):
+    return list(map(pt.exp, log_softmax(xs, axis=axis)))
+
+
 def scan(step, *, sequences, outputs_info, non_sequences, n_steps, go_backwards, **options):
     rows = [_in_order(row, go_backwards) for row in tapped_sequences(sequences)]
     histories, taps = zip(*map(_history, outputs_info), strict=True)
@@ -168,13 +180,14 @@ def _sigmoid(x):
 
 
 ss = SimpleNamespace(
+    special=SimpleNamespace(softmax=softmax, log_softmax=log_softmax),
     **{
         construct.__name__: construct
         for construct in (
             *(fori_loop, while_loop, cond, root, converge, custom_derivative),
             *(fold, accumulate, associative_scan, associative_reduce, linear_recurrence),
         )
-    }
+    },
 )
 
 pt = SimpleNamespace(

@@ -131,6 +131,7 @@ NAMESPACE = {
         associative_scan=associative_scan,
         associative_reduce=fold,
         linear_recurrence=linear_recurrence,
+        special=SimpleNamespace(softmax=lambda x, axis: x, log_softmax=lambda x, axis: x),
     ),
     "pt": SimpleNamespace(
         **dict.fromkeys([*vars(reference.pt), "sign", "tan"], broadcast)

@@ -24,7 +24,7 @@ class AxisWriter(ConstructWriter):
 
     def statement(self):
         options = f"axis={self.axis}, reverse={self.choose(False, True)}"
-        loops = (self.associative, self.associative, self.linear_recurrence)
+        loops = (self.associative, self.associative, self.linear_recurrence, self.softmax)
         self.choose(*loops, *[self.sequential] * (3 if self.length <= SHORT else 0))(options)
 
     def along(self, dtypes, form="{}"):
@@ -84,3 +84,8 @@ class AxisWriter(ConstructWriter):
         init = self.broadcast(self.expression(dtype, 1), dtype)
         recurrence = f"ss.linear_recurrence({a}, {b}, {init}, {options}),"
         self.rows |= self.unpack_rows([dtype], recurrence)
+
+    def softmax(self, options):
+        dtype, function = self.choose(*FLOATS), self.choose("softmax", "log_softmax")
+        [x] = self.along([dtype], "pt.tanh({}) * 3")  # A short row often has a dominant element.
+        self.rows |= self.unpack_rows([dtype], f"ss.special.{function}({x}, axis={self.axis}),")
