@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,6 +179,34 @@ def test_threads_share_a_function(cupy):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda k: function(np.full(40, k * 1.0)), range(200)))
     close(results, V.sum() * np.arange(200), 1e-12)
+    assert is_replayed(function)
+
+
+def test_a_function_with_updates_is_recorded_beside_another(cupy):
+    """One takes the host's lock before it records, and the other while it does."""
+    count, results = pytensor.shared(0), []
+    counting = function_of([v], (v * 2)[1:], updates={count: count + 1})
+    halving = function_of([v], (v * 2)[: v.shape[0] // 2])
+
+    def call(function):
+        results.extend(function(np.ones(2 + i // 2))[0] for i in range(200))
+
+    threads = [threading.Thread(target=call, args=[f], daemon=True) for f in (counting, halving)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(30)
+    assert results == [2] * 400 and count.get_value() == 200
+    assert is_replayed(counting) and is_replayed(halving)
+
+
+def test_a_recording_keeps_no_view_of_an_argument(cupy):
+    checked = pytensor.Out(Assert()(a, (v > 0).all()), borrow=True)
+    function, scalar = function_of([v, pytensor.In(a, borrow=True)], checked), np.array(1.0)
+    for _ in range(2):
+        function(np.ones(3), scalar)
+    scalar[...] = 5
+    assert function(np.ones(3), 1.0) == 1
     assert is_replayed(function)
 
 

@@ -1,6 +1,5 @@
 """Replay the launches of a call as one CUDA graph, which costs the host as much as one of them."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from scalarscan.link.cuda.threads import HOST_STATE
 from scalarscan.targets.cuda.codegen.tuning import VECTOR_BYTES
 from scalarscan.targets.cuda.recording import Notes, notes
 
@@ -19,9 +19,6 @@ CALLS_BEFORE_RECORDING = 8
 MAX_COPIED_BYTES, MAX_KEPT_BYTES = 2**20, 2**28
 
 type Launches = Callable[..., list[Any]]
-
-#: Work of another recording, such as freeing its memory, would spoil a capture.
-_RECORDING = threading.Lock()
 
 
 def layout_of(value: Any) -> tuple[tuple[int, ...], str]:
@@ -66,7 +63,8 @@ class Replayer:
     def __call__(self, key: object, uploads: Sequence[Any], others: Sequence[Any]) -> list[Any]:
         calls = self._calls
         if key != calls.key:
-            calls = self._calls = _Calls(key, others)
+            with HOST_STATE:  # The old recordings free their memory, which could spoil a capture.
+                calls = self._calls = _Calls(key, others)
         calls.count += 1
         if calls.count <= CALLS_BEFORE_RECORDING or calls.refusal:
             return self._launches(*uploads, *others)
@@ -84,7 +82,9 @@ class Replayer:
     ) -> "_Recording | None":
         arrays = list(map(np.asarray, uploads, self._dtypes))
         try:
-            with _RECORDING:
+            # Another recording's work, such as freeing its memory, would spoil a capture. A lock of
+            # its own could deadlock, since this one is taken both around a recording and within it.
+            with HOST_STATE:
                 return _Recording(lambda *staged: self._launches(*staged, *others), arrays)
         except _Refused as refusal:
             calls.refusal = str(refusal)
@@ -153,7 +153,7 @@ class _Recording:
             self._outputs = _Block([*on_device, *read])
             self._graph = self._capture(launches, staged)
         copies = iter(self._outputs.arrays)
-        self._results = [next(copies) if type(y) is cupy.ndarray else y for y in results]
+        self._results = [next(copies) if type(y) is cupy.ndarray else y.copy() for y in results]
         self._assumed = [(copy, x.tobytes()) for copy, x in zip(copies, read, strict=True)]
 
     @contextmanager

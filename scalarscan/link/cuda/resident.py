@@ -37,7 +37,8 @@ def resident_constant(array: np.ndarray) -> Callable[[], Any]:
 
     def fetch() -> Any:
         if (device := current_device()) not in copies:
-            copies[device] = _upload(array)
+            # If another thread came first, a recording may already hold the address of its copy.
+            copies.setdefault(device, _upload(array))
         return copies[device]
 
     return fetch

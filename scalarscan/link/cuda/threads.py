@@ -13,8 +13,8 @@ from pytensor.link.basic import Container
 
 from scalarscan._compat import Variable
 
-#: A call holds this lock while it runs an Op on the host, or reads and updates shared variables.
-#: One lock serves all functions, since functions can have Ops and variables in common.
+#: A call holds this lock while it runs an Op on the host, reads and updates shared variables, or is
+#: recorded. One lock serves all functions, since functions can have Ops and variables in common.
 HOST_STATE = threading.RLock()
 
 

@@ -94,8 +94,8 @@ def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
         for j, sorter in sorters.items():
             if isinstance(outputs[j], Listed):
                 indices = fingerprint(*[arrays[i] for i in last.code.index_inputs[j]])
-                shapes = tuple(x.shape for x in arrays)
-                outputs[j] = outputs[j].summed(sorter, indices and (indices, shapes))
+                fixed_by = None if indices is None else (indices, *(x.shape for x in arrays))
+                outputs[j] = outputs[j].summed(sorter, fixed_by)
         return outputs
 
     return run

@@ -12,12 +12,16 @@ type DeviceFunction = Callable[..., list[Any]]
 
 MAX_PLANS, MAX_THREADS = 64, 32
 
+#: Threads that missed the cache together would each load a module, and only one would stay loaded.
+_LOADING = threading.Lock()
+
 
 def load(source: str, entry: str) -> Any:
     """The ``extern "C"`` kernel `entry` of `source`, as a CuPy function on the current device."""
     import cupy
 
-    return _module(source, cupy.cuda.runtime.getDevice()).get_function(entry)
+    with _LOADING:
+        return _module(source, cupy.cuda.runtime.getDevice()).get_function(entry)
 
 
 @cache
