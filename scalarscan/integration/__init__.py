@@ -55,3 +55,5 @@ def disable() -> None:
 
 def _extend_pymc(pymc: ModuleType) -> None:
     import_module(f"{__name__}.pymc")  # Importing registers its methods, once.
+    # `ss.mode` does this too late if it is called in the arguments of `nutpie.compile_pymc_model`.
+    import_module(f"{__name__}.gpu_sampling")

@@ -29,7 +29,7 @@ def _is_for_gpu(mode: object) -> bool:
 
 def _sample(upstream: Callable[..., Any], _: None, args: Any, kwargs: dict[str, Any]) -> Any:
     options = kwargs["compile_kwargs"]
-    mode = get_mode(options.get("mode"))
+    mode = get_mode(kwargs["nuts_kwargs"].get("backend", options.get("mode")))  # As PyMC does.
     if isinstance(mode.linker, ThreadedLinker):
         warnings.warn(
             f"The sampler {kwargs['sampler']!r} compiles in a mode of its own, so threads="
@@ -56,14 +56,21 @@ def compile_for_nutpie(
     backend: Mode,
     var_names: Iterable[str] | None = None,
     initial_points: dict[Any, Any] | None = None,
-    freeze_model: bool = False,
+    jitter_rvs: set[Any] | None = None,
+    default_initialization_strategy: str = "support_point",
+    freeze_model: bool | None = None,
 ) -> Any:
     """As `nutpie.compile_pymc_model`. The chains are threads, which share the two functions."""
     from nutpie.compiled_pyfunc import from_pyfunc
 
     model = freeze_dims_and_data(model) if freeze_model else model
+    if jitter_rvs is None and default_initialization_strategy == "support_point":
+        jitter_rvs = set(model.free_RVs)
     draw_point = make_initial_point_fn(
-        model=model, overrides=initial_points, jitter_rvs=set(model.free_RVs)
+        model=model,
+        overrides=initial_points,
+        jitter_rvs=jitter_rvs,
+        default_strategy=default_initialization_strategy,
     )
     point, free = draw_point(0), [var.name for var in model.value_vars]
     density = model.logp_dlogp_function(ravel_inputs=True, initial_point=point, mode=backend)

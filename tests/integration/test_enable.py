@@ -68,6 +68,8 @@ ss.enable()
 assert importlib.util.find_spec("pymc") and "pymc" not in sys.modules
 import pymc as pm
 print(pm.logccdf(pm.Gamma.dist(3, 1), 45.0).eval(mode=ss.mode("scan")))
+import nutpie  # A call looks this function up before it evaluates `backend=ss.mode("cuda")`.
+assert hasattr(nutpie.compile_pymc_model, "__wrapped__")
 """
     output = subprocess.check_output([sys.executable, "-c", script])
     close(float(output), -38.0353919094251, rtol=1e-10)

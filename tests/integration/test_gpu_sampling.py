@@ -8,6 +8,7 @@ import pytest
 
 import scalarscan as ss
 from scalarscan.link.cuda import replay
+from tests import cupy_on_host
 
 pytestmark = pytest.mark.float64
 
@@ -39,6 +40,34 @@ def test_nutpie_runs_its_chains_in_the_mode(cupy, monkeypatch):
     shape = 2 + np.bincount(GROUPS, COUNTS)
     errors = (found["rate"].mean(["chain", "draw"]) - shape / 151) / (np.sqrt(shape) / 151)
     assert (abs(errors) < 0.6).all()
+
+
+def test_a_model_compiled_for_nutpie_follows_its_data(cupy):
+    nutpie, model = pytest.importorskip("nutpie"), rates()
+    options = {
+        "var_names": ["rate"],
+        "jitter_rvs": set(),
+        "initial_points": {"rate": np.full(2, 3.0)},
+    }
+    with ss.enable():
+        compiled = nutpie.compile_pymc_model(model, backend=ss.mode("cuda"), **options)
+    for groups in (GROUPS, 1 - GROUPS):
+        pm.set_data({"groups": groups}, model=model)
+        found = nutpie.sample(compiled, draws=20, tune=40, chains=2, seed=1, progress_bar=False)
+        assert set(found.posterior.data_vars) == {"rate"}
+        mean = (2 + np.bincount(groups, COUNTS)) / 151
+        np.testing.assert_allclose(found.posterior["rate"].mean(["chain", "draw"]), mean, rtol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pymc_runs_its_own_chains_in_spawned_processes(cupy):
+    if cupy is cupy_on_host.cupy:
+        pytest.skip("A new process would not have the stand-in.")
+    options = {"cores": 2, "mp_ctx": "spawn", "compile_kwargs": {"mode": ss.mode("cuda")}}
+    with ss.enable():
+        found = pm.sample(20, tune=40, chains=2, model=rates(), random_seed=1, **options).posterior
+    mean = (2 + np.bincount(GROUPS, COUNTS)) / 151
+    np.testing.assert_allclose(found["rate"].mean(["chain", "draw"]), mean, rtol=0.1)
 
 
 def test_a_sampler_for_jax_is_refused(cupy):
