@@ -224,6 +224,21 @@ class Laws:
 
         return shifted(Law(lambda z: 2 * Laws.StudentT(nu, 0, 1).pdf(z), tails, 0), 0, s)
 
+    def Interpolated(points, heights):
+        knots = [(mpf(float(x)), mpf(float(y))) for x, y in zip(points, heights, strict=True)]
+        total = sum((b - a) * (y + z) / 2 for (a, y), (b, z) in pairwise(knots))
+
+        def pdf(x):
+            (a, y), (b, z) = next(pair for pair in pairwise(knots) if x <= pair[1][0])
+            return (y * (b - x) + z * (x - a)) / (b - a) / total
+
+        def mass(start, end):
+            edges = [start, *(x for x, _ in knots if start < x < end), end]
+            return sum((b - a) * pdf((a + b) / 2) for a, b in pairwise(edges))
+
+        low, high = knots[0][0], knots[-1][0]
+        return Law(pdf, lambda x: (mass(low, x), mass(x, high)), low, high)
+
     def InverseGamma(a, b):
         gamma = Laws.Gamma(a, b)
         return Law(lambda x: gamma.pdf(1 / x) / x**2, lambda x: gamma.tails(1 / x)[::-1], 0)

@@ -12,6 +12,13 @@ def uncast(var: Variable) -> Variable:
     return var
 
 
+def before_broadcasting(var: Variable) -> Variable:
+    """`var` before any casts between floats and any new leading axes."""
+    node = uncast(var).owner
+    is_padded = node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
+    return before_broadcasting(node.inputs[0]) if is_padded else uncast(var)
+
+
 def _inputs(var: Variable, kind: type) -> list[Variable]:
     node = var.owner
     matches = node and isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, kind)

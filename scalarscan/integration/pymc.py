@@ -11,12 +11,13 @@ from typing import Any
 import pymc as pm
 from pymc.distributions.dist_math import I0e, I1e
 from pymc.logprob.abstract import _icdf, _logccdf, _logcdf, _logprob
+from pymc.logprob.transforms import MeasurableTransform
 from pymc.ode import DifferentialEquation
 from pytensor.tensor.elemwise import Elemwise
 
 from scalarscan._compat import Variable, ps
 from scalarscan.integration import counterparts, odes, state
-from scalarscan.integration.distributions import categories, methods
+from scalarscan.integration.distributions import categories, methods, transformed
 from scalarscan.integration.distributions.law import FAMILIES
 from scalarscan.integration.distributions.reading import COMPOSITIONS
 from scalarscan.ops import primitives
@@ -56,6 +57,7 @@ for rv_type in (*FAMILIES, *COMPOSITIONS):
     _displace(_logcdf, rv_type, partial(methods.log_tail, upper=False))
     _displace(_logccdf, rv_type, partial(methods.log_tail, upper=True))
     _displace(_icdf, rv_type, methods.icdf)
+_displace(_logccdf, MeasurableTransform, transformed.logccdf)
 for ordered, marker in (
     (pm.OrderedLogistic, categories.OrderedLogisticProbabilities),
     (pm.OrderedProbit, categories.OrderedProbitProbabilities),

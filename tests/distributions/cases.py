@@ -9,6 +9,8 @@ log-probabilities of about -1e4 in both tails, or as far towards that as floats 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 METHODS = ("logp", "logcdf", "logccdf", "icdf")
 
 
@@ -58,6 +60,10 @@ FAMILIES = {
         lambda d, nu, s: d.HalfStudentT(nu, s),
         ((3.5, 1.5), [1e-60, 1e-9, 1, 30, 1e60]),
         ((150.5, 1.5), [1, 30, 1e30]),
+    ),
+    "Interpolated": case(
+        lambda d: d.Interpolated(np.array([0, 0.5, 2, 3]), np.array([0, 2, 1.5, 0])),
+        ((), [1e-60, 0.3, 0.5, 1, 2.5, 3 - 1e-12]),
     ),
     "InverseGamma": case(
         lambda d, a, b: d.InverseGamma(a, b),

@@ -112,6 +112,24 @@ def test_ordered_and_categorical_densities_can_be_in_a_loop_body():
     close(in_python([eta], ss.fori_loop(0, 1, step, eta))([-40]), [-120.7524824589255])
 
 
+def test_nan_is_not_taken_for_an_end_of_the_support():
+    x = pt.dscalar("x")
+    dists = pm.StudentT.dist(3), pm.Weibull.dist(2, 1)
+    results = [method(dist, x) for dist in dists for method in (pm.logp, pm.logcdf)]
+    assert np.isnan(outcome(in_python([x], results), np.nan)).all()
+
+
+def test_a_probability_or_a_mean_of_exactly_zero_leaves_the_gradient_finite():
+    a = pt.dscalar("a")
+    logs = [
+        pm.logcdf(pm.Categorical.dist(pt.stack([a, 0.25, 0.75 - a])), 1),
+        pm.logp(pm.HurdleGamma.dist(1 - a, 1, 1), 2),
+        pm.logp(pm.ZeroInflatedNegativeBinomial.dist(0.5, mu=0 * a, alpha=2), 0),
+        pm.logp(pm.OrderedLogistic.dist(0, pt.stack([a, a])), 0),
+    ]
+    close(outcome(in_python([a], [pt.grad(y, a) for y in logs]), 0), [4, -1, 0, 0.5])
+
+
 def test_draws_of_a_truncated_variable_do_not_change():
     def draws():
         return pm.draw(

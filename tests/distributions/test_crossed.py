@@ -2,7 +2,6 @@
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 import pytest
 
 from tests.distributions.cases import CASES, METHODS
@@ -14,29 +13,19 @@ pytestmark = pytest.mark.float64
 LEFT_ALONE = {
     "Flat": "It is improper.",
     "HalfFlat": "It is improper.",
-    "Interpolated": "Its density is a spline of SciPy's through constants.",
     "PolyaGamma": "Its methods call the optional package polyagamma, and have no derivatives.",
 }
 
 #: Where derivatives miss their bounds: the case, the least order that does, and the points, each a
 #: value and the parameters. The manual lists them.
 EXCEPTIONS = [
-    # A parameter is within 1e-10 of 0 or of the value. The derivative in it is what remains of
-    # terms that are over 1e10 times as large.
-    ("HurdleNegativeBinomial", 1, [(1, 1e-17)]),
-    ("HurdlePoisson", 1, [(1, 0.75, 1e-17)]),
-    ("Categorical", 2, [(1, 1e-60, 1e-60)]),
-    ("NegativeBinomial", 2, [(k, 1e-17, 2.5) for k in (0, 1, 250)]),
-    ("ZeroInflatedNegativeBinomial", 2, [(0, 1e-17)]),
+    # A bound is within 1e-10 of the value. A curvature in it is what remains of terms that are over
+    # 1e10 times as large.
     ("Truncated", 2, [(2e-30, 2, 1e-30, 3e-30), (400 + 1e-10, 2, 400, 401)]),
     ("TruncatedNormal", 2, [(x, 0.5, 1.5, -1, 4) for x in (-1 + 1e-12, 4 - 1e-12)]),
     # The tails of the base are near -1e4, so their ratio has 12 digits, of which 8 then cancel.
     ("TruncatedNormal", 2, [(-140.001, 0, 1, -141, -140)]),
-    # The curvature in the standardised value underflows, though that in the scale is 1e-208.
-    ("StudentT", 2, [(x, 3.5, 0.5, 1.5) for x in (-1e60, 1e60)]),
 ]
-#: These densities stay PyMC's, and hold a logarithm of 2 or of 1/2.
-ROUNDED_CONSTANTS = ("ChiSquared", "HalfCauchy", "HalfStudentT")
 
 
 def univariate_distributions():
@@ -62,8 +51,6 @@ def test_the_table_is_that_of_the_cases():
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_derivatives_in_the_bulk_and_both_tails(name, method):
-    if method == "logp" and name in ROUNDED_CONSTANTS and pt.log(2).dtype == "float32":
-        pytest.xfail("PyTensor 3.3 takes the logarithm of PyMC's constant in float32.")
     for order, found in enumerate(faults(name, method)):
         known = [x for case, least, xs in EXCEPTIONS if case == name and order >= least for x in xs]
         assert {point: fault for point, fault in found.items() if point not in known} == {}

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from scipy import special, stats
 
 from tests.helpers import close, derivatives, mode_for, run
 
@@ -133,6 +134,31 @@ def test_tails_of_different_laws_are_not_taken_for_an_interval():
     x = pt.dscalar("x")
     larger, smaller = (pm.logcdf(pm.Exponential.dist(rate), x) for rate in (2.0, 1.0))
     close(evaluated(pm.math.logdiffexp(larger, smaller), {x: 1}), np.log(np.exp(-1) - np.exp(-2)))
+
+
+def test_censoring_counts_a_mass_that_lies_on_the_bound():
+    capped = pm.Censored.dist(pm.Exponential.dist(1.0), None, 2)
+    mixture = pm.Mixture.dist([0.25, 0.75], [pm.DiracDelta.dist(np.float64(2)), capped])
+    close(evaluated(censored_above(mixture, 2.0), {}), np.log(0.25 + 0.75 * np.exp(-2)))
+
+
+def test_the_upper_tail_of_a_function_of_a_variable():
+    mu = pt.dscalar("mu")
+    x, count = pm.Normal.dist(mu, 1), pm.Poisson.dist(mu + 1)
+    with pm.Model():
+        share = pm.LogitNormal("share", mu, 0.01)
+    tails = [
+        pm.logccdf(pt.exp(x), np.exp(50)),
+        pm.logccdf(1 - 2 * x, 101),
+        pm.logccdf(share, special.expit(0.5)),
+        pm.logp(pt.clip(pt.exp(x), 0, np.exp(50)), np.exp(50)),
+    ]
+    value = special.log_ndtr(-50)
+    slope = np.exp(stats.norm.logpdf(50) - value)
+    results = evaluated([y for tail in tails for y in derivatives(tail, mu)], {mu: 0})
+    close(results, [y for factor in (1, -1, 100, 1) for y in (value, factor * slope)], rtol=1e-10)
+    others = [pm.logccdf(pt.exp(x), -1), pm.logccdf(-count, -2), pm.logccdf(count + 1, 1)]
+    close(evaluated(others, {mu: 0}), [0, np.log(2) - 1, np.log1p(-np.exp(-1))])
 
 
 def test_the_compositions_hold_in_a_model():

@@ -19,6 +19,7 @@ from scalarscan.integration.distributions.real import Normal
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import i0e
 from scalarscan.special.beta import log_beta_tail
+from scalarscan.special.common import times
 
 
 class Beta(Family, of=pm.Beta):
@@ -38,7 +39,7 @@ class Kumaraswamy(Family, of=pm.Kumaraswamy):
     @traced
     def density(self, z: Variable) -> Variable:
         a, b, log_z = self.a, self.b, pt.log(z)
-        return pt.log(a * b) + (a - 1) * log_z + (b - 1) * complement(a * log_z)
+        return pt.log(a * b) + times(a - 1, log_z) + times(b - 1, complement(a * log_z))
 
     @traced
     def tail(self, z: Variable, upper: bool) -> Variable:
@@ -109,6 +110,58 @@ class Triangular(Cornered, of=pm.Triangular):
 
         low, high = self.support
         return from_smaller_tail(log_share(low, high), log_share(high, low), upper)
+
+
+class Interpolated(Family, of=pm.Interpolated):
+    """Its density is linear between constant points."""
+
+    points: Variable
+    heights: Variable
+    cdf: Variable
+    support = property(lambda self: (self.points.min(), self.points.max()))
+
+    def mends(self, method: str) -> bool:
+        return method == "icdf"
+
+    def checks(self) -> Checks:
+        return []
+
+    def _from_end(self, upper: bool) -> tuple[Variable, Variable, Variable]:
+        """The points, their heights and the masses up to them, mirrored for the upper tail."""
+        x, y = self.points.ravel(), self.heights.ravel()
+        x, y = (-x[::-1], y[::-1]) if upper else (x, y)
+        return x, y, pt.concatenate([[0], (pt.diff(x) * (y[:-1] + y[1:]) / 2).cumsum()])
+
+    def _height_and_mass(self, z: Variable, upper: bool) -> tuple[Variable, Variable]:
+        (x, y, masses), z = self._from_end(upper), -z if upper else z
+        i = pt.searchsorted(x[1:-1], z)
+        height = (y[i] * (x[i + 1] - z) + y[i + 1] * (z - x[i])) / (x[i + 1] - x[i])
+        return height, masses[i] + (z - x[i]) * (y[i] + height) / 2
+
+    def logp(self, x: Variable) -> Variable:
+        low, high = self.support
+        return pt.switch(
+            (x < low) | (x > high), -math.inf, pt.log(self._height_and_mass(x, False)[0])
+        )
+
+    def tail(self, z: Variable, upper: bool) -> Variable:
+        below, above = (self._height_and_mass(z, side)[1] for side in (False, True))
+        return from_shares(below, above, below + above, upper)
+
+    def quantile(self, p: Variable) -> Variable:
+        def reaching(mass: Variable, upper: bool) -> Variable:
+            x, y, masses = self._from_end(upper)
+            i = pt.searchsorted(masses[1:-1], mass)
+            rest, slope = mass - masses[i], (y[i + 1] - y[i]) / (x[i + 1] - x[i])
+            height = pt.sqrt(pt.maximum(y[i] ** 2 + 2 * slope * rest, 0))
+            return x[i] + pt.switch(rest > 0, 2 * rest / (y[i] + height), 0)
+
+        is_low = p <= 0.5
+        lower, upper = pt.switch(is_low, p, 0.5), pt.switch(is_low, 0.5, 1 - p)
+        return pt.switch(is_low, reaching(lower, False), -reaching(upper, True))
+
+    def at_log_odds(self, target: Variable) -> Variable:
+        return self.quantile(pt.sigmoid(target))
 
 
 class VonMises(Family, of=pm.VonMises):

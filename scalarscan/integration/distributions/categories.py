@@ -1,6 +1,7 @@
 """The categorical distribution, and the ordered likelihoods that PyMC builds on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -12,22 +13,35 @@ from pytensor.tensor.elemwise import DimShuffle
 from scalarscan._compat import Variable, ps
 from scalarscan.integration import state
 from scalarscan.integration.distributions.compositions import MAX_SEPARATED, log_mixed_tail
+from scalarscan.integration.distributions.formulas import from_shares
 from scalarscan.integration.distributions.law import Checks, Family
 from scalarscan.integration.distributions.probabilities import log_probability
 from scalarscan.integration.distributions.real import Logistic, Normal
 from scalarscan.integration.patterns import operands, uncast
 
 
-def _pick(table: Variable, k: Variable, first: int = 0) -> Variable:
-    """The entry for `k` along the last axis of `table`, which starts at `first`, or else 0.
-
-    A short axis is unrolled, so in a kernel this is a few selections, and its gradient no scatter.
-    """
+def _entries(table: Variable) -> list[Variable]:
+    """The entries along the last axis of `table` if it is known to be short, and otherwise none."""
     n = table.type.shape[-1]
-    if n is not None and 0 < n <= MAX_SEPARATED:  # A loop's body can hold this form too.
-        return pt.add(*(pt.switch(pt.eq(k, first + i), table[..., i], 0) for i in range(n)))
-    is_chosen = pt.eq(k[..., None], pt.arange(first, first + table.shape[-1]))
-    return pt.switch(is_chosen, table, 0).sum(-1)
+    return [table[..., i] for i in range(n)] if n is not None and n <= MAX_SEPARATED else []
+
+
+def _select(entries: Sequence[Variable], k: Variable) -> Variable:
+    """The entry at `k`, or else 0. Its gradient needs no scatter, and a loop's body can hold it."""
+    terms = [pt.switch(pt.eq(k, i), entry, 0) for i, entry in enumerate(entries)]
+    return pt.add(*terms) if terms else pt.zeros_like(k)
+
+
+def _pick(table: Variable, k: Variable) -> Variable:
+    """The entry at `k` along the last axis of `table`. It is meaningless if there is none."""
+    if entries := _entries(table):
+        return _select(entries, k)
+    index = pt.clip(k.astype("int64"), 0, table.shape[-1] - 1)
+    if table.ndim == 1:
+        return table[index]
+    ndim = max(table.ndim, index.ndim + 1)
+    table, index = (pt.atleast_Nd(x, n=ndim) for x in (table, index[..., None]))
+    return pt.take_along_axis(table, index, axis=-1)[..., 0]
 
 
 class Categorical(Family, of=pm.Categorical):
@@ -49,7 +63,11 @@ class Categorical(Family, of=pm.Categorical):
         return method == "icdf" or log_probability(self.p) is not None
 
     def tail(self, z: Variable, upper: bool) -> Variable:
-        is_above = pt.arange(self.p.shape[-1]) > z[..., None]
+        # JAX has no `arange` of a length that is computed, as that of a `Dirichlet` with dims is.
+        is_above = pt.ones_like(self.p).cumsum(-1) - 1 > z[..., None]
+        if log_probability(self.p) is None:
+            below, above = (pt.switch(side, self.p, 0).sum(-1) for side in (~is_above, is_above))
+            return from_shares(below, above, np.float64(1), upper)
         return log_mixed_tail(self.p, pt.switch(is_above if upper else ~is_above, 0.0, -np.inf))
 
     def quantile(self, p: Variable) -> Variable:
@@ -96,6 +114,12 @@ def _ordered_inputs(p: Variable) -> tuple[Family, Variable] | None:
     return node.op.latent(eta, *(sigma or [pt.constant(1.0, dtype="float64")])), cutpoints
 
 
+def _log_gap(below: Variable, upto: Variable) -> Variable:
+    """``log(1 - exp(below - upto))``, with a finite slope for a category that is empty."""
+    is_open = below < upto
+    return pt.switch(is_open, pt.log1mexp(pt.switch(is_open, below - upto, -1)), -np.inf)
+
+
 class Ordered(Categorical):
     """Each category is an interval of a latent law, between two cutpoints."""
 
@@ -118,16 +142,22 @@ class Ordered(Categorical):
 
     def _log_category(self, k: Variable) -> Variable:
         is_first, is_last = k <= 0, k >= self.cutpoints.shape[-1]
-        below, upto = _pick(self.cutpoints, k, 1), _pick(self.cutpoints, k)
+        below, upto = _pick(self.cutpoints, k - 1), _pick(self.cutpoints, k)
         if not isinstance(self.latent, Logistic):
             ends = pt.switch(is_first, -np.inf, below), pt.switch(is_last, np.inf, upto)
             return self.latent.log_between(*ends)
         # The difference of two sigmoids is a product, in which nothing cancels.
         eta = self.latent.location
-        above = pt.switch(is_first, 0, pt.softplus(below - eta))
-        under = pt.switch(is_last, 0, pt.softplus(eta - upto))
-        gap = pt.log1mexp(pt.switch(is_first | is_last, -1, below - upto))
-        return pt.switch(is_first | is_last, 0, gap) - above - under
+        if cutpoints := _entries(self.cutpoints):
+            # So a gap takes no logarithm for each row, and a cutpoint's gradient takes one sum.
+            gap = _select([_log_gap(*pair) for pair in pairwise(cutpoints)], k - 1)
+            distances = [cutpoint - eta for cutpoint in cutpoints]
+            start, end = _select(distances, k - 1), _select(distances, k)
+        else:
+            gap = pt.switch(is_first | is_last, 0, _log_gap(below, upto))
+            start, end = below - eta, upto - eta
+        above = pt.switch(is_first, 0, pt.softplus(start))
+        return gap - above - pt.switch(is_last, 0, pt.softplus(-end))
 
     def tail(self, z: Variable, upper: bool) -> Variable:
         return self.latent.log_tail(_pick(self.cutpoints, z), upper)

@@ -74,15 +74,13 @@ class _Bounded(Law):
         logp = logp if self.lower is None else pt.switch(x < self.lower, -np.inf, logp)
         return logp if self.upper is None else pt.switch(x > self.upper, -np.inf, logp)
 
-    def before(self, bound: Variable) -> Variable:
-        """The point above which the values are those from `bound` on."""
-        return pt.ceil(bound) - 1 if self.is_discrete else bound
-
 
 class Truncated(_Bounded):
     @property
     def below(self) -> Bound:
-        return None if self.lower is None else self.before(self.lower)
+        """The point above which the values are those from `lower` on."""
+        is_count = self.is_discrete and self.lower is not None
+        return pt.ceil(self.lower) - 1 if is_count else self.lower
 
     def clipped(self, x: Any) -> Variable:
         x = super().clipped(x)
@@ -94,13 +92,13 @@ class Truncated(_Bounded):
         x = x if self.below is None else pt.switch(x < self.below, self.below, x)
         return x if self.upper is None else pt.switch(x > self.upper, self.upper, x)
 
-    def _log_total(self) -> Variable:
+    def log_total(self) -> Variable:
         if self.below is None and self.upper is None:
             return pt.zeros((), "float64")
         return self.base.log_mass(self.below, self.upper)
 
     def logp(self, x: Variable) -> Variable:
-        return self.within(x, self.base.logp(x) - self._log_total())
+        return self.within(x, self.base.logp(x) - self.log_total())
 
     def log_tail(self, x: Variable, upper: bool) -> Variable:
         """Each side of `x` is weighed against the other, so a tail near 1 keeps its digits too."""
@@ -109,12 +107,12 @@ class Truncated(_Bounded):
         return _log_share(sides[upper], sides[not upper])
 
     def log_between(self, below: Variable, upto: Variable) -> Variable:
-        return self.base.log_between(self._inside(below), self._inside(upto)) - self._log_total()
+        return self.base.log_between(self._inside(below), self._inside(upto)) - self.log_total()
 
     def at_log_odds(self, target: Variable) -> Variable:
         if self.is_discrete:
             return super().at_log_odds(target)
-        lower, upper = (self._log_total() - pt.softplus(w) for w in (-target, target))
+        lower, upper = (self.log_total() - pt.softplus(w) for w in (-target, target))
         if self.lower is not None:
             lower = log_add(lower, self.base.log_tail(self.lower, False))
         if self.upper is not None:
@@ -148,7 +146,7 @@ class Censored(_Bounded):
     def logp(self, x: Variable) -> Variable:
         logp = self.base.logp(x)
         if self.upper is not None:
-            logp = pt.switch(pt.eq(x, self.upper), self.base.log_tail(self.before(x), True), logp)
+            logp = pt.switch(pt.eq(x, self.upper), self.base.log_from(x), logp)
         if self.lower is not None:
             at_lower = self.base.log_tail(x, False)
             if self.upper is not None:
@@ -163,6 +161,11 @@ class Censored(_Bounded):
 
     def log_tail(self, x: Variable, upper: bool) -> Variable:
         return self.base.log_tail(self._uncensored(x), upper)
+
+    def log_from(self, x: Variable) -> Variable:
+        tail = self.base.log_from(x)
+        tail = tail if self.lower is None else pt.switch(x <= self.lower, 0, tail)
+        return tail if self.upper is None else pt.switch(x > self.upper, -np.inf, tail)
 
     def log_between(self, below: Variable, upto: Variable) -> Variable:
         return self.base.log_between(self._uncensored(below), self._uncensored(upto))
@@ -201,8 +204,7 @@ class Mixture(Law):
 
     def __init__(self, weights: Variable, parts: Sequence[Law], is_discrete: bool) -> None:
         self.weights, self.parts, self.is_discrete = weights, parts, is_discrete
-        self.log_weights = log_of(weights)
-        self.shares = [self.log_weights[..., i] for i in range(len(parts))]
+        self.shares = [log_of(weights[..., i]) for i in range(len(parts))]
 
     @property
     def support(self) -> tuple[Any, Any]:
@@ -224,9 +226,8 @@ class Mixture(Law):
 
     def _mixed(self, method: Callable[..., Variable], *points: Variable) -> Variable:
         if len(self.parts) == 1:
-            return _log_sum(
-                self.log_weights + method(self.parts[0], *(x[..., None] for x in points))
-            )
+            logs = method(self.parts[0], *(x[..., None] for x in points))
+            return _log_sum(log_of(self.weights) + logs)
         terms = zip(self.shares, self.parts, strict=True)
         return reduce(log_add, (share + method(part, *points) for share, part in terms))
 
@@ -234,9 +235,15 @@ class Mixture(Law):
         return self._mixed(lambda part, x: part.logp(x), x)
 
     def log_tail(self, x: Variable, upper: bool) -> Variable:
+        return self._mixed_tail(lambda part, x: part.log_tail(x, upper), x)
+
+    def log_from(self, x: Variable) -> Variable:
+        return self._mixed_tail(lambda part, x: part.log_from(x), x)
+
+    def _mixed_tail(self, method: Callable[..., Variable], x: Variable) -> Variable:
         if len(self.parts) == 1:
-            return log_mixed_tail(self.weights, self.parts[0].log_tail(x[..., None], upper))
-        tails = [part.log_tail(x, upper) for part in self.parts]
+            return log_mixed_tail(self.weights, method(self.parts[0], x[..., None]))
+        tails = [method(part, x) for part in self.parts]
         weights = unrounded(self.weights)
         missing = sum(weights[..., i] * pt.expm1(tail) for i, tail in enumerate(tails))
         return _nearer(reduce(log_add, map(pt.add, self.shares, tails)), missing)

@@ -1,5 +1,7 @@
 """The discrete families. Their tails take the count k, a whole number inside the support."""
 
+from typing import Any
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -7,6 +9,7 @@ import pytensor.tensor as pt
 from scalarscan._compat import Variable
 from scalarscan.frontend import cond
 from scalarscan.frontend.floats import TracedFunction
+from scalarscan.integration.distributions.compositions import Truncated
 from scalarscan.integration.distributions.formulas import (
     complement,
     from_hazard,
@@ -15,11 +18,21 @@ from scalarscan.integration.distributions.formulas import (
     traced,
 )
 from scalarscan.integration.distributions.law import Family
-from scalarscan.integration.distributions.probabilities import log_odds, log_of
+from scalarscan.integration.distributions.probabilities import (
+    is_input,
+    lesser_odds,
+    log_odds,
+    log_of,
+    shares,
+)
+from scalarscan.integration.patterns import before_broadcasting
 from scalarscan.special.beta import log_beta_tail
+from scalarscan.special.common import log1p_ratio, with_derivatives_of
 
 #: Beyond these log-odds, a beta distribution's tail is a power of the odds.
 EXTREME_LOG_ODDS = 100.0
+#: If each count is at most this share as likely as the one before, four of them are a whole tail.
+RARE = 1e-5
 
 
 def _log_beta_tail(a: Variable, b: Variable, p: Variable, upper: bool) -> Variable:
@@ -58,21 +71,114 @@ class Binomial(Family, of=pm.Binomial):
         return _log_beta_tail(z + 1, self.n - z, self.p, not upper)
 
 
-class NegativeBinomial(Family, of=pm.NegativeBinomial):
-    n: Variable
-    p: Variable
+class Events(Family):
+    """A Poisson count, or a mixture of such. Its tails hold logarithms of `mean`.
+
+    Where that is tiny, their derivatives in it cancel, so there they come from a short series.
+    """
+
     support = (0.0, np.inf)
+    #: The mean if it `is_input`, and otherwise None.
+    mean: Any
+    #: The variance is ``mean + dispersion * mean**2``.
+    dispersion: Any
 
-    def tail(self, z: Variable, upper: bool) -> Variable:
-        return _log_beta_tail(self.n, z + 1, self.p, upper)
+    def log_hazard(self) -> Variable:
+        """``log(-log(p))`` for the probability p of 0."""
+        raise NotImplementedError
+
+    def is_rare(self) -> Variable:
+        return self.mean * (1 + self.dispersion) < RARE
+
+    def log_rest(self, k: Variable) -> Variable:
+        """The logarithm of the probability from `k` on over that of `k`, if `is_rare`."""
+        rate, total = self.mean / (1 + self.mean * self.dispersion), 0
+        for step in (2, 1, 0):
+            total = (1 + total) * rate * (1 + (k + step) * self.dispersion) / (k + step + 1)
+        return pt.log1p(total)
 
 
-class Poisson(Family, of=pm.Poisson):
+class Poisson(Events, of=pm.Poisson):
     mu: Variable
-    support = (0.0, np.inf)
+    mean = property(lambda self: self.mu if is_input(self.mu) else None)
+    dispersion = 0.0
+
+    def log_hazard(self) -> Variable:
+        return pt.log(self.mu)
 
     def tail(self, z: Variable, upper: bool) -> Variable:
         return log_gamma_tail(z + 1, self.mu, not upper)
+
+
+class NegativeBinomial(Events, of=pm.NegativeBinomial):
+    n: Variable
+    p: Variable
+    dispersion = property(lambda self: 1 / self.n)
+
+    @property
+    def mean(self) -> Any:
+        w = log_odds(self.p)
+        pair = None if w is None else shares(w)
+        if pair is None:
+            return None
+        first, n = (before_broadcasting(x) for x in (pair[0], self.n))
+        return pair[1] if first is n else self.n / pair[0] * pair[1]
+
+    def log_hazard(self) -> Variable:
+        if (w := log_odds(self.p)) is None:
+            return pt.log(self.n) + pt.log(-pt.log(self.p))
+        return pt.log(self.n) + _log_hazard_at_log_odds(w)
+
+    def tail(self, z: Variable, upper: bool) -> Variable:
+        if self.mean is None:
+            return _log_beta_tail(self.n, z + 1, self.p, upper)
+        return self._tail_in_mean(z, upper)
+
+    @traced
+    def _tail_in_mean(self, z: Variable, upper: bool) -> Variable:
+        tail = _log_beta_tail(self.n, z + 1, self.p, upper)
+        # The value stays, since a difference of `gammaln` loses digits for a large n.
+        rare = with_derivatives_of(tail, self._rare_tail(z, upper))
+        return pt.switch(self.is_rare(), rare, tail)
+
+    def _rare_tail(self, z: Variable, upper: bool) -> Variable:
+        n, mean, k = self.n, self.mean, z + 1
+        log_zero = -mean * log1p_ratio(mean / n)
+        ways = pt.gammaln(n + k) - pt.gammaln(n) - pt.gammaln(k + 1)
+        above = ways + k * (pt.log(mean) - pt.log(mean + n)) + log_zero + self.log_rest(k)
+        return above if upper else pt.switch(z > 0, complement(above), log_zero)
+
+
+@traced
+def _log_hazard_at_log_odds(w: Variable) -> Variable:
+    """``log(-log(sigmoid(w)))``"""
+    odds = lesser_odds(w)
+    return pt.switch(w < 0, pt.log(pt.log1p(odds) - w), pt.log(log1p_ratio(odds)) - w)
+
+
+class ZeroTruncated(Truncated):
+    """The positive counts of a hurdle model, whose total has a closed form."""
+
+    base: Events
+
+    def __init__(self, base: Events) -> None:
+        super().__init__(base, pt.constant(1.0, dtype="float64"), None)
+
+    def log_total(self) -> Variable:
+        return from_hazard(self.base.log_hazard(), False)
+
+    def logp(self, x: Variable) -> Variable:
+        return self._with_rare_one(x, super().logp(x))
+
+    def log_tail(self, x: Variable, upper: bool) -> Variable:
+        tail = super().log_tail(x, upper)
+        return tail if upper else self._with_rare_one(pt.floor(x), tail)
+
+    def _with_rare_one(self, x: Variable, log_probability: Variable) -> Variable:
+        if self.base.mean is None:
+            return log_probability
+        is_rare_one = pt.eq(x, 1) & self.base.is_rare()
+        return cond(is_rare_one, lambda: -self.base.log_rest(1.0), lambda: log_probability)
 
 
 class Geometric(Family, of=pm.Geometric):
@@ -139,6 +245,9 @@ class DiracDelta(Family, of=pm.DiracDelta):
 
     def tail(self, z: Variable, upper: bool) -> Variable:
         return z + np.nan  # Only NaN is neither below the support nor at or above its end.
+
+    def log_from(self, x: Variable) -> Variable:
+        return pt.switch(x > self.centre, -np.inf, np.float64(0))
 
     def quantile(self, p: Variable) -> Variable:
         return pt.second(p, self.centre)

@@ -79,6 +79,10 @@ class Law:
         """The log probability of a value above `x` if `upper`, and otherwise of one up to `x`."""
         raise NotImplementedError
 
+    def log_from(self, x: Variable) -> Variable:
+        """The log probability of a value of `x` or above."""
+        return self.log_tail(pt.ceil(x) - 1 if self.is_discrete else x, True)
+
     def log_mass(self, below: Bound, upto: Bound) -> Variable:
         """The log probability of ``below < value <= upto``."""
         if below is None or upto is None:
@@ -239,7 +243,7 @@ class Family(Law):
         below, above = x < low if self.is_discrete else x <= low, x >= high
         inside = tail(_harmless(below | above, x))
         at_below, at_above = (0, -np.inf) if upper else (-np.inf, 0)
-        return pt.switch(below, at_below, pt.switch(above, at_above, inside))
+        return pt.switch(above, at_above, pt.switch(below, at_below, inside))
 
     def icdf(self, p: Variable) -> Variable:
         if self.states("quantile"):

@@ -12,8 +12,9 @@ from pymc.distributions.shape_utils import maybe_resize
 from pymc.logprob.abstract import _icdf, _logcdf, _logprob
 from pytensor import config
 from pytensor.graph.basic import equal_computations
+from pytensor.graph.traversal import graph_inputs
 
-from scalarscan._compat import Variable, float64_numbers, ps, toposort
+from scalarscan._compat import Constant, Variable, float64_numbers, ps, toposort
 from scalarscan.integration import state
 from scalarscan.integration.distributions.categories import Categorical
 from scalarscan.integration.distributions.law import Checks, Family, Law
@@ -45,10 +46,24 @@ def logp(
     if "use_jacobian" in keywords and (type(law) is Categorical or _is_plain(law)):
         return upstream(op, values, *inputs, **keywords)
     if not law.mends("logp"):
-        return with_exact_logs(upstream(op, values, *inputs, **keywords), value)
+        result = upstream(op, values, *inputs, **keywords)
+        if not (isinstance(law, Family) and _rounds_to_float32(result, [value, *inputs])):
+            return with_exact_logs(result, value)
     with float64_numbers():
         result = _resized(_checked(law.logp(value.astype("float64")), law.checks()), sizes)
     return result.astype(_dtype(_logprob, op, values, inputs))
+
+
+def _rounds_to_float32(result: Variable, inputs: Sequence[Variable]) -> bool:
+    """Whether a float64 formula has a constant logarithm in float32, as with PyTensor 3.3."""
+    logs = [
+        var
+        for node in toposort([result], blockers=inputs)
+        if operands(var := node.outputs[0], ps.Log) and var.dtype == "float32"
+    ]
+    return result.dtype == "float64" and any(
+        all(isinstance(x, Constant) for x in graph_inputs([log])) for log in logs
+    )
 
 
 def _is_plain(law: Law) -> bool:

@@ -85,7 +85,7 @@ class Weibull(Positive, of=pm.Weibull):
         inside = pt.log(alpha) - log_beta + (alpha - 1) * log_ratio - hazard(alpha * log_ratio)
         at_zero = pt.switch(alpha < 1, np.inf, pt.switch(alpha > 1, -np.inf, -log_beta))
         outside = pt.switch(pt.eq(x, 0), at_zero, -np.inf)
-        return pt.switch((x > 0) & (x < np.inf), inside, outside)
+        return pt.switch((x <= 0) | (x >= np.inf), outside, inside)
 
     def log_tail(self, x: Variable, upper: bool) -> Variable:
         return self.on_support(

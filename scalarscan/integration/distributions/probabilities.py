@@ -5,6 +5,7 @@ rounds to 1 from w = 37, and then ``log(1 - p)`` is -inf.
 """
 
 import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle
@@ -12,7 +13,14 @@ from pytensor.tensor.special import Softmax
 from pytensor.tensor.subtensor import Subtensor
 
 from scalarscan._compat import Constant, Variable, ps, toposort
-from scalarscan.integration.patterns import complemented, inside, operands, uncast
+from scalarscan.integration.distributions.formulas import from_shares
+from scalarscan.integration.patterns import (
+    before_broadcasting,
+    complemented,
+    inside,
+    operands,
+    uncast,
+)
 
 
 def log_odds(p: Variable | None) -> Variable | None:
@@ -44,14 +52,51 @@ def _widened(w: Variable) -> Variable:
     return w.astype("float64")
 
 
+def is_input(x: Variable) -> bool:
+    """Whether `x` is an input of the graph, or part of one, in which derivatives may be taken.
+
+    In a tiny `x` they cancel if they pass through ``log(x)``. A model's are in the argument of a
+    link function, where they do not, and there the logarithm is cheaper and survives an overflow.
+    """
+    node = uncast(x).owner
+    if node is None:
+        return not isinstance(uncast(x), Constant | SharedVariable)
+    return isinstance(node.op, DimShuffle | Subtensor) and is_input(node.inputs[0])
+
+
+def shares(w: Variable) -> tuple[Variable, Variable] | None:
+    """The a and b of ``w = log(a) - log(b)``, if `b` `is_input`."""
+    w = before_broadcasting(w)
+    if found := operands(w, ps.Neg):
+        pair = shares(found[0])
+        return pair and (pair[1], pair[0])
+    logs = [operands(before_broadcasting(term), ps.Log) for term in operands(w, ps.Sub)]
+    if not (logs and all(logs) and is_input(logs[1][0])):
+        return None
+    return logs[0][0].astype("float64"), logs[1][0].astype("float64")
+
+
+def lesser_odds(w: Variable) -> Variable:
+    """``exp(-abs(w))``, with the derivatives at 0 of the side above it."""
+    if (pair := shares(w)) is None:
+        return pt.exp(pt.switch(w < 0, w, -w))
+    return pt.switch(w < 0, *pair) / pt.switch(w < 0, *reversed(pair))
+
+
+def _log_sigmoid(w: Variable) -> Variable:
+    if (pair := shares(w)) is None:
+        return -pt.softplus(-w)
+    return pt.second(w, from_shares(*pair, pt.add(*pair), False))
+
+
 def log_probability(p: Variable) -> Variable | None:
     """``log(p)``, if `p` is a sigmoid or a softmax."""
     if (w := log_odds(p)) is not None:
-        return -pt.softplus(-w)
+        return _log_sigmoid(w)
     node = uncast(p).owner
-    if node and isinstance(node.op, DimShuffle):
+    if node and isinstance(node.op, DimShuffle | Subtensor):
         inner = log_probability(node.inputs[0])
-        return None if inner is None else node.op(inner)
+        return None if inner is None else node.op(inner, *node.inputs[1:])
     if node and isinstance(node.op, Softmax):
         return pt.special.log_softmax(node.inputs[0].astype("float64"), axis=node.op.axis)
     return None
@@ -79,7 +124,7 @@ def with_exact_logs(result: Variable, *values: Variable) -> Variable:
         if found := operands(var, ps.Log):
             exact = log_probability(found[0])
         elif (w := log_odds(inside(var, (ps.Log1p, 0), (ps.Neg, 0)))) is not None:
-            exact = -pt.softplus(w)
+            exact = _log_sigmoid(-w)
         if exact is not None and var is uncast(var):
             replacements[var] = exact.astype(var.dtype)
     return graph_replace(result, replacements, strict=False) if replacements else result

@@ -10,7 +10,6 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.mixture import MixtureRV, _HurdleRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.censoring import MeasurableClip
-from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.type import TensorType
 
@@ -25,7 +24,7 @@ from scalarscan.integration.distributions.compositions import (
     Truncated,
 )
 from scalarscan.integration.distributions.law import FAMILIES, Bound, Family, Law
-from scalarscan.integration.patterns import inside, uncast
+from scalarscan.integration.patterns import before_broadcasting, inside
 
 COMPOSITIONS = (
     TruncatedRV, pm.TruncatedNormal.rv_type, CensoredRV, MeasurableClip, MixtureRV, _HurdleRV,
@@ -44,9 +43,8 @@ def read(op: Any, inputs: Sequence[Variable]) -> tuple[Law, list[Variable | None
         if kind in FAMILIES:
             return FAMILIES[kind](*parameters), [size]
         mu, sigma, lower, upper = parameters
-        return Truncated(real.Normal(mu, sigma), _bound(lower, -np.inf), _bound(upper, np.inf)), [
-            size
-        ]
+        normal = real.Normal(mu, sigma)
+        return Truncated(normal, _bound(lower, -np.inf), _bound(upper, np.inf)), [size]
     if isinstance(op, CustomSymbolicDistRV):
         return _logit_normal(op, inputs)
     if kind in (MixtureRV, _HurdleRV):
@@ -62,6 +60,9 @@ def read(op: Any, inputs: Sequence[Variable]) -> tuple[Law, list[Variable | None
     base, sizes = _part(rv)
     if isinstance(base, Foreign) and kind is not TruncatedRV:
         return None
+    lacks_only_zero = kind is TruncatedRV and _is_all(lower, 1) and _is_all(upper, np.inf)
+    if lacks_only_zero and isinstance(base, counts.Events):
+        return counts.ZeroTruncated(base), sizes
     # `MeasurableClip` marks a side that has no bound by the variable itself.
     bounds = (None if x is rv else _bound(x, end) for x, end in ((lower, -np.inf), (upper, np.inf)))
     return (Truncated if kind is TruncatedRV else Censored)(base, *bounds), sizes
@@ -73,16 +74,10 @@ def _logit_normal(op: Any, inputs: Sequence[Variable]) -> tuple[Law, list[Variab
     node = latent.owner if latent is not None and op.inline_logprob else None
     if node is None or type(node.op) is not pm.Normal.rv_type:
         return None
-    if [_before_broadcasting(x) for x in node.op.dist_params(node)] != list(op.inner_inputs[1:3]):
+    if [before_broadcasting(x) for x in node.op.dist_params(node)] != list(op.inner_inputs[1:3]):
         return None
     size, mu, sigma = inputs[:3]
     return bounded.LogitNormal(mu.astype("float64"), sigma.astype("float64")), [size]
-
-
-def _before_broadcasting(x: Variable) -> Variable:
-    node = uncast(x).owner
-    is_padded = node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
-    return _before_broadcasting(node.inputs[0]) if is_padded else uncast(x)
 
 
 def _part(rv: Variable) -> tuple[Law, list[Variable | None]]:
@@ -98,10 +93,13 @@ def _size_and_parameters(op: Any, inputs: Sequence[Variable]) -> tuple[Variable,
     return size, [var.astype("float64") for var in parameters]
 
 
+def _is_all(x: Variable, number: float) -> bool:
+    source = before_broadcasting(x)
+    return isinstance(source, Constant) and bool(np.all(source.data == number))
+
+
 def _bound(x: Variable, infinity: float) -> Bound:
-    source = _before_broadcasting(x)
-    is_absent = isinstance(source, Constant) and np.all(source.data == infinity)
-    return None if is_absent else x.astype("float64")
+    return None if _is_all(x, infinity) else x.astype("float64")
 
 
 def _mixture(

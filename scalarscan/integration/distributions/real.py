@@ -80,10 +80,12 @@ class _Student(Located):
     a: Variable
     b: Variable
 
+    @traced
     def log_tail(self, x: Variable, upper: bool) -> Variable:
+        """It is traced whole, since far out the curvature in z alone underflows."""
         distance = x - self.location
         far = pt.switch(distance < 0, -np.inf, np.inf)
-        return super().log_tail(pt.switch(abs(distance) < REACH * self.scale, x, far), upper)
+        return super().log_tail(pt.switch(abs(distance) >= REACH * self.scale, far, x), upper)
 
     def tail(self, z: Variable, upper: bool) -> Variable:
         return log_beta_tail(self.a, self.b, *_as_beta(z, self.a + self.b), upper=upper)
