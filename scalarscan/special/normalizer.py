@@ -16,6 +16,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_grad
 
 from scalarscan._compat import Variable
+from scalarscan.frontend import custom_derivative
 from scalarscan.frontend.axis import combine_from
 from scalarscan.frontend.cumulative import checked_input
 from scalarscan.frontend.floats import float_dtype
@@ -73,7 +74,15 @@ def merged(a: tuple[Variable, Variable], b: tuple[Variable, Variable]) -> tuple[
 
 def weight(x: Variable, top: Variable) -> Variable:
     """``exp(x - top)``, but 1 rather than NaN where `x` and `top` are the same infinity."""
-    return pt.exp(pt.switch(pt.eq(x, top) & pt.isinf(top), 0, x - top))
+
+    def slope(_: Variable, x: Variable, top: Variable) -> Variable:
+        return (pt.neq(x, top) | ~pt.isinf(top)).astype(x.dtype)
+
+    # Only the derivatives must tell a finite tie from an infinite one, which takes a fifth longer.
+    distance = custom_derivative(
+        lambda x, top: pt.switch(pt.eq(x, top), 0, x - top), slope, lambda *args: -slope(*args)
+    )
+    return pt.exp(distance(x, top))
 
 
 def is_dominant(x: Variable, top: Variable, rest: Variable) -> Variable:
