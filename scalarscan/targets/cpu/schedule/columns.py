@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from scalarscan.ops.primitives import is_float
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.lanes import Lanes
 from scalarscan.targets.cpu.simd.llvm_ir import POINTER, Value, int64
@@ -33,6 +34,17 @@ class Column:
         kind = lanes.vector(llvm_ir.stored_type(self.dtype)).as_pointer()
         address = lanes.builder.bitcast(self.at(lanes.builder, index), kind)
         return lanes.from_memory(lanes.builder.load(address, align=1), self.dtype)
+
+    def load_padded(self, lanes: Lanes, index: Value, mask: Value) -> Value:
+        """As `load`, but floats outside `mask` repeat the first lane.
+
+        Stale memory often reads as subnormal, which makes each instruction a hundred times slower.
+        """
+        values = self.load(lanes, index)
+        if not is_float(self.dtype):
+            return values
+        first = lanes.builder.load(self.at(lanes.builder, index), align=1)
+        return lanes.select(mask, values, first)
 
     def store(self, lanes: Lanes, index: Value, value: Value) -> None:
         value = lanes.to_memory(lanes.spread(value), self.dtype)

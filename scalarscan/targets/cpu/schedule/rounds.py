@@ -83,7 +83,7 @@ class Rounds:
 
         def one_group(lanes: Group, start: Value, *so_far: Value) -> list[Value]:
             mask = lanes.in_range(start, count)
-            state = self._read_state(lanes, start, is_first, shared)
+            state = self._read_state(lanes, start, mask, is_first, shared)
             unfinished, state = self._advance(lanes, start, mask, columns, state, first, pause)
 
             def save() -> list[Value]:
@@ -120,11 +120,12 @@ class Rounds:
         return llvm_ir.choose(builder, fits, lambda: body(narrow, int64(0), *init), all_groups)
 
     def _read_state(
-        self, lanes: Group, start: Value, is_first: Value, shared: Sequence[Value]
+        self, lanes: Group, start: Value, mask: Value, is_first: Value, shared: Sequence[Value]
     ) -> list[Value]:
         def load(operands: Sequence[Operand]) -> list[Value]:
             return [
-                x.load(lanes, start) if isinstance(x, Column) else lanes.spread(x) for x in operands
+                x.load_padded(lanes, start, mask) if isinstance(x, Column) else lanes.spread(x)
+                for x in operands
             ]
 
         initial, saved = [self.operands[self.init[j]] for j in self.state], [*self.state.values()]
@@ -147,7 +148,11 @@ class Rounds:
         """Take one group through a round. Return which lanes are unfinished, and the state."""
         loop = self.loop
         values = dict(self.operands)
-        values |= {var: x.load(lanes, start) for var, x in columns.items() if var in self.operands}
+        values |= {
+            var: x.load_padded(lanes, start, mask)
+            for var, x in columns.items()
+            if var in self.operands
+        }
         for gate in self.gates:
             results = lanes.visit(gate, [values[var] for var in gate.inputs], mask, self.used)
             values.update(zip(gate.outputs, results, strict=True))

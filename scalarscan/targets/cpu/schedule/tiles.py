@@ -29,8 +29,8 @@ from scalarscan.targets.cpu.simd.machine import element_bits, host, registers_pe
 
 #: A branch that costs less than this computes both arms in registers, which beats moving elements.
 MIN_SORTED_COST = 120
-#: A stage of this many instructions leaves the memory idle for long enough to prefetch.
-MIN_PREFETCHING_SIZE = 50
+#: A loop, or a stage of this many instructions, has time to prefetch and to clear its spare lanes.
+MIN_LONG_STAGE = 50
 
 
 class Tile:
@@ -128,20 +128,25 @@ class Tile:
         if not stores:
             return
         lanes = self._lanes_for(nodes, [var for var, _ in stores])
+        is_long = len(nodes) >= MIN_LONG_STAGE or any(map(_is_stage, nodes))
 
         def one_group(start: Value) -> None:
             registers: dict[Variable, Value] = {}
+            mask = lanes.in_range(start, count)
+
+            def load(column: Column) -> Value:
+                return (
+                    column.load_padded(lanes, start, mask) if is_long else column.load(lanes, start)
+                )
 
             def read(var: Variable) -> Value:
                 if var not in registers:
                     operand = self._operand(var)
-                    is_column = isinstance(operand, Column)
-                    registers[var] = operand.load(lanes, start) if is_column else operand
+                    registers[var] = load(operand) if isinstance(operand, Column) else operand
                 return registers[var]
 
-            for column in self.upcoming if len(nodes) >= MIN_PREFETCHING_SIZE else ():
+            for column in self.upcoming if is_long else ():
                 column.prefetch(lanes, start)
-            mask = lanes.in_range(start, count)
             for node in frugal_order(nodes):
                 values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
                 registers.update(zip(node.outputs, values, strict=True))
