@@ -11,10 +11,9 @@ from scalarscan.targets.cpu.routines.memory import Layout, n_bytes
 from scalarscan.targets.cpu.routines.scalars import Scalars
 from scalarscan.targets.cpu.schedule.columns import CACHE_LINE, Column
 from scalarscan.targets.cpu.simd import llvm_ir
-from scalarscan.targets.cpu.simd.frame import Frame
+from scalarscan.targets.cpu.simd.frame import Frame, align_stack
 from scalarscan.targets.cpu.simd.group import Group
 from scalarscan.targets.cpu.simd.llvm_ir import BYTE, INT32, INT64, POINTER, Value, int64
-from scalarscan.targets.cpu.simd.machine import host
 
 #: A block's record holds its address, its size in bytes, and whatever the caller frees it by.
 BLOCK = ir.LiteralStructType([POINTER, INT64, POINTER])
@@ -27,7 +26,7 @@ _NO_MEMORY = MemoryError, "There is not enough memory for the arrays of a loop."
 
 def start_frame(function: ir.Function, functions: Value) -> Frame:
     """Open a `function` that follows Numba's calling convention."""
-    function.attributes.alignstack = host().register_bits // 8
+    align_stack(function)
     failure, exception, *_ = function.args
     builder = ir.IRBuilder(function.append_basic_block("entry"))
     builder.store(int64(0), failure)

@@ -12,10 +12,15 @@ from scalarscan.targets.cpu.schedule.columns import CACHE_LINE, Column, Scratch
 from scalarscan.targets.cpu.schedule.tasks import Board, PartialTables, Task
 from scalarscan.targets.cpu.schedule.threads import N_KERNEL_ARGUMENTS, recruit
 from scalarscan.targets.cpu.simd import llvm_ir
-from scalarscan.targets.cpu.simd.frame import ENTRY, Foreign, Frame, numba_function_type
+from scalarscan.targets.cpu.simd.frame import (
+    ENTRY,
+    Foreign,
+    Frame,
+    align_stack,
+    numba_function_type,
+)
 from scalarscan.targets.cpu.simd.group import Group
 from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64
-from scalarscan.targets.cpu.simd.machine import host
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,7 @@ class ProgramBuilder:
     def __init__(self, access: Access) -> None:
         self.access = access
         function = ir.Function(ir.Module(), numba_function_type(N_KERNEL_ARGUMENTS), ENTRY)
-        # Without an aligned stack, the vectors that LLVM spills would straddle cache lines.
-        function.attributes.alignstack = host().register_bits // 8
+        align_stack(function)
         failure, exception, arrays, self._layout, functions, *rest = function.args
         self._board, memory, self._team = rest
         self.builder = builder = ir.IRBuilder(function.append_basic_block("entry"))

@@ -8,6 +8,7 @@ from scalarscan._compat import ps
 from scalarscan.ops.primitives import Dtypes
 from scalarscan.targets.cpu.simd import llvm_ir
 from scalarscan.targets.cpu.simd.llvm_ir import INT32, INT64, POINTER, Value, int64
+from scalarscan.targets.cpu.simd.machine import host
 
 #: The name of a module's entry point. Loading replaces it with a name unique to the source.
 ENTRY = "scalarscan_kernel"
@@ -16,6 +17,12 @@ ENTRY = "scalarscan_kernel"
 def numba_function_type(n_pointers: int) -> ir.FunctionType:
     """Numba's convention for ``int64 f(*pointers)``. It returns a status, 0 unless it raised."""
     return ir.FunctionType(INT32, [INT64.as_pointer(), POINTER, *[POINTER] * n_pointers])
+
+
+def align_stack(function: ir.Function) -> None:
+    """Without an aligned stack, the vectors that LLVM spills would straddle cache lines."""
+    function.attributes.alignstack = host().register_bits // 8
+    function.attributes.add("noinline")  # llvmlite prints the alignment only beside an attribute.
 
 
 @dataclass(frozen=True)
