@@ -243,6 +243,11 @@ def temme_table(min_k: float, max_eta: float, tolerance: float) -> tuple[tuple[f
     return fit_surface(remainder, (-max_eta, max_eta, 32), (0, 1 / min_k, 16), tolerance)
 
 
+def gautschi_tail(x: mp.mpf, k: mp.mpf) -> mp.mpf:
+    """The sum of ``(-x)**n / (n! (k + n))`` from n = 2, over ``x**2``."""
+    return mp.fsum((-x) ** (n - 2) / (mp.factorial(n) * (k + n)) for n in range(2, 60))
+
+
 def incomplete_gamma_tables() -> dict[str, object]:
     large_k = 8
     return {
@@ -250,6 +255,7 @@ def incomplete_gamma_tables() -> dict[str, object]:
         "STIRLING": fit(stirling, 0, large_k**-2, 1e-16),
         "GAMMALN_1P": fit(lambda k: mp.loggamma(1 + k) / k, 0, 0.5, 1e-18),
         "ATANH_TAIL": fit(lambda z: atanh_tail(z, 1), 0, 0.3, 2e-17),
+        "GAUTSCHI": fit_surface(gautschi_tail, (0, 2, 24), (0, 0.5, 24), 2e-19),
         "TEMME": temme_table(large_k, 1.01, 2e-17),
     }
 

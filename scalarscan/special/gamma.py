@@ -13,7 +13,8 @@ otherwise                              Legendre's continued fraction
 The continued fraction converges to Q. But in the first region, for x < k, it settles on -P to
 within exp(-5000) and turns to Q only after thousands of terms, so stopping early gives P.
 
-No region takes more than about 50 terms. Every derivative in k is by automatic differentiation.
+All elements of a region take the same number of terms, so a term needs no division and no test,
+and no lane waits for another. Every derivative in k is by automatic differentiation.
 """
 
 import math
@@ -23,13 +24,14 @@ import numpy as np
 import pytensor.tensor as pt
 
 from scalarscan._compat import Variable
-from scalarscan.frontend import cond, converge, custom_derivative
+from scalarscan.frontend import cond, custom_derivative, fori_loop
 from scalarscan.frontend.floats import TracedFunction
 from scalarscan.special import coefficients
 from scalarscan.special.coefficients import LARGE_K
 from scalarscan.special.common import (
     LOG_SQRT_TWO_PI,
     expm1_ratio,
+    fixed,
     in_float64,
     log1p_ratio,
     polynomial,
@@ -43,6 +45,9 @@ TEMME_RATIOS = 0.3, 2.35
 
 #: Beyond this many standard deviations, the second derivatives of Temme's formula would cancel.
 FAR_DEVIATIONS = 100
+
+#: Enough terms for the slowest points of the series, (8, 9.5), and of the fraction, near x = 2.
+SERIES_TERMS, FRACTION_TERMS = 40, 44
 
 
 def gammainc(k: Any, x: Any) -> Variable:
@@ -94,11 +99,10 @@ def _eta(k: Variable, x: Variable) -> Variable:
     """Temme's eta, with ``eta**2 / 2 = x/k - 1 - log(x/k)``, smooth and accurate through x = k.
 
     With t = (x - k) / (x + k), log(x/k) is 2 atanh(t), whose first term cancels (Loader 2000).
-    That leaves 1 / (1 - t), which is the mean of x and k over k.
     """
     mean = 0.5 * x + 0.5 * k
     t = 0.5 * (x - k) / mean
-    return 2 * t * pt.sqrt(mean * pt.reciprocal(k) - t * polynomial(coefficients.ATANH_TAIL, t * t))
+    return 2 * t * pt.sqrt(pt.reciprocal(1 - t) - t * polynomial(coefficients.ATANH_TAIL, t * t))
 
 
 def _temme(k: Variable, x: Variable) -> _Tail:
@@ -112,12 +116,8 @@ def _temme(k: Variable, x: Variable) -> _Tail:
 
 
 def _gautschi(k: Variable, x: Variable) -> _Tail:
-    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, power, n = state  # A step adds two terms, which share their divisions and one test.
-        shared, a, b = power * x * pt.reciprocal(n * (n + 1)), k + n, k + (n + 1)
-        return total + shared * (x * a - (n + 1) * b) * pt.reciprocal(a * b), shared * x, n + 2
-
-    total, _, _ = converge(step, (0.0, 1.0, 1.0))
+    # The sum of (-x)**n / (n! (k + n)) from n = 1. All but its first term are fitted.
+    total = x * (x * surface(coefficients.GAUTSCHI, x, k) - pt.reciprocal(k + 1))
     # Every term of log P is of the order of k, so Q keeps its digits as k tends to 0.
     log_root = pt.log(x) - polynomial(coefficients.GAMMALN_1P, k)
     log_p = k * log_root + pt.log1p(k * total)
@@ -147,37 +147,35 @@ def _log_poisson(k: Variable, x: Variable) -> Variable:
 
 
 def _series(k: Variable, x: Variable) -> Variable:
-    """The sum of ``x**n / ((k + 1) ... (k + n))``."""
+    """``1 + x / (k + 1) (1 + x / (k + 2) (1 + ...))``, as a ratio that is built from the inside."""
 
-    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, term, n = state  # A step adds four terms, which share one division and one test.
-        a, b, c, d = (k + (n + j) for j in range(4))
-        shared = term * pt.reciprocal((a * b) * (c * d))
-        terms = (b + x) * (c * d) + (d + x) * (x * x)
-        return total + shared * x * terms, shared * (x * x) ** 2, n + 4
+    def step(_: Variable, state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        top, bottom, n = state
+        bottom = bottom * (k + n)
+        return bottom + x * top, bottom, n - 1
 
-    return converge(step, (1.0, 1.0, 1.0))[0]
+    top, bottom, _ = fori_loop(0, SERIES_TERMS, step, (1.0, 1.0, float(SERIES_TERMS)))
+    return top / bottom
 
 
 def _continued_fraction(k: Variable, x: Variable) -> Variable:
-    """``1 (k - 1) / (x + 3 - k + 2 (k - 2) / (x + 5 - k + ...))``, by Steed's method.
+    """``1 (k - 1) / (x + 3 - k + 2 (k - 2) / (x + 5 - k + ...))``, built from the inside.
 
     Adding ``x + 1 - k`` to the fraction gives the elasticity of Q, or minus the elasticity of P.
     """
-    gap = x - k
-    capped = pt.minimum(k, 1e300)  # The cap keeps n k finite, and alters only negligible terms.
+    # Each denominator is ``top / bottom / scale``. The scale cancels, and only prevents overflow.
+    scale = fixed(pt.reciprocal(x - k + 3))
+    scaled_k, base = k * scale, (x - k - 1) * scale
 
-    def step(state: tuple[Variable, ...]) -> tuple[Variable, ...]:
-        total, change, ratio, n = state  # A step adds two terms, which share one test.
-        changes = []
-        for m in (n, n + 1):
-            carried = m * (m - capped) * ratio
-            ratio = pt.reciprocal(gap + (2 * m + 1) - carried)
-            changes.append(change := change * carried * ratio)
-        return total + pt.add(*changes), change, ratio, n + 2
+    def step(_: Variable, state: tuple[Variable, ...]) -> tuple[Variable, ...]:
+        top, bottom, n = state
+        scaled_n = n * scale
+        return (base + 2 * scaled_n) * top + scaled_n * (scaled_k - scaled_n) * bottom, top, n - 1
 
-    first = pt.reciprocal(gap + 3)
-    return (k - 1) * converge(step, (first, first, first, 2.0))[0]
+    # Where the fraction is slowest, its denominator number n is close to x - k + 1.25 n.
+    innermost = base + 1.25 * FRACTION_TERMS * scale
+    top, bottom, _ = fori_loop(1, FRACTION_TERMS, step, (innermost, 1.0, float(FRACTION_TERMS)))
+    return (k - 1) * scale * (bottom / top)
 
 
 def _away_from_centre(k: Variable, x: Variable) -> _Tail:

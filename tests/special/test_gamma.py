@@ -54,6 +54,24 @@ def test_values_and_shape_derivatives(at):
     check_against_table(at(*zip(TABLE["k"], TABLE["x"], strict=True)))
 
 
+@pytest.mark.parametrize(
+    "point", [(7.999, 9.498), (0.499, 1.999), (1e-9, 2), (0.5, 2), (0.9, 2.4), (200, 59.9)]
+)
+def test_the_slowest_points_get_enough_terms(at, point):
+    def exact(shape):
+        return mpmath.log(mpmath.gammainc(shape, 0, point[1], regularized=True))
+
+    with mpmath.workdps(50):
+        expected = [[float(mpmath.diff(exact, point[0], order))] for order in (0, 1)]
+    results = at(point)
+    close([results["logP"], results["dlogP_dk"]], expected, rtol=5e-14, atol=0)
+
+
+def test_a_huge_shape_has_the_slope_of_the_exponent(at):
+    results = at((1e200, 2e200), (1e200, 5e199))
+    close([results["dlogQ_dk"][0], results["dlogP_dk"][1]], np.log([2, 0.5]), rtol=1e-14)
+
+
 def test_to_second_order_on_every_target(mode):
     q = ss.special.gammaincc(k, x)
     outputs = [q, d(q, k), d(d(q, k), k), d(d(q, k), x)]
