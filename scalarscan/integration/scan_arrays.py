@@ -6,11 +6,13 @@ from itertools import islice
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.builders import infer_shape
 from pytensor.conditional.op import IfElse
 from pytensor.gradient import zero_grad
 from pytensor.tensor.basic import infer_static_shape
+from pytensor.tensor.shape import Shape, Shape_i
 
-from scalarscan._compat import Apply, Variable, toposort
+from scalarscan._compat import Apply, Variable, ancestors, toposort
 from scalarscan.arrays.builder import Unsupported
 from scalarscan.arrays.loop import ArrayLoop, Loop
 from scalarscan.arrays.reader import NoRule, routine_of
@@ -89,6 +91,14 @@ def why_not_faster(loop: Apply) -> str | None:
     if order > MAX_ORDER:
         return f"its step multiplies or factors matrices of order {order}, for which BLAS is faster"
     return None
+
+
+def decide_lengths(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> bool:
+    """Whether the values of `inputs` decide a length of any tensor on the way to `outputs`."""
+    tensors = [var for var in ancestors(outputs) if None in getattr(var.type, "shape", ())]
+    lengths = [n for shape in infer_shape(tensors, [], []) for n in shape]
+    measured = [n for n in ancestors(lengths) if isinstance(n.owner_op, Shape | Shape_i)]
+    return not set(inputs).isdisjoint(ancestors(lengths, measured))
 
 
 def _shape(var: Variable) -> tuple[Variable, ...]:

@@ -7,6 +7,7 @@ import re
 from copy import copy
 
 from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.tensor.blockwise import Blockwise
 
 from scalarscan._compat import FunctionGraph, OpFromGraph, Scan
 
@@ -37,7 +38,7 @@ def tag_reasons(fgraph: FunctionGraph) -> None:
     """Move the reasons from the graph to its nodes, since `Function.copy` keeps only those."""
     reasons = {op.name: why for op, why in vars(fgraph).pop("scans_left_alone", {}).items()}
     for node in fgraph.apply_nodes if reasons else ():
-        if isinstance(node.op, Scan | OpFromGraph):
+        if isinstance(node.op, Scan | OpFromGraph | Blockwise):
             node.tag.scans_left_alone = reasons
 
 

@@ -26,7 +26,7 @@ from pytensor.tensor.blockwise import Blockwise
 from scalarscan._compat import Apply, FunctionGraph, OpFromGraph, Scan, toposort
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.integration import state
-from scalarscan.integration.scan_arrays import check_readable, why_not_faster
+from scalarscan.integration.scan_arrays import check_readable, decide_lengths, why_not_faster
 from scalarscan.integration.scan_buffers import (
     OUR_LOOPS,
     check_initial_values,
@@ -133,17 +133,29 @@ def _why_not(node: Apply) -> str | None:
 def _why_not_with_arrays(node: Apply, used: list[int], form: Form, is_for_cpu: bool) -> str | None:
     """Why the scan of `node` is left alone in this graph, though a kernel could run its step."""
     core = _core(node)
-    if not expansion(core.op, types_of(core.inputs), form).has_arrays:
+    if not (graph := expansion(core.op, types_of(core.inputs), form)).has_arrays:
         return None
     wanted = getattr(core.op, "wanted", None)
     if wanted and any(not is_float(core.inputs[wanted[j]].dtype) for j in used):
         return "it is differentiated in an integer; cast that to a float before the scan"
+    if core is not node and decide_lengths(_differing(node, graph.inputs), graph.outputs):
+        return (
+            "it is vectorised, and its members may slice off different lengths; "
+            "mask the entries with pt.where instead"
+        )
     loops = [x for x in toposort(_expanded(node, form), node.inputs) if isinstance(x.op, ArrayLoop)]
     if loops and not is_for_cpu:
         return (
             "its arrays are not small and static, and only the default mode has kernels for those"
         )
     return next(filter(None, map(why_not_faster, loops)), None)
+
+
+def _differing(batch: Apply, inputs: Variables) -> Variables:
+    """Those of one member's `inputs` that may differ by member. Its number of steps cannot."""
+    n = batch.op.batch_ndim(batch)
+    pairs = zip(inputs[1:], batch.inputs[1:], strict=True)
+    return [var for var, each in pairs if not all(each.type.broadcastable[:n])]
 
 
 def _expanded(node: Apply, form: Form) -> Variables:

@@ -55,9 +55,9 @@ def describe_function(function: Function) -> str:
         elif is_lowered_loop(node.op):
             lines.append(f"Scan: {node.op.name}, keeping only its last state")
             lines.append("  slow: each step passes over whole tensors, as this mode has no kernels")
-        elif isinstance(node.op, Scan):
-            lines.append(f"Scan: {node.op.name}, run by PyTensor")
-            lines.append(f"  slow: {why_left_alone(fgraph, node.op)}")
+        elif isinstance(scan := getattr(node.op, "core_op", node.op), Scan):  # Perhaps vectorised.
+            lines.append(f"Scan: {scan.name}, run by PyTensor")
+            lines.append(f"  slow: {why_left_alone(fgraph, scan)}")
         elif is_dummy(node):
             lines.append(f"Elemwise: {node.op}")
             lines.append("  slow: it runs in Python, as the scalarscan rewrites were excluded")

@@ -7,6 +7,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.mode import Mode
+from pytensor.graph.replace import vectorize_graph
 from pytensor.scan import until
 from scipy import stats
 
@@ -322,3 +323,18 @@ def test_states_that_cannot_be_reached_put_no_nan_in_the_forward_algorithms_grad
     x[0, 1:], a[np.eye(3) + np.eye(3, k=1) == 0] = -np.inf, -np.inf
     expected = central_difference(lambda shift: sum_over_paths(x, a + shift), direction)
     close((function(x, a) * direction).sum(), expected, 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:Numba will use object mode")
+def test_a_batch_of_gradients_whose_slices_differ_in_length_is_left_to_pytensor():
+    """No array could hold the slices that its members save."""
+    x, k, xs, ks = pt.vector(), pt.lscalar(), pt.matrix(), pt.lvector()
+    with ss.enable():
+        last = scan(lambda x, k: x * pt.tanh(x[k:]).sum(), None, x, k, 2)[-1].sum()
+
+        def explained(batches):
+            each = vectorize_graph(pt.grad(last, x), batches)
+            return ss.explain(pytensor.function([xs, batches.get(k, k)], each, ss.mode("cpu")))
+
+        assert "may slice off different lengths" in explained({x: xs, k: ks})
+        assert "run by PyTensor" not in explained({x: xs})
