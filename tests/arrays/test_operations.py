@@ -148,5 +148,5 @@ def test_whole_arrays_of_a_static_shape(group, rng):
 @pytest.mark.parametrize("group", GROUPS)
 def test_whole_arrays_of_any_shape(group, rng):
     function = compiled(*in_a_loop(group, None))
-    for n in (3, 8, 11):
+    for n in (3, 8, 11, 14):
         check(group, function, n, rng)

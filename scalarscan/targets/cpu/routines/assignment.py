@@ -25,6 +25,9 @@ from scalarscan.targets.phases import cost_of
 COSTLY = 24
 #: What the spare lanes of a vector hold. With 0, a step with `log` took twice as long on a Zen 3.
 SPARE = 1
+#: Fewer entries than this at the end of an axis are quicker as scalars than as a masked vector.
+#: Without mask registers, all are taken as scalars.
+MIN_MASKED = 5
 
 #: For the target and each view of the source, the position of an entry in its buffer.
 type Positions = Sequence[Value]
@@ -35,9 +38,13 @@ class Block(NamedTuple):
 
     lanes: Group
     size: int
+    #: If it ends an axis whose length is known only at run time, it has only so many entries.
+    n_left: Value | None = None
 
     @property
     def mask(self) -> Value:
+        if self.n_left is not None:
+            return self.lanes.first(self.n_left)
         if self.size == self.lanes.width:
             return EVERY_LANE
         bits = [lane < self.size for lane in range(self.lanes.width)]
@@ -95,7 +102,10 @@ class Assignment:
     def _chunks(
         self, axis: Axis, size: int, at: Positions, body: Callable[..., Value], *init: Value
     ) -> Sequence[Value]:
-        """``state = body(positions, count, *state)`` for `size` entries at a time, and the rest."""
+        """``state = body(positions, count, *state)`` for `size` entries at a time, and the rest.
+
+        Only the `count` of a masked rest is a value of the function, and not a Python integer.
+        """
         builder, length = self.builder, axis.length
         narrower = host().lanes(self.bits, 1) if axis is self.vector else 1
         state: Sequence[Value] = init
@@ -108,11 +118,22 @@ class Assignment:
 
         if not isinstance(length, int):
             rest = llvm_ir.maximum(builder, self.scalars.integer(length), int64(0))
-            for count in dict.fromkeys([size, min(size, narrower), 1]):
+            for count in dict.fromkeys([size, min(size, narrower)]):
                 whole = builder.sub(rest, builder.urem(rest, int64(count)))
                 state = run(whole, count, at, state)
                 at, rest = self._moved(at, axis, whole), builder.sub(rest, whole)
-            return state
+            if min(size, narrower) == 1:
+                return state
+            if not host().has_mask_registers:
+                return run(rest, 1, at, state)
+            # Were the mask not called unlikely, its setup would slow other lengths by a tenth.
+            return llvm_ir.choose(
+                builder,
+                builder.icmp_signed(">=", rest, int64(MIN_MASKED)),
+                lambda: body(at, rest, *state) or (),
+                lambda: run(rest, 1, at, state),
+                unlikely=True,
+            )
         whole = length - length % size
         if whole:
             state = body(at, size, *state) if whole == size else run(int64(whole), size, at, state)
@@ -120,7 +141,9 @@ class Assignment:
             state = body(self._moved(at, axis, int64(whole)), rest, *(state or ()))
         return state
 
-    def _block(self, count: int, width: int = 0) -> Block:
+    def _block(self, count: int | Value, width: int = 0) -> Block:
+        if not isinstance(count, int):
+            return self._block(host().lanes(self.bits, 1), width)._replace(n_left=count)
         if not width:
             width = (
                 1 if count == 1 else max(1 << (count - 1).bit_length(), host().lanes(self.bits, 1))
@@ -185,7 +208,7 @@ class Assignment:
             return
         full = self._block(min(usual(self.vector.length), self.widest))
 
-        def terms(by: Positions, count: int, *sums: Value) -> list[Value]:
+        def terms(by: Positions, count: int | Value, *sums: Value) -> list[Value]:
             block = self._block(count, full.lanes.width)
             return [
                 block.lanes.select(block.mask, self._evaluate(step, at, block, x), x)
@@ -220,8 +243,11 @@ class Assignment:
             return [first]
         if stride == 1:
             return [builder.bitcast(first, ir.VectorType(kind, block.size).as_pointer())]
-        step = self.scalars.integer(stride)
-        return [builder.gep(first, [builder.mul(step, int64(lane))]) for lane in range(block.size)]
+        step, places = self.scalars.integer(stride), list(map(int64, range(block.size)))
+        if block.n_left is not None:  # The spare lanes point to the last entry.
+            last = builder.sub(block.n_left, int64(1))
+            places = [llvm_ir.minimum(builder, place, last) for place in places]
+        return [builder.gep(first, [builder.mul(step, place)]) for place in places]
 
     def _load(self, i: int, position: Value, block: Block) -> Value:
         builder, lanes, view = self.builder, block.lanes, self.views[i]
@@ -233,7 +259,12 @@ class Assignment:
             numbers = ir.Constant(lanes.vector(INT64), list(range(lanes.width)))
             step = lanes.spread(self.scalars.integer(self.vector.strides[i]))
             return builder.add(lanes.spread(position), builder.mul(numbers, step))
-        value, *others = (builder.load(x, align=1) for x in self._pointers(i, position, block))
+        pointers = self._pointers(i, position, block)
+        if block.n_left is not None and self.vector.strides[i] == 1:
+            spare = llvm_ir.filled(lanes.vector(llvm_ir.stored_type(view.buffer.dtype)), SPARE)
+            value = llvm_ir.masked_load(builder, pointers[0], block.mask, spare)
+            return lanes.from_memory(value, view.buffer.dtype)
+        value, *others = (builder.load(x, align=1) for x in pointers)
         if others:
             entries, value = [value, *others], llvm_ir.filled(lanes.vector(value.type), SPARE)
             for lane, entry in enumerate(entries):
@@ -247,10 +278,11 @@ class Assignment:
         builder, pointers = self.builder, self._pointers(0, position, block)
         value = block.lanes.to_memory(value, self.views[0].buffer.dtype)
         if len(pointers) > 1:
-            values = [builder.extract_element(value, INT32(lane)) for lane in range(block.size)]
+            # The last entry is stored after any spare lanes that point to it.
+            for lane, pointer in reversed(list(enumerate(pointers))):
+                builder.store(builder.extract_element(value, INT32(lane)), pointer, align=1)
+        elif block.n_left is not None:
+            llvm_ir.masked_store(builder, value, pointers[0], block.mask)
         else:
-            values = [
-                shuffle(builder, value, value, range(block.size)) if block.size > 1 else value
-            ]
-        for entry, pointer in zip(values, pointers, strict=True):
-            builder.store(entry, pointer, align=1)
+            value = shuffle(builder, value, value, range(block.size)) if block.size > 1 else value
+            builder.store(value, pointers[0], align=1)

@@ -92,6 +92,17 @@ def gather(builder: ir.IRBuilder, addresses: Value, element: ir.Type, wanted: Va
     return call(builder, name, kind, pointers, INT32(1), wanted, filled(kind, 0))
 
 
+def masked_load(builder: ir.IRBuilder, pointer: Value, wanted: Value, spare: Value) -> Value:
+    """Load the lanes whose bit is `wanted`, and touch no other. Those come from `spare`."""
+    name = f"llvm.masked.load.{suffix(spare.type)}.p0"
+    return call(builder, name, spare.type, pointer, INT32(1), wanted, spare)
+
+
+def masked_store(builder: ir.IRBuilder, value: Value, pointer: Value, wanted: Value) -> None:
+    name = f"llvm.masked.store.{suffix(value.type)}.p0"
+    call(builder, name, ir.VoidType(), value, pointer, INT32(1), wanted)
+
+
 def prefetch(builder: ir.IRBuilder, pointer: Value, ahead: Value) -> None:
     """Prefetch the address `ahead` bytes past `pointer`, which may be invalid, into every cache."""
     address = builder.gep(builder.bitcast(pointer, POINTER), [ahead])
