@@ -37,6 +37,11 @@ def is_small_constant(var: Variable) -> bool:
     return isinstance(var, Constant) and np.size(var.data) <= MAX_CONSTANT_SIZE
 
 
+def steps_for(count: Variable) -> Variable:
+    """The steps of a loop that does not stop early. Its `count` may be negative, or a boolean."""
+    return pt.maximum(count.astype("int64"), 0)
+
+
 class Results(NamedTuple):
     final: Variables
     #: What each step emitted, along a new first axis.
@@ -179,7 +184,9 @@ class ArrayLoop(Op, HasMultipleInnerGraph):
         return Graph.from_io(inputs, self.make_node(*inputs).outputs)
 
     def make_node(self, *inputs: Variable) -> Apply:
-        n_steps = pt.as_tensor_variable(inputs[0]).astype("int64")
+        # A boolean count is kept, since only its type tells JAX that there is one step at most.
+        if (n_steps := pt.as_tensor_variable(inputs[0])).dtype != "bool":
+            n_steps = n_steps.astype("int64")
         lengths = [var.type.shape[0] for var in self.split_inputs(inputs).sequences]
         if isinstance(n_steps, Constant):
             lengths.append(max(int(n_steps.data), 0))
@@ -195,7 +202,8 @@ class ArrayLoop(Op, HasMultipleInnerGraph):
         _, init, sequences, _ = self.split_inputs(shapes)
         loop = self.opened(node.inputs)
         rows = infer_shape(loop.emitted, loop.stand_ins, [*init, *(x[1:] for x in sequences)])
-        length = node.outputs[-1] if self.is_while else pt.maximum(node.inputs[0], 0)
+        most = sequences[0][0] if sequences else steps_for(node.inputs[0])
+        length = node.outputs[-1] if self.is_while else most
 
         def outer(trace: Variable, axis: int, n: Variable) -> Variable:
             return Shape_i(axis)(trace) if loop.varies([n]) else n
@@ -221,7 +229,7 @@ class ArrayLoop(Op, HasMultipleInnerGraph):
         if any(len(sequence) != n_steps for sequence in sequences):
             raise ValueError(MISMATCH)
         state, steps = list(init), []
-        for t in range(n_steps)[:: -1 if self.reverse else 1]:
+        for t in range(int(n_steps))[:: -1 if self.reverse else 1]:
             if self.is_while and state[-1]:
                 break
             results = in_python(self.step)(*state, *(x[t] for x in sequences), *invariants)
@@ -300,7 +308,7 @@ def _vectorize(op: ArrayLoop, node: Apply, *inputs: Variable) -> Variables:
 
     def run(*members: Variable) -> Variables:
         n_steps, init, sequences, invariants = op.split_inputs(members)
-        cut = [x[:n_steps] for x in sequences] if reads_padded else sequences
+        cut = [x[: steps_for(n_steps)] for x in sequences] if reads_padded else sequences
         final, traces, n = op.split_outputs(op.make_node(n_steps, *init, *cut, *invariants).outputs)
         if is_ragged:
             traces = [pt.zeros((longest, *tuple(y.shape)[1:]), y.dtype)[:n].set(y) for y in traces]
@@ -311,7 +319,7 @@ def _vectorize(op: ArrayLoop, node: Apply, *inputs: Variable) -> Variables:
     sets_own_length = reads_padded or not op.n_sequences
     if is_ragged := has_traces and sets_own_length and (op.is_while or inputs[0].ndim > 0):
         [counts] = batch(count) if op.is_while else inputs[:1]
-        longest = Longest()(counts)
+        longest = Longest()(counts.astype("int64"))
     outputs = batch(run)
     for trace in op.split_outputs(outputs).traces if is_ragged else ():
         trace.tag.is_padded = True

@@ -17,7 +17,7 @@ from scalarscan.arrays import integers
 from scalarscan.arrays.array import POSITIONS, Array, Buffer, View
 from scalarscan.arrays.integers import Int
 from scalarscan.arrays.lanes import step_of_one_member
-from scalarscan.arrays.loop import Results
+from scalarscan.arrays.loop import Results, steps_for
 from scalarscan.arrays.reader import routine_of
 from scalarscan.arrays.simplify import SHIFTING, WholeFunction, inlined, rebuilt, with_fixed_shift
 from scalarscan.arrays.stacks import stack, unstack
@@ -287,7 +287,7 @@ def _unrolled(node: Apply, is_alone: bool) -> Results | None:
     if is_along_axis:
         # The counter gives the number of steps, which the sequences must then have.
         tensors[placeholder("bool")] = counter = pt.empty(
-            (pt.maximum(n_steps, 0), *[1] * n_batch), "bool"
+            (steps_for(n_steps), *[1] * n_batch), "bool"
         )
         counter.name = "range(n_steps)"
         writes = [Write.ROW] * len(state) + [Write.DENSE] * len(emitted)
@@ -295,7 +295,8 @@ def _unrolled(node: Apply, is_alone: bool) -> Results | None:
         operands, sources = list(tensors.values()), (op.name, UNROLLED)
         results = AxisLoop.run(body, operands, 0, op.reverse, op.name, sources=sources)
     else:
-        tensors[count := placeholder("int64")] = pt.atleast_Nd(n_steps, n=1 + n_batch)
+        count = placeholder("int64")
+        tensors[count] = pt.atleast_Nd(n_steps.astype("int64"), n=1 + n_batch)
         if op.is_while:
             count = call(ps.switch, first[state[-1]], constant(0, "int64"), count)
         until = update[-1] if op.is_while else None
@@ -305,5 +306,5 @@ def _unrolled(node: Apply, is_alone: bool) -> Results | None:
 
     rest = iter(results)
     whole = [stack(list(islice(rest, array.size)), array.shape[n_batch:]) for array in outputs]
-    n_taken = node.outputs[-1] if op.is_while else pt.maximum(n_steps, 0)
+    n_taken = node.outputs[-1] if op.is_while else steps_for(n_steps)
     return Results([x.squeeze(0) for x in whole[: op.n_state]], whole[op.n_state :], n_taken)

@@ -156,7 +156,7 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
         results = graph_replace([*results, *reads], reads, strict=False)
         init = {x.type(): x for x in state} | {new: old for old, new in reads.items()}
         update = [y.astype(x.dtype) for x, y in zip(init, results, strict=True)]
-        loop = Loop(trace.name, is_taken.astype("int64"), init, update)
+        loop = Loop(trace.name, is_taken, init, update)
         state = list(run_loop(trace, argument, loop, older).final[: len(state)])
     return unflatten(template, state)
 

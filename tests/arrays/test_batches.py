@@ -53,7 +53,7 @@ def operands(rng, n_members, n, n_steps):
     return rng.normal(size=(n, n)) / n, owns, rng.integers(-n, n, (n_members, n_steps))
 
 
-@pytest.mark.parametrize(("n_members", "n"), [(0, 2), (1, 3), (8, 1), (19, 3), (9, 9), (9, 17)])
+@pytest.mark.parametrize(("n_members", "n"), [(0, 2), (1, 7), (8, 1), (19, 3), (9, 9), (9, 21)])
 def test_members_in_groups_and_left_over(functions, n_members, n, rng):
     shared, owns, symbols = values = operands(rng, n_members, n, 3)
     x, in_shared, in_owns = functions[0](*values)
@@ -126,3 +126,26 @@ def test_threads_store_traces_whose_shape_only_the_steps_know(rng):
     values[400] = 0
     with pytest.raises(ValueError, match="do not match"):
         function(values)
+
+
+@pytest.mark.parametrize("mode", ["NUMBA", "FAST_COMPILE"])
+def test_an_empty_inner_batch_has_gradients_of_the_right_shapes(mode):
+    def last(x, ys):
+        return ss.fold(lambda x, y: pt.tanh(x + y), x, ys, elementwise=False).sum()
+
+    xs, ys = pt.tensor(dtype="float64", shape=(None, 1, None)), pt.dmatrix()
+    cost = pt.vectorize(last, "(n),(t)->()")(xs, ys).sum()
+    function = pytensor.function([xs, ys], pt.grad(cost, [xs, ys]), mode)
+    in_xs, in_ys = function(np.ones((2, 1, 3)), np.ones((0, 4)))
+    close(in_xs, np.zeros((2, 1, 3)))
+    assert in_ys.shape == (0, 4)
+
+
+def test_a_group_may_store_a_state_with_no_entries():
+    def states(x, ys):
+        return ss.accumulate(lambda x, y: x + y, x, ys, axis=0, elementwise=False)
+
+    xs, ys = pt.tensor(dtype="float64", shape=(None, 0, None)), pt.dmatrix()
+    each = pt.vectorize(states, "(m,n),(t)->(t,m,n)")(xs, ys)
+    function = pytensor.function([xs, ys], each, ss.mode("cpu"))
+    assert function(np.ones((9, 0, 3)), np.ones((9, 2))).shape == (9, 2, 0, 3)

@@ -70,3 +70,27 @@ def test_shapes_that_do_not_match_raise():
     for matrix, steps in [(np.ones((3, 2)), 2), (MATRIX, 3)]:
         with pytest.raises(ValueError, match=r"shapes of two arrays .* do not match"):
             run(x, {a: matrix, v: VECTOR, ys: np.ones(steps)}, "JAX")
+
+
+@pytest.mark.parametrize("around", ["scan", "fold", "batch"])
+def test_the_gradient_of_a_cond_whose_test_is_computed_outside_the_loop_around_it(around):
+    (a, v), ys = operands(None), pt.vector(shape=(3,))
+
+    def step(y, x):
+        return ss.cond(y > 0, lambda: a @ pt.tanh(x), lambda: 2 * x, elementwise=False)
+
+    def exact(x):
+        if around == "batch":
+            return (2 * MATRIX @ np.tanh(x) + 2 * x).sum()
+        for y in (1, 1, 1) if around == "fold" else (1, -1, 1):
+            x = MATRIX @ np.tanh(x) if y > 0 else 2 * x
+        return x.sum()
+
+    if around == "scan":
+        x = pytensor.scan(step, ys, v, return_updates=False)[-1]
+    elif around == "fold":
+        x = ss.fori_loop(0, 3, lambda _, x: step(ys[0], x), v, elementwise=False)
+    else:
+        x = pt.vectorize(lambda y: step(y, v), "()->(n)")(ys)
+    found = run(pt.grad(x.sum(), v), {a: MATRIX, v: VECTOR, ys: np.array([1.0, -1, 1])}, "JAX")
+    close(found, slopes(exact, VECTOR), 1e-12)

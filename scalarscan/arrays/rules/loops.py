@@ -23,6 +23,12 @@ def invariant(builder: Builder, x: Array) -> Array:
     return builder.vector(builder.integers(x)) if x.may_be_shape else builder.computed(x)
 
 
+def number_of_steps(builder: Builder, count: Array, sequences: Sequence[Array]) -> Int:
+    """A sequence gives it if there is one, as its length is known even in an empty batch."""
+    lengths = (x.shape[0] for x in sequences)
+    return builder.same(*lengths, integers.maximum(builder.integer(count), 0))
+
+
 def _advance(builder: Builder, state: Sequence[Array], update: Sequence[Array]) -> None:
     """``state = update``, where the update may read any member of the state."""
     update = list(update)
@@ -44,9 +50,7 @@ def _position(turn: Int, n_steps: Int, reverse: bool) -> Int:
 @read_arrays.register
 def _array_loop(op: ArrayLoop, node: Apply, builder: Builder, *operands: Array) -> list[Array]:
     count, init, sequences, invariants = op.split_inputs(operands)
-    n_steps = builder.same(
-        integers.maximum(builder.integer(count), 0), *(x.shape[0] for x in sequences)
-    )
+    n_steps = number_of_steps(builder, count, sequences)
     state, outside = list(map(builder.copy, init)), builder.scope
     sequences = list(map(builder.computed, sequences))
     invariants = [invariant(builder, x) for x in invariants]

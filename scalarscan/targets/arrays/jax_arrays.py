@@ -40,8 +40,10 @@ NO_LIMIT = (
     "A fori_loop whose bounds vary can be written as such a while_loop."
 )
 IS_RAGGED = (
-    "Under JAX no shape can depend on values, as that of the states that {name} keeps here does. "
-    "If this is a batch of gradients, take the gradient of the whole batch, after pt.vectorize."
+    "Under JAX no shape can depend on values, but here they decide the number of steps of {name}, "
+    "and with it the length of a result. Give the loop a constant number of steps, or one that is "
+    "the length of an array. If this is a batch of gradients, take the gradient of the whole "
+    "batch, after pt.vectorize."
 )
 
 

@@ -6,12 +6,11 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 
 from scalarscan._compat import Apply, FunctionGraph, Graph, Variable
 from scalarscan.arrays.batches import is_batch, without_sums
 from scalarscan.arrays.builder import MISMATCH, Unsupported
-from scalarscan.arrays.loop import Loop
+from scalarscan.arrays.loop import Loop, steps_for
 from scalarscan.arrays.reader import routine_of
 from scalarscan.arrays.simplify import inlined
 from scalarscan.kernel.compile import compile_flags
@@ -73,7 +72,7 @@ def lower(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
         if why_on_host(node := loop.node()):
             return node.outputs
         *results, n_taken = CudaRoutine(node.op.alone(node)).make_node(*node.inputs).outputs
-        return [*results, n_taken if loop.is_while else pt.maximum(node.inputs[0], 0)]
+        return [*results, n_taken if loop.is_while else steps_for(node.inputs[0])]
 
     return without_sums(node.op.opened(node.inputs), on_device)
 

@@ -91,7 +91,9 @@ class _Group:
         # A shortcut that only some members could take is left out.
         self.shortcuts &= self.varying
         self.varying -= self.shortcuts
+        #: The group's buffer for each of a member's.
         self.buffers = {x: replace(x, size=self._scaled(x, x.size)) for x in own}
+        #: The lanes of each name that differs by member.
         self.names = {member: Array.arange(LANES)[Span(first, LANES)]}
 
     def _varies(self, *numbers: Int) -> bool:
@@ -121,6 +123,7 @@ class _Group:
                 case Let(name, source) if name in self.varying:
                     self.names[name] = lanes = Array.in_buffer((LANES,), name.dtype)
                     yield Reserve(lanes.views[0].buffer, LANES)
+                    # One member's buffer of one entry stands for the lanes, as any other would.
                     self.buffers[one := Buffer(name.dtype, 1)] = lanes.views[0].buffer
                     self.varying.add(one)
                     yield self._assign(Assign(Array.of_view((), View(one, ())), source))

@@ -76,7 +76,7 @@ class StatementEmitter:
                     self._reserve(self.record(buffer), self.scalars.integer(n_bytes(buffer, size)))
                 case Let(name, source):
                     self.scalars.names[name] = self._entry(source)
-                case Assign():
+                case Assign(target) if 0 not in target.shape:  # Its strides may be 0.
                     Assignment(self.scalars, statement).emit()
                 case AtOnce():
                     self._at_once(statement)
