@@ -15,7 +15,6 @@ static Index blockIdx, gridDim;
 static void __syncthreads() {}
 static void __syncwarp() {}
 static unsigned __match_any_sync(unsigned, int) { return 1; }
-static void atomicAdd(unsigned* at, unsigned n) { *at += n; }
 static void atomicMax(int* at, int value) { if (value > *at) *at = value; }
 
 static void launch(int blocks, int, void (*kernel)(long long*), long long* arguments) {

@@ -23,7 +23,7 @@ from scalarscan.targets.cuda.codegen.arguments import (
     scatter_fields,
     uniform_value,
 )
-from scalarscan.targets.cuda.codegen.sorting import PATH_BITS, SIZE_BITS, sorting_key
+from scalarscan.targets.cuda.codegen.sorting import KEY_BITS, sorting_key
 from scalarscan.targets.cuda.codegen.source import (
     C_TYPES,
     DEFINITIONS,
@@ -73,7 +73,7 @@ class ElementwiseProgram(Program):
         yield PRELUDE
         yield constants(max_threads=self.max_threads)
         if self.is_sorted:
-            yield constants(path_bits=PATH_BITS, size_bits=SIZE_BITS, max_tile=MAX_TILE)
+            yield constants(keys=2**KEY_BITS, max_tile=MAX_TILE)
             yield header("sorting")
         if self.access.scatters:
             yield constants(warps=WARPS, max_shared_entries=MAX_SHARED_ENTRIES)
