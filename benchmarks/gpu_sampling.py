@@ -42,27 +42,28 @@ def by_nutpie(
 def by_numpyro(
     make: Callable[[], Any], seed: int, dense: bool, **options: Any
 ) -> tuple[Any, Any, float]:
-    """JAX compiles inside the run, so the time of a run of two steps is taken off."""
+    """JAX compiles inside the run, so the time that it reports for that is taken off."""
+    import jax
     import pymc as pm
 
-    def run(**options: Any) -> tuple[Any, float]:
-        start = time.perf_counter()
-        trace = pm.sample(
-            model=model,
-            nuts_sampler="numpyro",
-            nuts={"chain_method": "vectorized", "dense_mass": dense},
-            random_seed=seed,
-            var_names=free_names(model),
-            quiet=True,
-            compute_convergence_checks=False,
-            **options,
-        )
-        return trace, time.perf_counter() - start
+    model, compiling = make(), []
 
-    model = make()
-    _, compiling = run(**options | {"tune": 1, "draws": 1})
-    trace, seconds = run(**options)
-    return model, trace, seconds - compiling
+    def note(event: str, duration_secs: float, **_: Any) -> None:
+        compiling.append(duration_secs * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    start = time.perf_counter()
+    trace = pm.sample(
+        model=model,
+        nuts_sampler="numpyro",
+        nuts={"chain_method": "vectorized", "dense_mass": dense},
+        random_seed=seed,
+        var_names=free_names(model),
+        quiet=True,
+        compute_convergence_checks=False,
+        **options,
+    )
+    return model, trace, time.perf_counter() - start - sum(compiling)
 
 
 CONTENDERS = {
