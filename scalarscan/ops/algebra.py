@@ -188,6 +188,11 @@ def _power(op: ps.ScalarOp, base: Variable, exponent: Variable) -> Variable | No
 def _switch(op: ps.ScalarOp, condition: Variable, a: Variable, b: Variable) -> Variable | None:
     if isinstance(condition, Constant):
         return a if condition.data else b
+    # A gradient masks its terms again and again with the same condition.
+    if op_of(a) == op and a.owner.inputs[0] is condition:
+        return call(op, condition, a.owner.inputs[1], b)
+    if op_of(b) == op and b.owner.inputs[0] is condition:
+        return call(op, condition, a, b.owner.inputs[2])
     return a if a is b else None
 
 

@@ -147,7 +147,7 @@ class Tile:
 
             for column in self.upcoming if is_long else ():
                 column.prefetch(lanes, start)
-            for node in frugal_order(nodes):
+            for node in frugal_order(nodes) if host().is_short_of_registers else nodes:
                 values = lanes.visit(node, list(map(read, node.inputs)), mask, self.used)
                 registers.update(zip(node.outputs, values, strict=True))
             for var, column in stores:

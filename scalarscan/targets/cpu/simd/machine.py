@@ -53,6 +53,11 @@ class Machine:
     def n_registers(self) -> int:
         return 32 if self.has("avx512vl") or not self.is_x86 else 16
 
+    @property
+    def is_short_of_registers(self) -> bool:
+        """Whether spills cost more than does an order in which each instruction awaits the last."""
+        return self.n_registers < 32
+
     def lanes(self, element_bits: int, registers: int) -> int:
         return min(self.register_bits // element_bits * registers, MAX_LANES)
 
