@@ -32,6 +32,7 @@ from scalarscan.rewrites.array_loops import (
     settle_array_checks,
 )
 from scalarscan.rewrites.axis import (
+    keep_length_checks,
     local_axis_kernel,
     local_last_arrays,
     local_last_state,
@@ -100,6 +101,7 @@ _SEQUENCE = [
     ("array_checks", settle_array_checks, REQUIRED),
     ("jax_arrays", _lowering("targets.arrays.jax_arrays", _loops_or_allocates), JAX),
     ("cuda_arrays", _lowering("targets.cuda.routine", is_array_loop), CUDA),
+    ("axis_lengths", keep_length_checks, REQUIRED),
     ("share_normalizer", dfs_rewriter(local_share_normalizer), OPTIONAL),
     ("axis_forward_mode", choose_forward_mode, OPTIONAL),
     ("axis_prune", prune_axis_loops, OPTIONAL),

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytensor.tensor as pt
 from pytensor.gradient import zero_grad
+from pytensor.raise_op import CheckAndRaise
 
 from scalarscan._compat import Apply, Scan, Variable, ancestors
 from scalarscan.integration.scan_reasons import LeftAlone
@@ -19,6 +20,10 @@ from scalarscan.ops.shapes import ShapeMismatch
 #: An elementwise loop carries every value back to the oldest tap, and its time to compile grows
 #: with them. With more values that no step reads, a loop over arrays keeps them in a ring buffer.
 MAX_UNREAD_VALUES = 32
+
+_check_one_step = CheckAndRaise(
+    ValueError, "A sequence of a scan has one element, which is fewer than `n_steps`."
+)
 
 
 def check_options(op: Scan) -> None:
@@ -56,7 +61,10 @@ def _along_axis(node: Apply, initial_values: Sequence[Variable]) -> list[Variabl
     }
     sequences = {x: op.outer_seqs(node.inputs)[i] for x, i in step.elements.items()}
     # The counter gives the number of steps, which the other sequences must then have.
-    sequences[placeholder("bool")] = counter = pt.empty((node.inputs[0],), "bool")
+    n_steps = node.inputs[0]
+    if any(x.type.broadcastable[0] for x in sequences.values()):  # It would be repeated instead.
+        n_steps = _check_one_step(n_steps, n_steps <= 1)
+    sequences[placeholder("bool")] = counter = pt.empty((n_steps,), "bool")
     counter.name = "range(n_steps)"
 
     carried = [var for history in step.histories for var in history]

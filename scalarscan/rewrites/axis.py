@@ -2,7 +2,7 @@
 
 from pytensor.graph.rewriting.basic import graph_rewriter, node_rewriter
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor import atleast_Nd
+from pytensor.tensor import atleast_Nd, eq
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
@@ -18,6 +18,9 @@ from scalarscan.ops.loop import ScalarLoop
 from scalarscan.rewrites.kernels import Operands, is_for_jax, operands_of, replace_all
 
 _check_not_empty = CheckAndRaise(IndexError, "A loop of no steps has no last step.")
+_check_one_step = CheckAndRaise(
+    ValueError, "The sequences of a loop have lengths that do not match: one has a single element."
+)
 
 
 @node_rewriter([Subtensor])
@@ -61,6 +64,21 @@ def local_last_arrays(fgraph: FunctionGraph, node: Apply) -> list[Variable] | No
     if not states.type.shape[0] and not is_for_jax(fgraph):
         state = _check_not_empty(state, n_taken > 0)
     return [state[tuple(index)]]
+
+
+@graph_rewriter
+def keep_length_checks(fgraph: FunctionGraph) -> None:
+    """A row that a rewrite has found to have one element would be repeated, and not refused."""
+    loops = [node for node in fgraph.toposort() if isinstance(node.op, AxisLoop)]
+    for node in loops if not is_for_jax(fgraph) else ():  # JAX would warn of the check.
+        axis, pairs = node.op.axis, zip(node.inputs, node.op.kernel.access.reads, strict=True)
+        rows = [x for x, read in pairs if not read.is_uniform and not read.pattern[axis]]
+        single, other = (
+            [x for x in rows if x.type.broadcastable[axis] is flag] for flag in (True, False)
+        )
+        if single and other:
+            checked = _check_one_step(single[0], eq(other[0].shape[axis], 1))
+            fgraph.change_node_input(node, node.inputs.index(single[0]), checked)
 
 
 @node_rewriter([AxisLoop])

@@ -105,6 +105,16 @@ def test_n_steps_is_checked(mode):
         function([1.0, 2.0, 4.0], 4)
 
 
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["static", "found by a rewrite"])
+def test_a_sequence_of_one_element_is_not_repeated(is_hidden):
+    x, zero = pt.tensor("x", shape=(1,), dtype="float64"), pt.zeros((), "float64")
+    sequence = scan(pt.add, x, zero) if is_hidden else x
+    once, twice = (scan(pt.add, sequence, zero, n_steps=n) for n in (1, 2))
+    assert pytensor.function([x], once, ss.mode("scan"))([3.0]).tolist() == [3]
+    with pytest.raises(ValueError, match=r"has (one|a single) element"):
+        pytensor.function([x], twice, ss.mode("scan"))([3.0])
+
+
 V, W = pt.dvectors("v", "w")
 
 
