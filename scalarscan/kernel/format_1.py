@@ -34,4 +34,4 @@ def kernel_op_state(state: dict[str, Any]) -> dict[str, Any]:
     # A compiled graph was optimised already, except under JAX, which ran these passes itself.
     options = Options(frozenset({"expand", "prune", "hoist"}), state.get("threads", 1))
     kept: dict[str, Any] = {name: state[name] for name in ("sources", "order") if name in state}
-    return {"kernel": kernel, "options": options, **kept}
+    return {"kernel": kernel, "options": options, "knows_its_reads": False, **kept}

@@ -29,6 +29,8 @@ class KernelOp(Op, HasMultipleInnerGraph):
     """
 
     __props__: tuple[str, ...] = ("kernel", "options")
+    #: Whether `kernel` says how the inputs broadcast when it was built. The first release's do not.
+    knows_its_reads = True
 
     def __init__(
         self, kernel: Kernel, sources: Sequence[str], options: Options = _AS_WRITTEN

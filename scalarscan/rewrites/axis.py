@@ -69,7 +69,7 @@ def local_last_arrays(fgraph: FunctionGraph, node: Apply) -> list[Variable] | No
 @graph_rewriter
 def keep_length_checks(fgraph: FunctionGraph) -> None:
     """A row that a rewrite has found to have one element would be repeated, and not refused."""
-    loops = [node for node in fgraph.toposort() if isinstance(node.op, AxisLoop)]
+    loops = [x for x in fgraph.toposort() if isinstance(x.op, AxisLoop) and x.op.knows_its_reads]
     for node in loops if not is_for_jax(fgraph) else ():  # JAX would warn of the check.
         axis, pairs = node.op.axis, zip(node.inputs, node.op.kernel.access.reads, strict=True)
         rows = [x for x, read in pairs if not read.is_uniform and not read.pattern[axis]]
