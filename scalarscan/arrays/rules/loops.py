@@ -16,17 +16,26 @@ from scalarscan.kernel.lookups import TableElemwise
 from scalarscan.ops.graph import captured, substitute
 
 
-def invariant(builder: Builder, x: Array) -> Array:
+def _invariant(builder: Builder, x: Array) -> Array:
     """`x` computed once. Scalars are loaded too, so that a shape may be known from them."""
     if x.is_single and x.views:
         return builder.detached(x)
     return builder.vector(builder.integers(x)) if x.may_be_shape else builder.computed(x)
 
 
-def number_of_steps(builder: Builder, count: Array, sequences: Sequence[Array]) -> Int:
-    """A sequence gives it if there is one, as its length is known even in an empty batch."""
+def before_steps(
+    op: ArrayLoop, builder: Builder, operands: Sequence[Array]
+) -> tuple[Int, list[Array], list[Array], list[Array]]:
+    """The number of steps, a copy of the first state, and the computed sequences and invariants."""
+    count, init, sequences, invariants = op.split_inputs(operands)
+    # A sequence gives the number if there is one, as its length is known even in an empty batch.
     lengths = (x.shape[0] for x in sequences)
-    return builder.same(*lengths, integers.maximum(builder.integer(count), 0))
+    return (
+        builder.same(*lengths, integers.maximum(builder.integer(count), 0)),
+        list(map(builder.copy, init)),
+        list(map(builder.computed, sequences)),
+        [_invariant(builder, x) for x in invariants],
+    )
 
 
 def _advance(builder: Builder, state: Sequence[Array], update: Sequence[Array]) -> None:
@@ -49,11 +58,8 @@ def _position(turn: Int, n_steps: Int, reverse: bool) -> Int:
 
 @read_arrays.register
 def _array_loop(op: ArrayLoop, node: Apply, builder: Builder, *operands: Array) -> list[Array]:
-    count, init, sequences, invariants = op.split_inputs(operands)
-    n_steps = number_of_steps(builder, count, sequences)
-    state, outside = list(map(builder.copy, init)), builder.scope
-    sequences = list(map(builder.computed, sequences))
-    invariants = [invariant(builder, x) for x in invariants]
+    n_steps, state, sequences, invariants = before_steps(op, builder, operands)
+    outside = builder.scope
     taken = builder.zeros((), "int64") if op.is_while else Array.of_scalar(n_steps)
 
     fixed = {buffer for x in invariants for buffer in x.buffers}

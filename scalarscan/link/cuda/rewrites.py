@@ -33,7 +33,7 @@ inline_inner_graphs = dfs_rewriter(local_inline)
 
 @node_rewriter([Dot])
 def local_vector_product(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """A product with a vector is a reduction, which reads the matrix as fast as cuBLAS does.
+    """A product with a vector is a reduction of ours, although cuBLAS is faster for long ones.
 
     CuPy cannot record a call of cuBLAS, so a function that made one could not be replayed.
     """

@@ -15,7 +15,7 @@ from scalarscan.arrays.builder import Builder
 from scalarscan.arrays.integers import Int
 from scalarscan.arrays.loop import ArrayLoop
 from scalarscan.arrays.reader import WRITES, read_arrays, read_graph
-from scalarscan.arrays.rules.loops import invariant, number_of_steps
+from scalarscan.arrays.rules.loops import before_steps
 from scalarscan.arrays.simplify import inlined, rebuilt
 from scalarscan.arrays.statements import (
     AtOnce,
@@ -79,11 +79,8 @@ def _is_batch(node: Apply) -> bool:
 
 @read_arrays.register
 def _batch(op: Batch, node: Apply, builder: Builder, *operands: Array) -> list[Array]:
-    count, init, sequences, invariants = op.split_inputs(operands)
-    n = number_of_steps(builder, count, sequences)
-    totals, outside = list(map(builder.copy, init)), builder.scope
-    sequences = list(map(builder.computed, sequences))
-    invariants = [invariant(builder, x) for x in invariants]
+    n, totals, sequences, invariants = before_steps(op, builder, operands)
+    outside = builder.scope
     zeros = [Array(x.shape, constant(0, x.dtype)) for x in totals]
     wave, n_waves = _waves(n, totals)
     terms = [builder.empty((wave, *x.shape), x.dtype) for x in totals]
