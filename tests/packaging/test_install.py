@@ -23,6 +23,12 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 BRINGS = {"pymc": "pymc", "jax": "jax", "dev": "hypothesis"}
 #: These extras take gigabytes, so they are only resolved. Each is for one major version of CUDA.
 CUDA_EXTRAS = {"cuda": 13, "cuda12": 12}
+SAMPLE = """
+import pymc as pm, scalarscan as ss
+with ss.enable(), pm.Model():
+    pm.Normal("x")
+    pm.sample(10, tune=10, chains=1)
+"""
 
 
 def call(*command, cwd):
@@ -103,6 +109,8 @@ def test_the_wheel_runs_and_then_each_extra_installs(wheel, environment):
         assert environment.python("-c", script).strip() == "False"
         environment.install(f"{wheel}[{extra}]")
         assert environment.python("-c", script).strip() == "True"
+        if extra == "pymc":
+            environment.python("-c", SAMPLE)
     assert "No broken requirements" in environment.python("-m", "pip", "check")
 
 
