@@ -40,7 +40,12 @@ from scalarscan.rewrites.axis import (
 )
 from scalarscan.rewrites.entries import local_sum_for_each_entry
 from scalarscan.rewrites.forward_mode import choose_forward_mode
-from scalarscan.rewrites.fuse import elemwise_as_kernels, fuse, fuse_scalars_beside_kernels
+from scalarscan.rewrites.fuse import (
+    elemwise_as_kernels,
+    fuse,
+    fuse_scalars_beside_kernels,
+    local_sum_after_kernel,
+)
 from scalarscan.rewrites.kernels import (
     for_each_kernel,
     is_along_axis,
@@ -183,3 +188,8 @@ for name, (rewriter, tags, place) in IN_OPTDB.items():
 optdb["canonicalize"].register("scalarscan_expand_unscaled", local_expand_unscaled, "fast_run")
 for stage in ("canonicalize", "stabilize"):
     optdb[stage].register("scalarscan_log_bessel", local_log_bessel, "fast_run")
+
+# This stage fuses the sums, so a mode that excludes it is left with no needless copy.
+optdb["fuse_indexed_into_elemwise"].register(
+    "scalarscan_sum_after_kernel", dfs_rewriter(local_sum_after_kernel), *NUMBA, position=-1
+)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from pytensor.graph.rewriting.basic import GraphRewriter, graph_rewriter
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.graph.rewriting.basic import GraphRewriter, graph_rewriter, node_rewriter
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 
-from scalarscan._compat import Apply, FunctionGraph
+from scalarscan._compat import Apply, FunctionGraph, Variable, ps
+from scalarscan.kernel.op import KernelOp
 from scalarscan.ops.primitives import TRANSCENDENTAL
 from scalarscan.ops.tensors import is_fusable, is_uniform
 from scalarscan.rewrites.kernels import (
@@ -14,7 +15,7 @@ from scalarscan.rewrites.kernels import (
     is_over_elements,
     replace_all,
 )
-from scalarscan.rewrites.region import ScalarRegion, SeededRegion
+from scalarscan.rewrites.region import ScalarRegion, SeededRegion, is_float_sum
 from scalarscan.rewrites.routines import has_array_loops
 
 #: On the CPU, Numba compiles fewer Ops on scalars than this as quickly as it does a call.
@@ -72,6 +73,19 @@ def elemwise_as_kernels(fgraph: FunctionGraph) -> None:
     for node in fgraph.toposort():
         if is_fusable(node) and not is_uniform(node.outputs[0]):
             replace_all(fgraph, as_kernel(fgraph, node))
+
+
+@node_rewriter([CAReduce])
+def local_sum_after_kernel(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Give a sum of a kernel's result an `Elemwise` that PyTensor can fuse it with.
+
+    Numba takes seconds over a bare sum, which sorts its strides. Without the kernel, this one
+    would have been fused with the work that gives its terms.
+    """
+    [terms] = node.inputs
+    if is_float_sum(node) and terms.owner and isinstance(terms.owner.op, KernelOp):
+        return [node.op(Elemwise(ps.identity)(terms))]
+    return None
 
 
 def _costly_producer(kernel: Apply) -> Apply | None:

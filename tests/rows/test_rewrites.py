@@ -186,3 +186,12 @@ def test_integer_work_that_may_raise_is_left_to_pytensor(divide):
     outputs = costly(x) * divide(7, i)
     ours, theirs = (function_of([x, i], outputs, enable=enable) for enable in (True, False))
     assert structure(ours) == structure(theirs)
+
+
+def test_a_sum_after_a_kernel_is_not_left_bare():
+    with ss.enable():
+        function = pytensor.function([table], costly(table).sum(axis=1), mode="NUMBA")
+    ops = [node.op for node in function.maker.fgraph.apply_nodes]
+    assert kernels(function) and not any(isinstance(op, pt.math.Sum) for op in ops)
+    expected = costly(table).eval({table: VALUES[table]}, mode="FAST_COMPILE").sum(axis=1)
+    np.testing.assert_allclose(function(VALUES[table]), expected, rtol=1e-13)
