@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytensor.graph.op import Op
 from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Join
+from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Dot
@@ -28,7 +29,13 @@ from scalarscan.ops.tensors import is_uniform
 from scalarscan.report.function import describe_merged_rows, tensor_nodes
 from scalarscan.rewrites.kernels import is_along_axis, is_open, reads_table
 from scalarscan.rewrites.routines import suits_routine
-from scalarscan.rewrites.rows.worth import connected_work, raises_for_integers, worth_kernels
+from scalarscan.rewrites.rows.worth import (
+    MIN_GAIN,
+    arithmetic,
+    connected_work,
+    raises_for_integers,
+    worth_kernels,
+)
 
 #: Like views, these do no arithmetic, or draw a minibatch, so they are not worth a mention.
 _BOOKKEEPING = (Alloc, AllocEmpty, ARange, IncSubtensor, Join, RandomVariable, Shape, Shape_i)
@@ -116,7 +123,7 @@ class Terms:
 
     def _why_outside(self, nodes: Sequence[Apply], work: Sequence[Apply]) -> Iterator[str]:
         """Why PyTensor runs `nodes`, which are part of the `work` on a term."""
-        others = [node for node in nodes if not isinstance(_core_op(node), Dot)]
+        others = [node for node in nodes if not isinstance(_core_op(node), Dot | BatchedDot)]
         rest = [node for node in others if node in self.candidates]
         if foreign := [node for node in others if node not in self.candidates]:
             yield (
@@ -124,13 +131,15 @@ class Terms:
                 "it to the data beforehand, or write it with elementwise Ops or scalarscan's loops"
             )
         if len(others) < len(nodes):
-            yield "BLAS does a matrix product that is too large to unroll, which needs no change"
+            yield "BLAS does a matrix product that is batched or too large to unroll"
 
         if any(map(raises_for_integers, rest)):
             yield (
                 "PyTensor keeps //, % and ** of integers, which may raise, and the work around "
                 "them: compute them beforehand, or in floats"
             )
+        elif reason := self._costly_on_several_axes(rest):
+            yield reason
         elif paying := [node for node in rest if node in self.paying]:
             yield self._why_not_fused(paying)
         elif rest and not (foreign or any(map(_has_scan, work))):
@@ -138,6 +147,19 @@ class Terms:
             subject = "it" if is_all else "the rest"
             reason = f"{subject} has so little arithmetic that PyTensor's own loop is as fast"
             yield self._long_reduction(rest) or reason
+
+    def _costly_on_several_axes(self, nodes: Sequence[Apply]) -> str | None:
+        """What to say if work among `nodes` would pay, were all but one of its axes short."""
+        several = (node for node in nodes if len(self.lengths.long_axes(node.outputs[0])) > 1)
+        kept = [node for node in several if node not in self.paying]
+        if sum(map(arithmetic, kept)) < MIN_GAIN:
+            return None
+        shape = self.lengths.shape(max(kept, key=arithmetic).outputs[0])
+        costly = [node for node in kept if arithmetic(node) > 1]
+        return (
+            f"PyTensor runs {_names(costly or kept)} on shape {shape}, where broadcasts and sums "
+            f"would cost a kernel much of its gain: {_limit_of_unrolling(None in shape[1:])}"
+        )
 
     def _why_not_fused(self, nodes: Sequence[Apply]) -> str:
         """Why `nodes` are in no kernel, although the work around them pays."""
@@ -161,11 +183,15 @@ class Terms:
                 if length <= MAX_SHORT:
                     continue
                 axis = f"{length:,} entries" if length < math.inf else "unknown length"
-                return (
-                    f"PyTensor runs {_names([node])} along an axis of {axis}: a kernel unrolls "
-                    f"only an axis that is known to have at most {MAX_SHORT}"
-                )
+                limit = _limit_of_unrolling(length == math.inf)
+                return f"PyTensor runs {_names([node])} along an axis of {axis}: {limit}"
         return None
+
+
+def _limit_of_unrolling(is_unknown: bool) -> str:
+    limit = f"a kernel unrolls only an axis that is known to have at most {MAX_SHORT} entries"
+    remedy = "; if yours is that short, declare it, as in pm.Data(..., shape=(None, 4))"
+    return limit + remedy * is_unknown
 
 
 def _core_op(node: Apply) -> Op:

@@ -32,6 +32,11 @@ def wide(a, columns):
     return np.sin(np.outer(X, np.arange(columns))) @ pm.Normal("b", a, shape=columns)
 
 
+def repeated(a, columns):
+    visits = pm.Data("visits", np.c_[X, -X], shape=(None, columns))
+    pm.Potential("y", pt.exp(visits * (a * X)[:, None]).sum(1) ** 2)
+
+
 def steps(step, size):
     def describe(a):
         xs, start = pt.as_tensor(X), a + np.arange(size)
@@ -75,7 +80,21 @@ CASES = {
     "long axis": (
         lambda a: pm.Categorical("y", logit_p=X[:, None] * pm.Normal("b", shape=30), observed=Y),
         "not in a kernel",
-        "an axis of 30 entries",
+        "on shape (2000, 30)",
+    ),
+    "series beside a kernel": (
+        lambda a: logistic(pt.sin(pt.exp(a * X)[:, None] * np.arange(15)).sum(1)),
+        "partly in",
+        "on shape (2000, 15)",
+    ),
+    "unknown columns": (lambda a: repeated(a, None), "not in a kernel", "shape=(None, 4)"),
+    "declared columns": (lambda a: repeated(a, 2), "in a kernel"),
+    "batched product": (
+        lambda a: logistic(
+            (pm.Data("w", np.ones((ROWS, 20, 12))) @ pm.Normal("b", a, shape=12))[:, 0]
+        ),
+        "partly in",
+        "BLAS",
     ),
     "unrolled": (steps(lambda x, s: pt.outer(s, s) @ s + x, 2), "in "),
     "whole arrays": (steps(lambda x, s: pt.outer(s, s) @ s + x, 40), "in "),

@@ -51,7 +51,7 @@ def too_costly_to_unroll(fgraph: FunctionGraph, nodes: list[Apply], lengths: Len
 
     def unrolled_cost(node: Apply) -> int:
         n_cells = lengths.n_cells(node.outputs[0])
-        return _arithmetic(node) * n_cells * (n_cells > 1)
+        return arithmetic(node) * n_cells * (n_cells > 1)
 
     groups = connected_work(fgraph, nodes, lengths)
     costly = (group for group in groups if sum(map(unrolled_cost, group)) > MAX_UNROLLED_COST)
@@ -109,15 +109,16 @@ def _takes_a_pass_on_the_gpu(node: Apply) -> bool:
 
 def _gain(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> float:
     """What a kernel would save for each element, in multiplications."""
-    arithmetic = sum(map(_arithmetic, group))
+    saved = sum(map(arithmetic, group))
     if len(lengths.long_axes(_row_tensors(group[0], lengths)[0])) > 1:
-        return arithmetic - sum(_lines_loss(node, lengths) for node in group)
+        return saved - sum(_lines_loss(node, lengths) for node in group)
     indices = [given_indices(node)[0] for node in group if is_gather(node) or is_scatter(node)]
     runs = _run_lengths(indices, _can_be_sorted(fgraph, group, lengths))
-    return arithmetic + sum(RUNS_GAIN if run >= MIN_RUN else -NO_RUNS_LOSS for run in runs)
+    return saved + sum(RUNS_GAIN if run >= MIN_RUN else -NO_RUNS_LOSS for run in runs)
 
 
-def _arithmetic(node: Apply) -> int:
+def arithmetic(node: Apply) -> int:
+    """What `node` costs for each element, in multiplications."""
     if is_over_elements(node):
         return cost(node.op.kernel.graph)
     if is_fusable(node):
