@@ -128,7 +128,8 @@ class Summation(Subgraph):
         if self.log:
             rtol, atol = rtol + atol + pt.minimum(4 * self.eps * abs(peak), MAX_LOG_ROUNDING), 0
         floor = ROUNDING_IN_EPS * self.eps + (DERIVATIVE_FLOOR * rtol if k else 0)
-        return pt.switch(size < np.inf, atol + pt.maximum(rtol * abs(total), floor * size), np.nan)
+        scale = abs(total) + float(np.finfo(self.dtype).tiny)  # Smaller terms have fewer digits.
+        return pt.switch(size < np.inf, atol + pt.maximum(rtol * scale, floor * size), np.nan)
 
     def outcomes(
         self,
