@@ -163,3 +163,42 @@ with ss.enable(), pm.Model() as model:
 print([f.name for f in gc.get_objects() if type(f) is TracedFunction and f._op is not None])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_rice_with_no_scale_has_no_density_at_zero():
+    sigma = pt.dscalar("sigma")
+    assert outcome(in_python([sigma], pm.logp(pm.Rice.dist(b=1, sigma=sigma), 0)), 0) == -np.inf
+
+
+def test_whole_numbers_among_sigmoids_are_probabilities():
+    w = pt.dvector("w")
+    logp = pm.logp(pm.Bernoulli.dist(pt.concatenate([[0], pt.sigmoid(w), [1]])), 1)
+    close(outcome(in_python([w], logp), [0]), [-np.inf, np.log(0.5), 0])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda mu: pm.Poisson.dist(mu),
+        lambda mu: pm.ZeroInflatedPoisson.dist(0.5, mu),
+        lambda mu: pm.Truncated.dist(pm.Poisson.dist(mu), None, 3),
+    ],
+)
+def test_a_potential_depends_on_the_variables_of_its_model_and_not_on_copies(build):
+    def potential():
+        with pm.Model() as model:
+            x = pm.Normal("x", pt.log(pt.sigmoid(pm.Flat("a"))))
+            pm.Potential("p", pm.logp(build(pt.exp(x)), 2))
+        return in_python(model.value_vars, model.potentiallogp)(0, 1)
+
+    ours = potential()
+    with state.suspended():
+        close(ours, potential(), rtol=1e-7)
+
+
+def test_a_part_whose_inferred_graph_copies_a_variable_warns():
+    part = pm.CustomDist.dist(
+        pm.Normal.dist(), dist=lambda a, size: pt.exp(pm.Normal.dist(a, size=size))
+    )
+    with pytest.warns(UserWarning, match="RandomVariables .* were found in the derived graph"):
+        pm.logcdf(pm.Mixture.dist([0.5, 0.5], [part, pm.Normal.dist()]), 1)

@@ -142,6 +142,11 @@ def test_censoring_counts_a_mass_that_lies_on_the_bound():
     close(evaluated(censored_above(mixture, 2.0), {}), np.log(0.25 + 0.75 * np.exp(-2)))
 
 
+def test_a_table_of_points_is_not_taken_for_the_components_of_a_mixture():
+    parts = pm.Interpolated.dist(np.arange(4.0), np.array([1.0, 2, 2, 1]), size=2)
+    close(evaluated(pm.logcdf(pm.Mixture.dist([0.5, 0.5], parts), 1), {}), np.log(0.3))
+
+
 def test_the_upper_tail_of_a_function_of_a_variable():
     mu = pt.dscalar("mu")
     x, count = pm.Normal.dist(mu, 1), pm.Poisson.dist(mu + 1)
@@ -159,6 +164,25 @@ def test_the_upper_tail_of_a_function_of_a_variable():
     close(results, [y for factor in (1, -1, 100, 1) for y in (value, factor * slope)], rtol=1e-10)
     others = [pm.logccdf(pt.exp(x), -1), pm.logccdf(-count, -2), pm.logccdf(count + 1, 1)]
     close(evaluated(others, {mu: 0}), [0, np.log(2) - 1, np.log1p(-np.exp(-1))])
+
+
+def test_log_odds_are_found_behind_a_look_up_a_reshape_and_a_broadcast():
+    with pm.Model() as model:
+        a = pm.Flat("a")
+        by_group = pt.sigmoid(a * np.array([1, 2]))
+        shares = by_group[[0, 1, 1]], by_group[:, None].ravel(), pt.sigmoid(a * np.ones(2))
+        for i, psi in enumerate(shares):
+            pm.ZeroInflatedPoisson(f"y{i}", psi, 900, observed=np.zeros(psi.type.shape))
+    [a] = model.value_vars
+    close(evaluated(derivatives(model.logp(), a), {a: 50}), [-500, -10])
+
+
+def test_the_slope_of_an_integrated_tail_may_be_tiny():
+    b, alpha = pt.dscalars("b", "alpha")
+    rice = pm.logccdf(pm.Rice.dist(b=b, sigma=1), 2)
+    skewed = pm.logcdf(pm.SkewNormal.dist(alpha=alpha), np.float64(-35.918))
+    slopes = evaluated([pt.grad(rice, b), pt.grad(skewed, alpha)], {b: 1e-10, alpha: -1.0669})
+    close(slopes, [2e-10, 0], rtol=1e-9, atol=1e-300)  # The first is b * x**2 / 2.
 
 
 def test_the_compositions_hold_in_a_model():

@@ -29,16 +29,16 @@ class Foreign(Law):
         return []
 
     def logp(self, x: Variable) -> Variable:
-        return pm.logp(self.rv, x, warn_rvs=False)
+        return pm.logp(self.rv, x)
 
     def log_tail(self, x: Variable, upper: bool) -> Variable:
-        return (pm.logccdf if upper else pm.logcdf)(self.rv, x, warn_rvs=False)
+        return (pm.logccdf if upper else pm.logcdf)(self.rv, x)
 
     def log_between(self, below: Variable, upto: Variable) -> Variable:
         return self.difference_of_tails(below, upto)[-1]  # A body may be unable to hold its logp.
 
     def icdf(self, p: Variable) -> Variable:
-        return pm.icdf(self.rv, p, warn_rvs=False)
+        return pm.icdf(self.rv, p)
 
     def at_log_odds(self, target: Variable) -> Variable:
         return self.icdf(pt.sigmoid(target))

@@ -200,7 +200,7 @@ class Family(Law):
     def density(self, z: Variable) -> Variable:
         """The log-density of z. By default it is PyMC's, which needs z to be x."""
         logp = unchecked(self.source.logp(z, *self.parameters))[0]
-        return with_exact_logs(logp, z)
+        return with_exact_logs(logp, z, *self.parameters)
 
     def tail(self, z: Variable, upper: bool) -> Variable:
         """By default, the integral or the sum of the density on the side away from the centre."""

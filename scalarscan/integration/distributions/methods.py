@@ -48,7 +48,7 @@ def logp(
     if not law.mends("logp"):
         result = upstream(op, values, *inputs, **keywords)
         if not (isinstance(law, Family) and _rounds_to_float32(result, [value, *inputs])):
-            return with_exact_logs(result, value)
+            return with_exact_logs(result, value, *inputs)
     with float64_numbers():
         result = _resized(_checked(law.logp(value.astype("float64")), law.checks()), sizes)
     return result.astype(_dtype(_logprob, op, values, inputs))

@@ -184,6 +184,13 @@ class Rice(Positive, of=pm.Rice):
     scale: Variable
     centre = property(lambda self: self.scale * pt.sqrt(1 + self.b**2))
 
+    def logp(self, x: Variable) -> Variable:
+        """0 counts as outside the support, since PyMC allows a `scale` of 0."""
+        return super().logp(pt.switch(pt.eq(x, 0), -np.inf, x))
+
     @traced
     def density(self, z: Variable) -> Variable:
-        return pt.log(z) - 0.5 * (z - self.b) ** 2 + _log_scaled_bessel(z * self.b)
+        """For a small ``z * b`` the slope in `b` would cancel, so there I0 is left unscaled."""
+        b, x = self.b, z * self.b
+        near = polynomial([0, 1 / 4, -1 / 64, 1 / 576], x * x) - 0.5 * (z * z + b * b)
+        return pt.log(z) + pt.switch(x < 0.01, near, _log_scaled_bessel(x) - 0.5 * (z - b) ** 2)

@@ -4,15 +4,18 @@ PyMC turns `logit_p`, and a negative binomial's `mu` and `alpha`, into ``p = sig
 rounds to 1 from w = 37, and then ``log(1 - p)`` is -inf.
 """
 
+from collections.abc import Callable
+
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
-from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.basic import Alloc, Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import Softmax
-from pytensor.tensor.subtensor import Subtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from scalarscan._compat import Constant, Variable, ps, toposort
+from scalarscan._compat import Constant, Variable, ancestors, ps, toposort
 from scalarscan.integration.distributions.formulas import from_shares
 from scalarscan.integration.patterns import (
     before_broadcasting,
@@ -22,6 +25,26 @@ from scalarscan.integration.patterns import (
     uncast,
 )
 
+#: These Ops only pick, move or repeat the entries of their first input. A `Deterministic` is not
+#: among them, since `pm.do` may yet replace it.
+SELECTIONS = (AdvancedSubtensor, Alloc, DimShuffle, Reshape, SpecifyShape, Subtensor)
+
+
+def _source(x: Variable) -> Variable | None:
+    """The tensor of which `x` is a selection, if it is one."""
+    if found := operands(x, ps.Identity) or operands(x, ps.Second):
+        return found[-1]
+    node = uncast(x).owner
+    return node.inputs[0] if node and isinstance(node.op, SELECTIONS) else None
+
+
+def _selected(find: Callable[[Variable], Variable | None], x: Variable) -> Variable | None:
+    """What `find` gives for the source of `x`, with the same entries selected."""
+    if (source := _source(x)) is None or (found := find(source)) is None:
+        return None
+    node = uncast(x).owner
+    return node.op(*(found if var is source else var for var in node.inputs))
+
 
 def log_odds(p: Variable | None) -> Variable | None:
     """The w of which `p` is the sigmoid, if the graph shows one."""
@@ -29,18 +52,14 @@ def log_odds(p: Variable | None) -> Variable | None:
         return None
     if found := operands(p, ps.Sigmoid):
         return _widened(found[0])
-    if found := operands(p, ps.Identity):
-        return log_odds(found[0])
     if (opposite := log_odds(complemented(p))) is not None:
         return -opposite
-    if isinstance(node.op, DimShuffle | Subtensor):
-        w = log_odds(node.inputs[0])
-        return None if w is None else node.op(w, *node.inputs[1:])
-    if isinstance(node.op, Join | MakeVector):
-        parts = [log_odds(var) if var.dtype[0] == "f" else var for var in node.inputs]
-        if all(part is not None for part in parts):
-            return (node.op if isinstance(node.op, Join) else MakeVector("float64"))(*parts)
-    return None
+    if not isinstance(node.op, Join | MakeVector):
+        return _selected(log_odds, p)
+    parts = [log_odds(var) for var in node.inputs]
+    if any(part is None for part in parts):
+        return None
+    return (node.op if isinstance(node.op, Join) else MakeVector("float64"))(*parts)
 
 
 def _widened(w: Variable) -> Variable:
@@ -58,10 +77,9 @@ def is_input(x: Variable) -> bool:
     In a tiny `x` they cancel if they pass through ``log(x)``. A model's are in the argument of a
     link function, where they do not, and there the logarithm is cheaper and survives an overflow.
     """
-    node = uncast(x).owner
-    if node is None:
-        return not isinstance(uncast(x), Constant | SharedVariable)
-    return isinstance(node.op, DimShuffle | Subtensor) and is_input(node.inputs[0])
+    if (source := _source(x)) is not None:
+        return is_input(source)
+    return uncast(x).owner is None and not isinstance(uncast(x), Constant | SharedVariable)
 
 
 def shares(w: Variable) -> tuple[Variable, Variable] | None:
@@ -94,12 +112,9 @@ def log_probability(p: Variable) -> Variable | None:
     if (w := log_odds(p)) is not None:
         return _log_sigmoid(w)
     node = uncast(p).owner
-    if node and isinstance(node.op, DimShuffle | Subtensor):
-        inner = log_probability(node.inputs[0])
-        return None if inner is None else node.op(inner, *node.inputs[1:])
     if node and isinstance(node.op, Softmax):
         return pt.special.log_softmax(node.inputs[0].astype("float64"), axis=node.op.axis)
-    return None
+    return _selected(log_probability, p)
 
 
 def log_of(p: Variable) -> Variable:
@@ -113,13 +128,14 @@ def unrounded(p: Variable) -> Variable:
     return p if exact is None else pt.exp(exact)
 
 
-def with_exact_logs(result: Variable, *values: Variable) -> Variable:
+def with_exact_logs(result: Variable, *inputs: Variable) -> Variable:
     """`result`, with each ``log(p)`` and ``log(1 - p)`` taken from the log-odds if there are any.
 
     PyTensor has such rewrites, but `pt.grad` runs before them, and a stack of weights hides `p`.
+    All that `inputs` depend on is left alone, as a model would not know a copy of its own variable.
     """
     replacements = {}
-    for node in toposort([result], blockers=values):
+    for node in toposort([result], blockers=list(ancestors(inputs))):
         var, exact = node.outputs[0], None
         if found := operands(var, ps.Log):
             exact = log_probability(found[0])

@@ -125,7 +125,7 @@ def _separated(part: Law, n: int | None) -> Sequence[Law]:
     """The `n` components that run along the last axis of `part`, if they are few and simple."""
     if n is None or not 1 < n <= MAX_SEPARATED or not isinstance(part, Family):
         return [part]
-    if isinstance(part, categories.Categorical):
+    if isinstance(part, categories.Categorical | bounded.Interpolated):  # These hold tables.
         return [part]
 
     def component(x: Variable, i: int) -> Variable:
