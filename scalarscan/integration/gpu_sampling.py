@@ -63,6 +63,11 @@ def compile_for_nutpie(
     """As `nutpie.compile_pymc_model`. The chains are threads, which share the two functions."""
     from nutpie.compiled_pyfunc import from_pyfunc
 
+    if discrete := [var.name for var in model.discrete_value_vars]:
+        raise ValueError(
+            f"nutpie cannot sample the discrete variables {discrete}. Marginalise them, or call "
+            "pm.sample with this mode, no nuts_sampler and cores=1."
+        )
     model = freeze_dims_and_data(model) if freeze_model else model
     if jitter_rvs is None and default_initialization_strategy == "support_point":
         jitter_rvs = set(model.free_RVs)

@@ -75,6 +75,13 @@ def test_a_sampler_for_jax_is_refused(cupy):
         pm.sample(model=rates(), nuts_sampler="numpyro", compile_kwargs={"mode": ss.mode("cuda")})
 
 
+def test_discrete_variables_are_refused_by_name(cupy):
+    nutpie = pytest.importorskip("nutpie")
+    with ss.enable(), rates() as model, pytest.raises(ValueError, match=r"discrete .*\['extra'\]"):
+        pm.Poisson("extra", model["rate"])
+        nutpie.compile_pymc_model(model, backend=ss.mode("cuda"))
+
+
 def test_threads_that_a_sampler_would_drop_are_warned_of():
     options = {"nuts_sampler": "nutpie", "compile_kwargs": {"mode": ss.mode("cpu", threads=2)}}
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="threads=2 has"):

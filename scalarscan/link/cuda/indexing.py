@@ -13,7 +13,7 @@ from pytensor.tensor.subtensor import unflatten_index_variables
 from scalarscan._compat import Apply, Constant, Variable
 from scalarscan.targets.cuda.recording import once, read
 from scalarscan.targets.cuda.segments import Sorter
-from scalarscan.targets.cuda.unchanging import fingerprint
+from scalarscan.targets.cuda.unchanging import content_key
 
 
 def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[..., Any]:
@@ -59,7 +59,7 @@ def _extremes(var: Variable, cupy: Any) -> Callable[[Any], Sequence[int]]:
     def of_array(index: Any) -> list[int]:
         if not index.size:
             return []
-        if key := fingerprint(index):
+        if key := content_key(index):
             return once(lambda: of_unchanging(index, key))
         return read(cupy.stack([index.min(), index.max()])).tolist()
 
@@ -75,7 +75,7 @@ def scatter(node: Apply) -> Callable[..., Any]:
 
     def put(x: Any, y: Any, *indices: Any) -> Any:
         op._check_runtime_broadcast_of_vector_index(node, x, y, indices[0])
-        key = fingerprint(*indices)
+        key = content_key(*indices)
         segments = sorter.sort(
             lambda: take(cupy.arange(x.size).reshape(x.shape), *indices),
             fixed_by=key and (key, x.shape),

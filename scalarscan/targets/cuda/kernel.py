@@ -29,7 +29,7 @@ from scalarscan.targets.cuda.dispatch import Place, device_function, operand_pla
 from scalarscan.targets.cuda.recording import read
 from scalarscan.targets.cuda.runtime import DeviceFunction, bind_launch, load, most_threads, planned
 from scalarscan.targets.cuda.segments import Listed, Sorter
-from scalarscan.targets.cuda.unchanging import fingerprint
+from scalarscan.targets.cuda.unchanging import content_key
 
 
 def emit(kernel: Kernel, options: Options) -> Program:
@@ -93,7 +93,7 @@ def _device_function(op: CudaKernel, node: Apply) -> DeviceFunction:
             raise
         for j, sorter in sorters.items():
             if isinstance(outputs[j], Listed):
-                indices = fingerprint(*[arrays[i] for i in last.code.index_inputs[j]])
+                indices = content_key(*[arrays[i] for i in last.code.index_inputs[j]])
                 fixed_by = None if indices is None else (indices, *(x.shape for x in arrays))
                 outputs[j] = outputs[j].summed(sorter, fixed_by)
         return outputs

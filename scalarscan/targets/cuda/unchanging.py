@@ -19,16 +19,16 @@ def freeze(array: Any) -> Any:
     return array
 
 
-def fingerprint(*arrays: Any) -> Hashable:
+def content_key(*arrays: Any) -> Hashable:
     """A key that is equal only for equal `arrays`, or None if that would take a look at the device.
 
     Those on the host must be small.
     """
-    keys = tuple(map(_fingerprint, arrays))
+    keys = tuple(map(_content_key, arrays))
     return None if None in keys else keys
 
 
-def _fingerprint(array: Any) -> Hashable:
+def _content_key(array: Any) -> Hashable:
     if isinstance(array, np.ndarray | np.generic):
         return array.tobytes()
     number = _numbers.get(id(array if array.base is None else array.base))
