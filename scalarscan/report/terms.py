@@ -85,7 +85,7 @@ class Terms:
         found: set[Apply] = set()
         pending = [total]
         for var in pending:
-            if var.owner and var.owner not in found and var not in self._tables(var.owner):
+            if var.owner and var.owner not in found:
                 found.add(var.owner)
                 pending += [x for x in var.owner.inputs if x not in self._tables(var.owner)]
 

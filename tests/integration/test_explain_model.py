@@ -34,7 +34,12 @@ def wide(a, columns):
 
 def repeated(a, columns):
     visits = pm.Data("visits", np.c_[X, -X], shape=(None, columns))
-    pm.Potential("y", pt.exp(visits * (a * X)[:, None]).sum(1) ** 2)
+    pm.Categorical("y", logit_p=visits * (a * X)[:, None], observed=Y)
+
+
+def bumps(a):
+    heights, centres = pm.Normal("heights", a, shape=12), pm.Normal("centres", shape=12)
+    return (heights * pt.exp(-((X[:, None] - centres) ** 2))).sum(1)
 
 
 def steps(step, size):
@@ -82,10 +87,15 @@ CASES = {
         "not in a kernel",
         "on shape (2000, 30)",
     ),
-    "series beside a kernel": (
-        lambda a: logistic(pt.sin(pt.exp(a * X)[:, None] * np.arange(15)).sum(1)),
+    "a wide sum beside a kernel": (
+        lambda a: logistic(bumps(a)),
         "partly in",
-        "on shape (2000, 15)",
+        "on shape (2000, 12)",
+    ),
+    "sum of each row": (
+        lambda a: pm.Potential("y", pt.sin(a * np.outer(X, np.arange(40))).sum(1) ** 2),
+        "partly in",
+        "so little arith",
     ),
     "unknown columns": (lambda a: repeated(a, None), "not in a kernel", "shape=(None, 4)"),
     "declared columns": (lambda a: repeated(a, 2), "in a kernel"),

@@ -159,11 +159,17 @@ def in_a_scan():
     return pytensor.scan(lambda s: costly(s[i]), outputs_info=x, n_steps=3, return_updates=False)
 
 
+def wide_mixture():
+    terms = -((x[:, None] - pt.specify_shape(table[0], 12)) ** 2) * np.arange(12)
+    return with_gradients(pt.log(pt.exp(terms).sum(1)).sum(), [table])
+
+
 LEFT_ALONE = {
     "small": lambda: costly(pt.specify_shape(x, 255)).sum(),
     "few rows with a short axis": lambda: costly(pt.specify_shape(x, 150)[:, None] * [1, 2, 3]),
     "cheap": lambda: ((x - b[0]) ** 2 * x).sum(),
     "only a gather": lambda: x[i].sum(),
+    "light work beside a wide mixture": wide_mixture,
     "the step of a scan": in_a_scan,
 }
 
@@ -172,6 +178,11 @@ LEFT_ALONE = {
 def test_work_that_would_not_gain_is_left_alone(name):
     function = function_of(list(VALUES), LEFT_ALONE[name]())
     assert "Kernel" not in pytensor.dprint(function, file="str")
+
+
+def test_a_function_repays_the_broadcasts_and_sums_of_two_long_axes():
+    terms = pt.exp(x[:, None] + b[0] * np.arange(12) / 12)
+    check_in_kernels([terms.sum(0), terms.sum(1)], VALUES)
 
 
 def test_work_that_starts_no_kernel_is_not_unrolled():

@@ -1,5 +1,6 @@
 """Decide, from the graph alone, which large work a kernel would speed up."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +16,7 @@ from scalarscan.arrays.stacks import Stack, Unstack
 from scalarscan.cells.indices import given_indices, is_gather, is_scatter
 from scalarscan.cells.lengths import Lengths, reduced_axes
 from scalarscan.ops.cost import cost, op_cost
-from scalarscan.ops.primitives import is_float
+from scalarscan.ops.primitives import TRANSCENDENTAL, is_float
 from scalarscan.ops.tensors import is_fusable, is_uniform
 from scalarscan.rewrites.kernels import is_for_gpu, is_over_elements
 from scalarscan.rewrites.region import is_total_sum
@@ -31,6 +32,11 @@ NO_RUNS_LOSS = 4
 ELEMENT_LOSS, BROADCAST_LOSS = 8, 2
 #: Each of these also loses `LINE_LOSS` once for each line, of `USUAL_LINE` if that is not known.
 LINE_LOSS, USUAL_LINE = 75, 32
+#: A vector form of `exp` or its kin repays this much of those losses. About 75 was measured.
+CALL_GAIN = 50
+#: A kernel must save this share of the work that PyTensor keeps beside it. On a Xeon, one with
+#: AVX-512 slowed that work by 7 to 20%.
+MIN_SHARE = 0.15
 #: Unrolled work that costs more than this would take longer to compile than PyTensor's loop.
 MAX_UNROLLED_COST = 1500
 
@@ -41,8 +47,14 @@ def worth_kernels(fgraph: FunctionGraph) -> tuple[list[Apply], Lengths]:
     """The nodes of large work that pays, in topological order, and the lengths in `fgraph`."""
     order = fgraph.toposort()
     lengths = Lengths(order)
-    groups = connected_work(fgraph, order, lengths)
-    paying = {node for group in groups if _pays(fgraph, group, lengths) for node in group}
+    groups = list(connected_work(fgraph, order, lengths))
+    kept = [group for group in groups if not _pays(fgraph, group, lengths)]
+    paying = {
+        node
+        for group in groups
+        if group not in kept and not _is_dwarfed(fgraph, group, kept, lengths)
+        for node in group
+    }
     return [node for node in order if node in paying], lengths
 
 
@@ -101,6 +113,23 @@ def _pays(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> bool:
     return _gain(fgraph, group, lengths) >= MIN_GAIN and not any(map(raises_for_integers, group))
 
 
+def _is_dwarfed(
+    fgraph: FunctionGraph, group: list[Apply], kept: list[list[Apply]], lengths: Lengths
+) -> bool:
+    """Whether `group` gains little beside the `kept` groups that it exchanges tensors with."""
+    if is_for_gpu(fgraph):
+        return False
+
+    def size(nodes: list[Apply]) -> int:
+        var = _row_tensors(nodes[0], lengths)[0]
+        return math.prod(lengths.shape(var)[i] or USUAL_LINE for i in lengths.long_axes(var))
+
+    own = {var for node in group for var in _row_tensors(node, lengths) if var.owner}
+    beside = (each for each in kept if any(own & {*n.inputs, *n.outputs} for n in each))
+    work = sum(sum(map(arithmetic, each)) * size(each) for each in beside)
+    return _gain(fgraph, group, lengths) * size(group) < MIN_SHARE * work
+
+
 def _takes_a_pass_on_the_gpu(node: Apply) -> bool:
     """Whether CuPy would run `node`. Elementwise work and its totals are in kernels in any case."""
     is_view = isinstance(node.op, DimShuffle | SpecifyShape | Subtensor)
@@ -111,6 +140,8 @@ def _gain(fgraph: FunctionGraph, group: list[Apply], lengths: Lengths) -> float:
     """What a kernel would save for each element, in multiplications."""
     saved = sum(map(arithmetic, group))
     if len(lengths.long_axes(_row_tensors(group[0], lengths)[0])) > 1:
+        if calls := sum(is_fusable(n) and type(n.op.scalar_op) in TRANSCENDENTAL for n in group):
+            saved = max(saved, MIN_GAIN + CALL_GAIN * calls)
         return saved - sum(_lines_loss(node, lengths) for node in group)
     indices = [given_indices(node)[0] for node in group if is_gather(node) or is_scatter(node)]
     runs = _run_lengths(indices, _can_be_sorted(fgraph, group, lengths))
