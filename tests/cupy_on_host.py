@@ -85,8 +85,8 @@ def _unwrap(value):
 
 
 def wrap(value):
-    if isinstance(value, list):
-        return list(map(wrap, value))
+    if isinstance(value, list | tuple):
+        return type(value)(map(wrap, value))
     if not isinstance(value, np.ndarray | np.generic):
         return value
     result = object.__new__(ndarray)

@@ -70,6 +70,7 @@ ON_DEVICE = {
         (x @ x.T, X @ X.T),
         (v @ v, V @ V),
         (x[:, :, None] @ x[:, None, :3], X[:, :, None] @ X[:, None, :3]),
+        (pt.stack([x, -x]) @ pt.stack([x.T, x.T]), np.stack([X @ X.T, -X @ X.T])),
         (pt.einsum("ij,kj->ki", x, x[:2]), np.einsum("ij,kj->ki", X, X[:2])),
     ],
     "gathers": lambda: [

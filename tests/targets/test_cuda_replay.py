@@ -215,3 +215,18 @@ def test_a_forked_process_is_refused(cupy, monkeypatch):
     monkeypatch.setattr(requirements, "_started_in", {os.getpid() + 1})
     with pytest.raises(RuntimeError, match=r"forked after CUDA had started.*nutpie"):
         function(V)
+
+
+def test_masks_that_stay_on_the_device_are_replayed(cupy, rng):
+    cube, every_other = pt.dtensor3("cube"), np.arange(6).reshape(2, 3) % 2 == 0
+    chosen = pytensor.shared(np.zeros(4, bool))
+    function = function_of([cube], [cube[every_other, 1:], cube[1, :, chosen], cube[..., chosen]])
+    for mask in np.array([[1, 0, 1, 1], [0, 1, 0, 0], [0, 0, 0, 0]], bool):
+        chosen.set_value(mask)
+        for x in rng.normal(size=(4, 2, 3, 4)):
+            expected = x[every_other, 1:], x[1, :, mask], x[..., mask]
+            for got, want in zip(function(x), expected, strict=True):
+                np.testing.assert_array_equal(got, want, strict=True)
+        assert is_replayed(function)
+    with pytest.raises(IndexError):
+        function(np.ones((2, 3, 5)))

@@ -20,10 +20,12 @@ def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[.
     """``lambda x, *indices: x[indices]``, where `idx_list` arranges the indices `variables`."""
     import cupy
 
-    checked, axis = [], 0
+    checked, masks, axis = [], [], 0
     for entry in idx_list:
         is_mask = isinstance(entry, int) and variables[entry].dtype == "bool"
-        if isinstance(entry, int) and not is_mask:
+        if is_mask:
+            masks.append((entry, axis))
+        elif isinstance(entry, int):
             checked.append((entry, axis, _extremes(variables[entry], cupy)))
         axis += variables[entry].ndim if is_mask else 1
 
@@ -35,7 +37,13 @@ def gather(idx_list: Sequence[Any], variables: Sequence[Variable]) -> Callable[.
                         f"index {index} is out of bounds for axis {axis} with size {x.shape[axis]}"
                     )
         operands = [index if index.ndim else index.item() for index in indices]
-        taken = x[unflatten_index_variables(operands, idx_list)]
+        arranged = list(unflatten_index_variables(operands, idx_list))
+        for position, axis in reversed(masks):
+            # CuPy waits to learn what a mask selects, which a recording cannot do.
+            mask, at = indices[position], idx_list.index(position)
+            if mask.ndim and content_key(mask) and mask.shape == x.shape[axis : axis + mask.ndim]:
+                arranged[at : at + 1] = once(mask.nonzero)
+        taken = x[tuple(arranged)]
         return taken if any(var.ndim for var in variables) else taken.copy()
 
     return take

@@ -29,7 +29,13 @@ class CudaLinker(JITLinker):
         "scalarscan_cuda",
         "scalarscan_cuda_scalars",
     )
-    incompatible_rewrites = ("cxx_only", "inplace", "BlasOpt", "local_careduce_fusion")
+    incompatible_rewrites = (
+        "cxx_only",
+        "inplace",
+        "BlasOpt",
+        "local_careduce_fusion",
+        "specialize_matmul_to_batched_dot",
+    )
     replays = True
 
     def fgraph_convert(self, fgraph: FunctionGraph, **kwargs: Any) -> Callable[..., Any]:
