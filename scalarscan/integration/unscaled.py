@@ -44,7 +44,8 @@ class Unscaled(LoopElemwise):
         for complement, seed in split_seed(grad, product, has_complement=False):
             y = pt.exp(exponent) * scaled if complement is None else pt.log(scaled) + exponent
             seeds[y] = seed.astype(y.dtype)
-        return pt.grad(None, [scaled, exponent], known_grads=seeds)
+        # The order may be the exponent itself, and then that path is the caller's to follow.
+        return pt.grad(None, [scaled, exponent], known_grads=seeds, consider_constant=[scaled])
 
 
 def _unbroadcast(var: Variable) -> Variable:

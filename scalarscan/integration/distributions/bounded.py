@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
@@ -16,6 +17,7 @@ from scalarscan.integration.distributions.formulas import (
 )
 from scalarscan.integration.distributions.law import Checks, Cornered, Family
 from scalarscan.integration.distributions.real import Normal
+from scalarscan.integration.patterns import uncast
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.primitives import i0e
 from scalarscan.special.beta import log_beta_tail
@@ -171,6 +173,12 @@ class VonMises(Family, of=pm.VonMises):
     kappa: Variable
     support = (-math.pi, math.pi)
     centre = property(lambda self: (self.mu + math.pi) % math.tau - math.pi)
+
+    def logp(self, x: Variable) -> Variable:
+        if uncast(x).dtype == "float32":  # That rounds pi up, and out of the support.
+            end = np.float64(np.float32(math.pi))
+            x = pt.switch(pt.eq(abs(x), end), x - pt.sign(x) * (end - math.pi), x)
+        return super().logp(x)
 
     def density(self, z: Variable) -> Variable:
         [scaled_bessel] = elemwise(i0e, self.kappa)

@@ -53,7 +53,7 @@ class Categorical(Family, of=pm.Categorical):
 
     def logp(self, x: Variable) -> Variable:
         low, high = self.support
-        return pt.switch((x < low) | (x > high), -np.inf, self._log_category(x))
+        return pt.switch((x >= low) & (x <= high), self._log_category(pt.floor(x)), -np.inf)
 
     def _log_category(self, k: Variable) -> Variable:
         exact = log_probability(self.p)
@@ -101,17 +101,18 @@ def marking(compute_p: Callable[..., Variable], op: type[OrderedProbabilities]) 
     return staticmethod(marked)
 
 
-def _ordered_inputs(p: Variable) -> tuple[Family, Variable] | None:
+def _ordered_inputs(p: Variable, ndim: int = 0) -> tuple[Family, Variable] | None:
     """The latent law and the cutpoints that `p` comes from, if it is that of ordered categories."""
-    node = uncast(p).owner
+    node, ndim = uncast(p).owner, max(ndim, p.ndim - 1)
     if operands(p, ps.Identity) or (
         node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
     ):
-        return _ordered_inputs(node.inputs[0])
+        return _ordered_inputs(node.inputs[0], ndim)
     if not (node and isinstance(node.op, OrderedProbabilities)):
         return None
     eta, cutpoints, *sigma = (var.astype("float64") for var in node.inputs)
-    return node.op.latent(eta, *(sigma or [pt.constant(1.0, dtype="float64")])), cutpoints
+    [scale] = sigma or [pt.constant(1.0, dtype="float64")]
+    return node.op.latent(pt.atleast_Nd(eta, n=ndim), scale), cutpoints
 
 
 def _log_gap(below: Variable, upto: Variable) -> Variable:

@@ -29,10 +29,19 @@ class Foreign(Law):
         return []
 
     def logp(self, x: Variable) -> Variable:
-        return pm.logp(self.rv, x)
+        return pm.logp(self.rv, self._as_value(x))
 
     def log_tail(self, x: Variable, upper: bool) -> Variable:
-        return (pm.logccdf if upper else pm.logcdf)(self.rv, x)
+        """A formula of the user's need not hold at infinity, so it is not asked there."""
+        is_end = abs(x) >= (np.iinfo(self.rv.dtype).max if self.is_discrete else np.inf)
+        tail = (pm.logccdf if upper else pm.logcdf)(
+            self.rv, self._as_value(pt.switch(is_end, 1, x))
+        )
+        return pt.switch(is_end, pt.switch(x < 0 if upper else x > 0, 0, -np.inf), tail)
+
+    def _as_value(self, x: Variable) -> Variable:
+        """A count is an integer again, since the methods may index by it."""
+        return pt.floor(x).astype(self.rv.dtype) if self.is_discrete else x
 
     def log_between(self, below: Variable, upto: Variable) -> Variable:
         return self.difference_of_tails(below, upto)[-1]  # A body may be unable to hold its logp.
@@ -199,15 +208,24 @@ def _nearer(log_total: Variable, missing: Variable) -> Variable:
 
 class Mixture(Law):
     """Its `parts` are its components. Or one part holds them all along its last axis, and is not
-    separable because their number is unknown.
+    separable because their number is unknown. Of `lengths`, each must be the number of parts.
     """
 
-    def __init__(self, weights: Variable, parts: Sequence[Law], is_discrete: bool) -> None:
-        self.weights, self.parts, self.is_discrete = weights, parts, is_discrete
+    def __init__(
+        self, weights: Variable, parts: Sequence[Law], is_discrete: bool, lengths: list[Variable]
+    ) -> None:
+        self.weights, self.parts, self.lengths = weights, parts, lengths
+        self.is_discrete = is_discrete
         self.shares = [log_of(weights[..., i]) for i in range(len(parts))]
 
     @property
     def support(self) -> tuple[Any, Any]:
+        """Only a search for a quantile needs it, also that of a mixture which holds this one."""
+        if len(self.parts) == 1 or any(isinstance(part, Foreign) for part in self.parts):
+            raise NotImplementedError(
+                "The quantiles of a mixture need components that are PyMC's own distributions, "
+                "and whose number is known. Pass the components as a list."
+            )
         lows, highs = zip(*(part.support for part in self.parts), strict=True)
         return reduce(pt.minimum, lows), reduce(pt.maximum, highs)
 
@@ -221,8 +239,9 @@ class Mixture(Law):
     def checks(self) -> Checks:
         weights = self.weights
         is_valid = pt.all((weights >= 0) & (weights <= 1)) & pt.all(pt.isclose(weights.sum(-1), 1))
-        own = "0 <= weights <= 1, sum(weights) == 1", is_valid
-        return [own, *(check for part in self.parts for check in part.checks())]
+        own = [("0 <= weights <= 1, sum(weights) == 1", is_valid)]
+        own += [("one weight for each component", pt.eq(n, len(self.parts))) for n in self.lengths]
+        return [*own, *(check for part in self.parts for check in part.checks())]
 
     def _mixed(self, method: Callable[..., Variable], *points: Variable) -> Variable:
         if len(self.parts) == 1:
@@ -250,14 +269,6 @@ class Mixture(Law):
 
     def log_between(self, below: Variable, upto: Variable) -> Variable:
         return self._mixed(lambda part, *ends: part.log_between(*ends), below, upto)
-
-    def icdf(self, p: Variable) -> Variable:
-        if len(self.parts) == 1 or any(isinstance(part, Foreign) for part in self.parts):
-            raise NotImplementedError(
-                "The quantiles of a mixture need components that are PyMC's own distributions, "
-                "and whose number is known. Pass the components as a list."
-            )
-        return super().icdf(p)
 
 
 class Hurdle(Mixture):

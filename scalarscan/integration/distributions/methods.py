@@ -26,8 +26,14 @@ from scalarscan.ops.elemwise import is_dummy
 
 class _Tail(NamedTuple):
     law: Law
+    sizes: Sequence[Variable | None]
     x: Variable
     upper: bool
+
+    def graph(self, dtype: str) -> Variable:
+        with float64_numbers():
+            tail = _checked_beside(self.law.log_tail(self.x, self.upper), self.law.checks())
+            return _resized(tail, self.sizes).astype(dtype)
 
 
 #: What each tail that we have returned is of. A tag would pass to copies with other inputs.
@@ -76,12 +82,10 @@ def log_tail(
     found = read(op, inputs)
     if found is None:
         return upstream(op, value, *inputs)
-    (law, sizes), value = found, pt.as_tensor_variable(value)
-    with float64_numbers():
-        x = value.astype("float64")
-        result = _resized(_checked_beside(law.log_tail(x, upper), law.checks()), sizes)
-    result = result.astype(_dtype(_logcdf, op, value, inputs))
-    _TAILS[result] = _Tail(law, x, upper)
+    value = pt.as_tensor_variable(value)
+    tail = _Tail(*found, value.astype("float64"), upper)
+    result = tail.graph(_dtype(_logcdf, op, value, inputs))
+    _TAILS[result] = tail
     return result
 
 
@@ -102,14 +106,14 @@ def log_share_between(log_ratio: Variable) -> Variable | None:
     if not (terms and all(term in _TAILS for term in terms)):
         return None
     smaller, larger = terms
-    (law, first, upper), (other, second, other_upper) = _TAILS[smaller], _TAILS[larger]
+    tail, first, second = _TAILS[larger], _TAILS[smaller].x, _TAILS[larger].x
+    # Both are built anew from one law, which also shows if a graph was since changed in place.
+    expected = [tail._replace(x=_TAILS[term].x).graph(term.dtype) for term in terms]
+    if not equal_computations(expected, terms):
+        return None
     with float64_numbers():
-        probe = pt.dscalar()
-        formulas = [each.log_tail(probe, upper) for each in (law, other)]
-        if upper != other_upper or not (law is other or equal_computations(*zip(formulas))):
-            return None
-        below, upto = (second, first) if upper else (first, second)
-        share = _less(law.log_between(below, upto), larger.astype("float64"))
+        below, upto = (second, first) if tail.upper else (first, second)
+        share = _less(tail.law.log_between(below, upto), larger.astype("float64"))
         return pt.second(log_ratio, pt.switch(below > upto, np.nan, share))
 
 
@@ -135,7 +139,11 @@ def _checked_beside(tail: Variable, checks: Checks) -> Variable:
 
 def _resized(result: Variable, sizes: Sequence[Variable | None]) -> Variable:
     for size in sizes:
-        result = maybe_resize(result, size)
+        # A mixture's weights may broadcast its components along an axis of length 1.
+        frame = maybe_resize(pt.zeros((), result.dtype), size)
+        result = (
+            pt.second(frame, result) if any(frame.broadcastable) else maybe_resize(result, size)
+        )
     return result
 
 

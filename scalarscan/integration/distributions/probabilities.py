@@ -6,6 +6,7 @@ rounds to 1 from w = 37, and then ``log(1 - p)`` is -inf.
 
 from collections.abc import Callable
 
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.graph.replace import graph_replace
@@ -30,6 +31,12 @@ from scalarscan.integration.patterns import (
 SELECTIONS = (AdvancedSubtensor, Alloc, DimShuffle, Reshape, SpecifyShape, Subtensor)
 
 
+def _is_random_variable(x: Variable) -> bool:
+    """Whether a model is yet to put a value in the place of `x`, so that it must stay in use."""
+    model = pm.Model.get_context(error_if_none=False)
+    return model is not None and any(var in model.rvs_to_values for var in (x, uncast(x)))
+
+
 def _source(x: Variable) -> Variable | None:
     """The tensor of which `x` is a selection, if it is one."""
     if found := operands(x, ps.Identity) or operands(x, ps.Second):
@@ -40,7 +47,9 @@ def _source(x: Variable) -> Variable | None:
 
 def _selected(find: Callable[[Variable], Variable | None], x: Variable) -> Variable | None:
     """What `find` gives for the source of `x`, with the same entries selected."""
-    if (source := _source(x)) is None or (found := find(source)) is None:
+    if _is_random_variable(x) or (source := _source(x)) is None:
+        return None
+    if (found := find(source)) is None:
         return None
     node = uncast(x).owner
     return node.op(*(found if var is source else var for var in node.inputs))
@@ -48,7 +57,7 @@ def _selected(find: Callable[[Variable], Variable | None], x: Variable) -> Varia
 
 def log_odds(p: Variable | None) -> Variable | None:
     """The w of which `p` is the sigmoid, if the graph shows one."""
-    if p is None or (node := uncast(p).owner) is None:
+    if p is None or _is_random_variable(p) or (node := uncast(p).owner) is None:
         return None
     if found := operands(p, ps.Sigmoid):
         return _widened(found[0])

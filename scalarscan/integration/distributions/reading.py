@@ -110,15 +110,18 @@ def _mixture(
         return None
     parts, sizes = zip(*map(_part, components), strict=True)
     sizes = [size for each in sizes for size in each]
+    tables = [weights]
     if len(parts) == 1:
+        tables += getattr(parts[0], "parameters", ())
         sizes = [size[:-1] for size in sizes if isinstance(size.type, TensorType)]
         parts = _separated(parts[0], first.type.shape[-1] or weights.type.shape[-1])
+    # Parts take their entries by index, which would pass over any that are too many.
+    lengths = [x.shape[-1] for x in tables if len(parts) > 1 and x.type.shape[-1:] == (None,)]
     # PyMC gives some truncated counts a float dtype, and a `DiracDelta` may be of either kind.
-    is_discrete = first.dtype.startswith("int") or any(
-        part.is_discrete for part in parts if not isinstance(part, counts.DiracDelta)
-    )
+    kinds = {part.is_discrete for part in parts if not isinstance(part, counts.DiracDelta)}
+    is_discrete = first.dtype.startswith("int") or kinds == {True}
     law = Mixture if kind is MixtureRV else Hurdle
-    return law(weights.astype("float64"), parts, is_discrete), sizes
+    return law(weights.astype("float64"), parts, is_discrete, lengths), sizes
 
 
 def _separated(part: Law, n: int | None) -> Sequence[Law]:
