@@ -131,3 +131,11 @@ def test_a_bessel_function_whose_order_is_its_own_exponent():
     slope = evaluated(pt.grad(pt.ive(size, x) * pt.exp(size), x), {x: 1.3})
     below, above = (special.iv(x, x) for x in (1.3 - 1e-5, 1.3 + 1e-5))
     close(slope, (above - below) / 2e-5, rtol=1e-7)
+
+
+@pytest.mark.parametrize("function", [pt.i1, partial(pt.iv, 1)])
+def test_a_quotient_by_a_negative_bessel_function_is_no_logarithm(function):
+    x = pt.dscalar("x")
+    p = function(x)
+    slope, log = evaluated([pt.grad((p + 1) / p, x), pt.log(p)], {x: -1.3})
+    close([slope, log], [-special.ivp(1, -1.3) / special.i1(-1.3) ** 2, np.nan])
