@@ -9,6 +9,7 @@ from scalarscan.frontend.floats import TracedFunction
 from scalarscan.integration import bessel
 from scalarscan.integration.logarithms import as_log_aware
 from scalarscan.integration.unscaled import as_unscaled
+from scalarscan.integration.widening import as_float64
 from scalarscan.ops.base import nested_nodes
 from scalarscan.ops.elemwise import elemwise
 from scalarscan.ops.loop import ScalarLoop
@@ -74,7 +75,7 @@ def counterpart(node: Apply) -> list[Variable] | None:
     """Our outputs for `node`, with the same dtypes, or None where PyTensor's should stay."""
     op = node.op.scalar_op
     if type(op) in FUNCTIONS and _has_supported_dtypes(node):
-        result = FUNCTIONS[type(op)](*node.inputs)
+        result = FUNCTIONS[type(op)](*map(as_float64, node.inputs))
         return None if result is None else [as_log_aware(result).astype(node.outputs[0].dtype)]
     if isinstance(op, ps.Mul):
         return as_unscaled(node)

@@ -13,6 +13,7 @@ import pytensor.tensor as pt
 
 from scalarscan._compat import Apply, Variable
 from scalarscan.integration import state
+from scalarscan.integration.widening import as_float64
 from scalarscan.solvers.ode import solve_ode
 
 #: The relative and the absolute tolerance. Those of `odeint` are 1.49e-8, but bound only the errors
@@ -45,7 +46,7 @@ def taking_over(upstream: Callable[..., Any]) -> Callable[..., Any]:
 def _solution(op: Any, y0: Variable, theta: Variable) -> Variable:
     times, t0 = np.array(op.times, "float64"), np.float64(op.t0)
     sign = -1 if (times < t0).any() else 1  # `odeint` also runs back in time.
-    parameters = pt.specify_shape(theta.astype("float64"), op.n_theta)
+    parameters = pt.specify_shape(as_float64(theta), op.n_theta)
 
     def slope(t: Variable, y: Variable) -> Variable:
         result = op.func(y, sign * t, parameters)
@@ -53,7 +54,7 @@ def _solution(op: Any, y0: Variable, theta: Variable) -> Variable:
 
     return solve_ode(
         slope,
-        pt.specify_shape(y0.astype("float64"), op.n_states),
+        pt.specify_shape(as_float64(y0), op.n_states),
         sign * times,
         t0=sign * t0,
         method="auto",

@@ -45,12 +45,8 @@ def _with_our_logcdf(build: Callable[..., Variable]) -> Any:
     return staticmethod(building)
 
 
-def _in_float64(op: primitives.ScaledBessel, x: Variable) -> Variable:
-    return Elemwise(op)(x.astype("float64"))
-
-
-counterparts.FUNCTIONS[I0e] = partial(_in_float64, primitives.i0e)
-counterparts.FUNCTIONS[I1e] = partial(_in_float64, primitives.i1e)
+counterparts.FUNCTIONS[I0e] = Elemwise(primitives.i0e)
+counterparts.FUNCTIONS[I1e] = Elemwise(primitives.i1e)
 counterparts.FUNCTIONS[ps.Log1mexp] = methods.log_share_between
 for rv_type in (*FAMILIES, *COMPOSITIONS):
     _displace(_logprob, rv_type, methods.logp)

@@ -15,6 +15,7 @@ from scalarscan.arrays.simplify import algebra
 from scalarscan.frontend.dtypes import Kind
 from scalarscan.frontend.reader import Broadcast, Reader, Reading, readers_behind, shape_of
 from scalarscan.frontend.stabilize import rewritten
+from scalarscan.integration.widening import Widening
 from scalarscan.ops.algebra import cast, placeholder
 from scalarscan.ops.capacity import MAX_STATE_SIZE
 from scalarscan.ops.contract import contract
@@ -111,7 +112,8 @@ class _StepReader(Reader):
         # varies has been replaced.
         op = var.owner.op
         if isinstance(op, Elemwise):
-            return type(op) in (Elemwise, LoopElemwise) and all(map(fits, var.owner.inputs))
+            is_plain = type(op) in (Elemwise, LoopElemwise, Widening)
+            return is_plain and all(map(fits, var.owner.inputs))
         if isinstance(op, Subtensor | AdvancedSubtensor):
             return bool(readers_behind(var))  # Any other look-up is done once, before the steps.
         return not isinstance(op, Alloc | ViewOp)

@@ -102,6 +102,16 @@ def test_dtypes_and_shapes(floatX):
             assert ours == types()
 
 
+@pytest.mark.parametrize("name", ["Censored", "OrderedProbit", "Truncated", "Weibull"])
+def test_the_gradient_in_a_float32_parameter_is_float32(name):
+    build, [(valid, _), *_] = CASES[name]
+    parameters = [pt.fscalar() for _ in valid]
+    with pytensor.config.change_flags(floatX="float32"):
+        rv = build(Distributions(), *parameters)
+        slopes = pt.grad(pm.logcdf(rv, 1), parameters, disconnected_inputs="ignore")
+    assert {slope.dtype for slope in slopes} == {"float32"}
+
+
 def test_ordered_and_categorical_densities_can_be_in_a_loop_body():
     eta = pt.dvector("eta")
 

@@ -143,6 +143,13 @@ class TestEnabled:
         ss.disable()
         assert ours == types()
 
+    @pytest.mark.parametrize("name", ["gammaincc", "gammaincinv", "iv", "kv", "owens_t"])
+    @pytest.mark.parametrize("outer", [pt.log, pt.sin])
+    def test_a_gradient_can_update_a_float32_parameter(self, name, outer):
+        a, b = pt.fvectors("a", "b")
+        slopes = pt.grad(outer(getattr(pt, name)(a, b)).sum(), [a, b])
+        assert [slope.dtype for slope in slopes] == ["float32"] * 2
+
     def test_upstreams_loop_gets_derivatives_and_every_target(self, mode):
         s, c = ps.float64("s"), ps.float64("c")
         following = (s + c / s) / 2

@@ -18,6 +18,7 @@ from scalarscan.integration.distributions.law import Checks, Family
 from scalarscan.integration.distributions.probabilities import log_probability
 from scalarscan.integration.distributions.real import Logistic, Normal
 from scalarscan.integration.patterns import operands, uncast
+from scalarscan.integration.widening import as_float64
 
 
 def _entries(table: Variable) -> list[Variable]:
@@ -110,7 +111,7 @@ def _ordered_inputs(p: Variable, ndim: int = 0) -> tuple[Family, Variable] | Non
         return _ordered_inputs(node.inputs[0], ndim)
     if not (node and isinstance(node.op, OrderedProbabilities)):
         return None
-    eta, cutpoints, *sigma = (var.astype("float64") for var in node.inputs)
+    eta, cutpoints, *sigma = map(as_float64, node.inputs)
     [scale] = sigma or [pt.constant(1.0, dtype="float64")]
     return node.op.latent(pt.atleast_Nd(eta, n=ndim), scale), cutpoints
 

@@ -21,6 +21,7 @@ from scalarscan.integration.distributions.law import Checks, Family, Law
 from scalarscan.integration.distributions.probabilities import with_exact_logs
 from scalarscan.integration.distributions.reading import read
 from scalarscan.integration.patterns import operands
+from scalarscan.integration.widening import as_float64
 from scalarscan.ops.elemwise import is_dummy
 
 
@@ -56,7 +57,7 @@ def logp(
         if not (isinstance(law, Family) and _rounds_to_float32(result, [value, *inputs])):
             return with_exact_logs(result, value, *inputs)
     with float64_numbers():
-        result = _resized(_checked(law.logp(value.astype("float64")), law.checks()), sizes)
+        result = _resized(_checked(law.logp(as_float64(value)), law.checks()), sizes)
     return result.astype(_dtype(_logprob, op, values, inputs))
 
 
@@ -83,7 +84,7 @@ def log_tail(
     if found is None:
         return upstream(op, value, *inputs)
     value = pt.as_tensor_variable(value)
-    tail = _Tail(*found, value.astype("float64"), upper)
+    tail = _Tail(*found, as_float64(value), upper)
     result = tail.graph(_dtype(_logcdf, op, value, inputs))
     _TAILS[result] = tail
     return result
@@ -95,7 +96,7 @@ def icdf(upstream: Callable[..., Any], op: Any, value: Variable, *inputs: Any) -
         return upstream(op, value, *inputs)
     law, sizes = found
     with float64_numbers():
-        result = check_icdf_value(law.icdf(value.astype("float64")), value)
+        result = check_icdf_value(law.icdf(as_float64(value)), value)
         result = _checked(result, law.checks(), can_be_replaced_by_ninf=False)
     return _resized(result, sizes).astype(_dtype(_icdf, op, value, inputs))
 

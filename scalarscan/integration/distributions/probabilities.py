@@ -25,6 +25,7 @@ from scalarscan.integration.patterns import (
     operands,
     uncast,
 )
+from scalarscan.integration.widening import as_float64
 
 #: These Ops only pick, move or repeat the entries of their first input. A `Deterministic` is not
 #: among them, since `pm.do` may yet replace it.
@@ -75,9 +76,9 @@ def _widened(w: Variable) -> Variable:
     """`w` in float64. PyTensor 3.3 takes the logarithm of a constant such as 2 in float32."""
     logs = [operands(term, ps.Log) for term in operands(w, ps.Sub)]
     if logs and all(logs) and any(isinstance(x, Constant) for [x] in logs):
-        first, second = (pt.log(x.astype("float64")) for [x] in logs)
+        first, second = (pt.log(as_float64(x)) for [x] in logs)
         return first - second
-    return w.astype("float64")
+    return as_float64(w)
 
 
 def is_input(x: Variable) -> bool:
@@ -100,7 +101,7 @@ def shares(w: Variable) -> tuple[Variable, Variable] | None:
     logs = [operands(before_broadcasting(term), ps.Log) for term in operands(w, ps.Sub)]
     if not (logs and all(logs) and is_input(logs[1][0])):
         return None
-    return logs[0][0].astype("float64"), logs[1][0].astype("float64")
+    return as_float64(logs[0][0]), as_float64(logs[1][0])
 
 
 def lesser_odds(w: Variable) -> Variable:
@@ -122,7 +123,7 @@ def log_probability(p: Variable) -> Variable | None:
         return _log_sigmoid(w)
     node = uncast(p).owner
     if node and isinstance(node.op, Softmax):
-        return pt.special.log_softmax(node.inputs[0].astype("float64"), axis=node.op.axis)
+        return pt.special.log_softmax(as_float64(node.inputs[0]), axis=node.op.axis)
     return _selected(log_probability, p)
 
 

@@ -25,6 +25,7 @@ from scalarscan.integration.distributions.compositions import (
 )
 from scalarscan.integration.distributions.law import FAMILIES, Bound, Family, Law
 from scalarscan.integration.patterns import before_broadcasting, inside
+from scalarscan.integration.widening import as_float64
 
 COMPOSITIONS = (
     TruncatedRV, pm.TruncatedNormal.rv_type, CensoredRV, MeasurableClip, MixtureRV, _HurdleRV,
@@ -77,7 +78,7 @@ def _logit_normal(op: Any, inputs: Sequence[Variable]) -> tuple[Law, list[Variab
     if [before_broadcasting(x) for x in node.op.dist_params(node)] != list(op.inner_inputs[1:3]):
         return None
     size, mu, sigma = inputs[:3]
-    return bounded.LogitNormal(mu.astype("float64"), sigma.astype("float64")), [size]
+    return bounded.LogitNormal(as_float64(mu), as_float64(sigma)), [size]
 
 
 def _part(rv: Variable) -> tuple[Law, list[Variable | None]]:
@@ -90,7 +91,7 @@ def _size_and_parameters(op: Any, inputs: Sequence[Variable]) -> tuple[Variable,
     else:
         (_, size_at, positions), _ = op.get_input_output_type_idxs(op.extended_signature)
         size, parameters = inputs[size_at], [inputs[i] for i in positions]
-    return size, [var.astype("float64") for var in parameters]
+    return size, [as_float64(var) for var in parameters]
 
 
 def _is_all(x: Variable, number: float) -> bool:
@@ -99,7 +100,7 @@ def _is_all(x: Variable, number: float) -> bool:
 
 
 def _bound(x: Variable, infinity: float) -> Bound:
-    return None if _is_all(x, infinity) else x.astype("float64")
+    return None if _is_all(x, infinity) else as_float64(x)
 
 
 def _mixture(
@@ -121,7 +122,7 @@ def _mixture(
     kinds = {part.is_discrete for part in parts if not isinstance(part, counts.DiracDelta)}
     is_discrete = first.dtype.startswith("int") or kinds == {True}
     law = Mixture if kind is MixtureRV else Hurdle
-    return law(weights.astype("float64"), parts, is_discrete, lengths), sizes
+    return law(as_float64(weights), parts, is_discrete, lengths), sizes
 
 
 def _separated(part: Law, n: int | None) -> Sequence[Law]:
