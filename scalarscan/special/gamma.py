@@ -149,10 +149,14 @@ def _log_poisson(k: Variable, x: Variable) -> Variable:
 def _series(k: Variable, x: Variable) -> Variable:
     """``1 + x / (k + 1) (1 + x / (k + 2) (1 + ...))``, as a ratio that is built from the inside."""
 
+    # The scale cancels. It prevents overflow where JAX has no float64.
+    scale = fixed(pt.reciprocal(k + SERIES_TERMS / 2))
+    scaled_k, scaled_x = k * scale, x * scale
+
     def step(_: Variable, state: tuple[Variable, ...]) -> tuple[Variable, ...]:
         top, bottom, n = state
-        bottom = bottom * (k + n)
-        return bottom + x * top, bottom, n - 1
+        bottom = bottom * (scaled_k + n * scale)
+        return bottom + scaled_x * top, bottom, n - 1
 
     top, bottom, _ = fori_loop(0, SERIES_TERMS, step, (1.0, 1.0, float(SERIES_TERMS)))
     return top / bottom

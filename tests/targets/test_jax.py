@@ -4,6 +4,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import scipy.special
 
 import scalarscan as ss
 from tests.helpers import close
@@ -128,3 +129,20 @@ def test_only_a_loop_that_cannot_raise_is_exported():
     close(exported("nan").call(values), [3 / 4, np.nan])
     with pytest.raises(NotImplementedError, match="host_callbacks"):
         exported("raise")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:overflow encountered in cast")
+@pytest.mark.parametrize("name", ["gammaincc", "betainc", "ive"])
+def test_special_functions_do_not_overflow_without_float64(name):
+    shapes = np.repeat(np.float32([0.3, 1.1, 7, 150, 15000]), 3)
+    points = shapes * np.tile(np.float32([0.2, 0.98, 3]), 5)
+    arguments = {
+        "gammaincc": [shapes, points],
+        "betainc": [shapes[:12], shapes[11::-1], points[:12] / shapes[:12] / 4],
+        "ive": [shapes[:9], points[:9]],
+    }[name]
+    inputs = [pt.fvector() for _ in arguments]
+    function = pytensor.function(inputs, getattr(ss.special, name)(*inputs), mode="JAX")
+    with jax.enable_x64(False):
+        found = function(*arguments)
+    close(found, getattr(scipy.special, name)(*np.float64(arguments)), 1e-4, 1e-6)
