@@ -40,7 +40,7 @@ def _at_negative_x(value: Variable, v: Variable, x: Variable, is_real: Variable)
     return pt.switch(is_real, without_derivatives_in(value, v - pt.floor(v)), undefined(v, x))
 
 
-def _unless(log_size: Variable, is_negative: Variable) -> Variable:
+def _log_of_signed(log_size: Variable, is_negative: Variable) -> Variable:
     """``log(p)`` from ``log(abs(p))``, whose slope it keeps where it is NaN.
 
     That slope serves every seed ``g / p``, which a quotient such as ``(p + 1) / p`` sends too.
@@ -83,7 +83,7 @@ def log_real_ive(v: Variable, x: Variable) -> Variable:
 
     value = cond((v < 0) & (size < np.inf), reflected, lambda: direct) + _kink(x)
     value = pt.switch(x < 0, _at_negative_x(value, v, x, pt.eq(v, pt.floor(v))), value)
-    return _unless(value, (x < 0) & (_parity(v) < 0))
+    return _log_of_signed(value, (x < 0) & (_parity(v) < 0))
 
 
 def _unscaled(op: primitives.ScaledBessel, x: Variable) -> Variable:
@@ -112,4 +112,4 @@ def traced_log_i0(x: Variable) -> Variable:
 
 @TracedFunction
 def traced_log_i1(x: Variable) -> Variable:
-    return _unless(traced_log_iv(1.0, magnitude(x)), x < 0)
+    return _log_of_signed(traced_log_iv(1.0, magnitude(x)), x < 0)

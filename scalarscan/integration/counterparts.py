@@ -1,7 +1,7 @@
 """What scalarscan computes in place of one of PyTensor's `Elemwise` nodes."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 from scalarscan import special
 from scalarscan._compat import Apply, UpstreamLoop, Variable, ps
@@ -16,10 +16,9 @@ from scalarscan.ops.loop import ScalarLoop
 from scalarscan.ops.primitives import is_supported
 from scalarscan.special import beta, gamma, normal, quantiles
 from scalarscan.special.bessel import traced_kve, traced_log_kve
-from scalarscan.special.common import in_float64
 from scalarscan.special.hypergeometric import hyp2f1_or_polynomial
 
-#: It returns None for arguments at which the Op should stay.
+#: It takes float64 arguments, and returns None for those at which the Op should stay.
 type Function = Callable[..., Variable | None]
 
 #: Our function for each scalar Op. `integration/pymc.py` adds those that are PyMC's own.
@@ -30,10 +29,10 @@ FUNCTIONS: dict[type, Function] = {
     ps.GammaIncCInv: special.gammainccinv,
     ps.BetaInc: special.betainc,
     ps.BetaIncInv: special.betaincinv,
-    ps.Hyp2F1: partial(in_float64, hyp2f1_or_polynomial),
-    ps.Ive: partial(in_float64, bessel.real_ive),
-    ps.I0: partial(in_float64, bessel.traced_i0),
-    ps.I1: partial(in_float64, bessel.traced_i1),
+    ps.Hyp2F1: hyp2f1_or_polynomial,
+    ps.Ive: bessel.real_ive,
+    ps.I0: bessel.traced_i0,
+    ps.I1: bessel.traced_i1,
     ps.Kve: special.kve,
     ps.Owens_t: special.owens_t,
 }
